@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.22)
+project(zellige VERSION 0.1.0 LANGUAGES C CXX)
+
+option(ZELLIGE_TESTS "Build the C++ tests" OFF)
+option(ZELLIGE_SANITIZE "Build with ASan and UBSan" OFF)
+option(ZELLIGE_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+# The interpreter must round each operation by itself, as generated code does.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare -ffp-contract=off)
+if(ZELLIGE_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(ZELLIGE_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+include(cmake/llvm.cmake)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE zellige_sources CONFIGURE_DEPENDS src/*.cpp)
+include(cmake/build_id.cmake)
+
+add_library(zellige STATIC ${zellige_sources} ${zellige_build_id_source})
+add_library(zellige::zellige ALIAS zellige)
+target_compile_features(zellige PUBLIC cxx_std_20)
+target_include_directories(zellige PUBLIC include PRIVATE src)
+target_link_libraries(zellige PRIVATE zellige_llvm OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
+
+if(ZELLIGE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <variant>
+
+#include "zellige/array.h"
+
+namespace zellige {
+
+namespace ir {
+struct Program;
+}
+
+// An int64_t serves an integer or bool parameter, and a double a float one.
+using Argument = std::variant<ArrayView, int64_t, double>;
+using Arguments = std::span<const Argument>;
+
+// A program that compiles itself on first use, for each device and each class of arguments (which axis has unit stride,
+// whether it is aligned). Copies share their compiled code, and any thread may call them.
+//
+// A `target` is "avx512", "avx2", "baseline", or a GPU architecture such as "sm_90a".
+class Kernel {
+ public:
+  explicit Kernel(ir::Program program);
+
+  // Runs on the device that holds the arrays. On a GPU it only enqueues the work.
+  void operator()(Arguments arguments, const Stream& stream = {}) const;
+  // Runs host arrays on a given CPU target.
+  void run_on(const std::string& target, Arguments arguments) const;
+  // Runs host arrays through the interpreter: slow, and independent of the optimiser and the code generators.
+  void interpret(Arguments arguments) const;
+
+  // These look only at the classes of the arguments, so they need neither the target's hardware nor any data.
+  std::string ir(Arguments arguments) const;
+  std::string source(Arguments arguments, const std::string& target) const;
+  std::string explain(Arguments arguments, const std::string& target) const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace zellige

@@ -1,0 +1,64 @@
+// What the CUDA back end makes of a program: source for NVRTC, and how to launch it.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "ir/ir.h"
+
+namespace zellige::cuda {
+
+struct Target {
+  std::string architecture = "sm_90a";  // only sm_90a has wgmma and TMA
+  int shared_bytes = 227 * 1024;        // the most that one block may have
+};
+
+// A tiled tensor map over a whole `aligned` array of rank 5 or less, without interleaving, that fills with zeros.
+struct TensorMapLayout {
+  std::vector<int> axes;  // the array's axis for each of the map's dimensions, innermost first: axes[0] is the unit axis
+  std::vector<int> box;   // elements along each dimension
+  int swizzle_bytes = 128;  // 16 (none), 32, 64 or 128
+  bool operator==(const TensorMapLayout&) const = default;
+};
+
+// One parameter of a kernel, taken from the top-level value `value`.
+struct Parameter {
+  enum class Kind : uint8_t {
+    Scalar,       // in its own dtype
+    Pointer,      // an array's first element
+    Size,         // int32 size of `axis`
+    Stride,       // int64 stride of `axis`, in elements
+    TensorMap,    // a __grid_constant__ TensorMap
+    Count,        // int32 number of grid indices; no value
+    WorkCounter,  // pointer to a uint32 that is zero at launch and belongs to this launch; no value
+  };
+  Kind kind = Kind::Scalar;
+  ir::Value value;
+  int axis = 0;
+  TensorMapLayout map;
+};
+
+struct KernelLaunch {
+  std::string name;  // of an extern "C" __global__ function
+  std::vector<Parameter> parameters;
+  int threads = 128;
+  int shared_bytes = 0;  // dynamic
+  // 0: one block for each index. Otherwise the blocks loop over the indices, and at most this many are launched for each
+  // multiprocessor.
+  int blocks_per_multiprocessor = 0;
+};
+
+struct Module {
+  // The primitives as inline PTX. NVRTC compiles prelude + kernels; the emulator puts its own primitives in its place.
+  std::string prelude;
+  std::string kernels;
+  std::vector<KernelLaunch> launches;  // one for each grid
+  std::string low_level;               // the printed low-level form
+  std::string explanation;             // in plain words: which path each load, dot and store took, and why
+};
+
+// Takes an optimised program. Throws CompileError if its tiles are too large for the target.
+Module generate(const ir::Program& program, const Target& target);
+
+}  // namespace zellige::cuda

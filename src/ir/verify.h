@@ -1,0 +1,19 @@
+#pragma once
+
+#include "ir/ir.h"
+
+namespace zellige::ir {
+
+// Throws CompileError unless the program keeps every rule of ir.h.
+void verify(const Program& program);
+
+// The rules that concern one op's types and attributes alone.
+void verify_op(const Program& program, const Op& op);
+
+// The shape that `operands` broadcast to, with the given dtype. Throws CompileError if they do not.
+Type broadcast_type(const Program& program, std::span<const Value> operands, DType dtype);
+
+// The result type of an elementwise op other than Cast.
+Type elementwise_type(const Program& program, OpKind kind, std::span<const Value> operands);
+
+}  // namespace zellige::ir

@@ -1,0 +1,31 @@
+// Each pass is one function from IR to IR. None reorders dots or memory accesses: their order is the kernel's pipeline.
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "ir/ir.h"
+
+namespace zellige::passes {
+
+// Folds constants, identities, and whatever value ranges decide. Turns flooring divisions of non-negative values into
+// truncating ones or shifts, and transposed operands of a dot into its flags.
+ir::Program simplify(const ir::Program& program);
+
+// Computes int64 values as int32 where their ranges allow, which doubles the lanes on a CPU and halves the registers on
+// a GPU.
+ir::Program narrow_integers(const ir::Program& program);
+
+// Computes equal values once, and moves scalar arithmetic out of the loops that do not change it. Tiles stay where they
+// are: only a back end knows whether keeping one is cheaper than computing it again. Constants are copied to the start
+// of each grid that uses them.
+ir::Program share_and_hoist(const ir::Program& program);
+
+// Drops the ops, and the carried values, that nothing needs.
+ir::Program remove_dead_code(const ir::Program& program);
+
+// Runs all of them. `observe` sees the program after each.
+using Observer = std::function<void(std::string_view pass, const ir::Program&)>;
+ir::Program optimize(const ir::Program& program, const Observer& observe = {});
+
+}  // namespace zellige::passes

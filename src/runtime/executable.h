@@ -1,0 +1,34 @@
+// What the runtime asks of each back end's launcher.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ir/frame.h"
+#include "ir/ir.h"
+#include "zellige/array.h"
+
+namespace zellige::runtime {
+
+// An optimised program's machine code, loaded and ready. Safe to use from many threads.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+
+  // Runs the program's grid number `grid` over `count` indices, at least 1. On a GPU it only enqueues the work.
+  virtual void run_grid(int grid, int32_t count, const ir::Frame& frame, const Stream& stream) const = 0;
+};
+
+// In runtime/cpu. Targets are "avx512", "avx2" and "baseline".
+// Those that this machine can run, best first.
+std::vector<std::string> cpu_targets();
+// The best one, unless ZELLIGE_CPU_TARGET names another.
+const std::string& default_cpu_target();
+std::unique_ptr<Executable> make_cpu_executable(const ir::Program& program, const std::string& target);
+
+// In runtime/cuda. Targets are named as NVRTC names them: "sm_90a", "sm_80".
+std::string cuda_target(Device device);
+std::unique_ptr<Executable> make_cuda_executable(const ir::Program& program, Device device);
+
+}  // namespace zellige::runtime

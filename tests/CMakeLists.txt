@@ -1,0 +1,23 @@
+find_package(GTest REQUIRED)
+
+# One executable for each folder of tests, named after it: backend/cpu gives test_backend_cpu.
+function(add_test_folder folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(NOT sources)
+    return()
+  endif()
+  string(REPLACE "/" "_" name test_${folder})
+  add_executable(${name} ${sources})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR})
+  target_link_libraries(${name} PRIVATE ${ARGN} zellige GTest::gmock GTest::gtest_main)
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT ZELLIGE_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)
+endfunction()
+
+add_test_folder(ir)
+add_test_folder(passes)
+add_test_folder(language)
+add_test_folder(runtime)
+add_test_folder(backend/cpu)
+add_test_folder(backend/cuda)
+add_test_folder(kernels/attention)
