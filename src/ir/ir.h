@@ -14,10 +14,11 @@
 // The top level of a program holds only scalar elementwise ops, `size`, `alloc` and `grid`. The runtime evaluates it on
 // the host and runs the grids in order; a back end compiles each grid's body, which may use any top-level value.
 //
-// Arithmetic takes bool, int32, int64, float32 and float64. The other dtypes are for storage: they can be loaded, stored,
-// cast, broadcast, transposed and carried, and the 16-bit floats can feed a `dot`. Nothing traps and nothing is undefined.
-// Integers wrap. Float ops round one by one, as IEEE 754 says: only `dot` and `reduce` may reassociate or fuse, so that
-// a comparison in a mask comes out the same everywhere. ir/evaluate.h defines each elementwise op exactly.
+// Arithmetic takes bool, int32, int64, float32 and float64. The other dtypes are for storage: they can be loaded,
+// stored, cast, broadcast, transposed and carried, and the 16-bit floats can feed a `dot`. Nothing traps and nothing is
+// undefined. Integers wrap. Float ops round one by one, as IEEE 754 says: only `dot` and `reduce` may reassociate or
+// fuse, so that a comparison in a mask comes out the same everywhere. ir/evaluate.h defines each elementwise op
+// exactly.
 #pragma once
 
 #include <bit>
@@ -53,8 +54,8 @@ struct Type {
   // Arrays only. No argument overlaps a writable one. The runtime fills in the last two from the actual arguments.
   bool writable = false;
   int unit_axis = kNoAxis;  // this axis has stride 1
-  // There is a unit axis, no size is 0, the base is a multiple of 16 bytes, and every other stride is a positive multiple
-  // of 16 bytes below 2^40: what TMA asks for. The runtime rewrites the stride of an axis of size 1 to suit.
+  // There is a unit axis, no size is 0, the base is a multiple of 16 bytes, and every other stride is a positive
+  // multiple of 16 bytes below 2^40: what TMA asks for. The runtime rewrites the stride of an axis of size 1 to suit.
   bool aligned = false;
 
   static Type scalar(DType dtype) { return {Kind::Scalar, dtype, {}}; }
@@ -100,9 +101,10 @@ enum class OpKind : uint8_t {
   Broadcast,  // (scalar or tile) -> the result's tile shape
   Transpose,  // (tile)
 
-  // Elementwise. Operands broadcast against each other (scalar, 1 x 1, m x 1, 1 x n, m x n) and share one dtype, but for
-  // the condition of Select. The result is a scalar only if all of them are.
-  Cast,  // any dtype to any other. Floats round to nearest even; float to integer truncates, saturates and maps NaN to 0
+  // Elementwise. Operands broadcast against each other (scalar, 1 x 1, m x 1, 1 x n, m x n) and share one dtype, but
+  // for the condition of Select. The result is a scalar only if all of them are.
+  Cast,  // any dtype to any other. Floats round to nearest even; float to integer truncates, saturates and maps NaN to
+         // 0
   Neg,
   Abs,
   Not,    // bool or integer
@@ -146,15 +148,15 @@ enum class OpKind : uint8_t {
   // float16 and are transposed first if their attributes say so. Products and sums are at least float32.
   Dot,
 
-  // Tile accesses; see TileAccess. Element (r, c) is the array's at `origin`, plus r along attributes.row_axis and c along
-  // attributes.col_axis. A tile side of 1 may have kNoAxis. It is live if r < valid_rows, c < valid_cols and it is inside
-  // the array. Other elements load as zero and are not stored.
+  // Tile accesses; see TileAccess. Element (r, c) is the array's at `origin`, plus r along attributes.row_axis and c
+  // along attributes.col_axis. A tile side of 1 may have kNoAxis. It is live if r < valid_rows, c < valid_cols and it
+  // is inside the array. Other elements load as zero and are not stored.
   Load,       // (array, origin indices..., valid_rows, valid_cols) -> tile
   Store,      // (array, origin indices..., valid_rows, valid_cols, tile)
   AtomicAdd,  // as Store, but adds, atomically for each element; float32 or int32
 
-  // Element accesses; see ElementAccess. The operands after the array broadcast as those of an elementwise op do, so with
-  // scalars these are the scalar load and store. Elements outside the array load as zero and are not stored.
+  // Element accesses; see ElementAccess. The operands after the array broadcast as those of an elementwise op do, so
+  // with scalars these are the scalar load and store. Elements outside the array load as zero and are not stored.
   Gather,      // (array, indices...) -> scalar or tile
   Scatter,     // (array, indices..., value, bool predicate); of several writes to one element, any one lands
   ScatterAdd,  // as Scatter, but adds atomically; float32 or int32
@@ -165,8 +167,8 @@ enum class OpKind : uint8_t {
   If,  // (bool scalar) -> what the chosen one of its two blocks yields
 
   Alloc,  // (sizes...) -> dense, uninitialised, writable array that lasts for the call. Top level only
-  // (count) runs its block, which takes the int32 index, once for each index in [0, count), in parallel. Within one index,
-  // reads and writes happen in program order. Top level only. The runtime refuses a count above INT32_MAX.
+  // (count) runs its block, which takes the int32 index, once for each index in [0, count), in parallel. Within one
+  // index, reads and writes happen in program order. Top level only. The runtime refuses a count above INT32_MAX.
   Grid,
 };
 

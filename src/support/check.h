@@ -35,5 +35,4 @@ template <class Error = std::invalid_argument, class... Parts>
 
 // For faults that no input should be able to cause.
 #define ZL_UNREACHABLE(...) ::zellige::fail_internally(__FILE__, __LINE__, ::zellige::concat(__VA_ARGS__))
-#define ZL_ASSERT(condition, ...) \
-  ((condition) ? void() : ZL_UNREACHABLE(#condition __VA_OPT__(, ": ", ) __VA_ARGS__))
+#define ZL_ASSERT(condition, ...) ((condition) ? void() : ZL_UNREACHABLE(#condition __VA_OPT__(, ": ", ) __VA_ARGS__))

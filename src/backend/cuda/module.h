@@ -16,8 +16,9 @@ struct Target {
 
 // A tiled tensor map over a whole `aligned` array of rank 5 or less, without interleaving, that fills with zeros.
 struct TensorMapLayout {
-  std::vector<int> axes;  // the array's axis for each of the map's dimensions, innermost first: axes[0] is the unit axis
-  std::vector<int> box;   // elements along each dimension
+  std::vector<int>
+      axes;              // the array's axis for each of the map's dimensions, innermost first: axes[0] is the unit axis
+  std::vector<int> box;  // elements along each dimension
   int swizzle_bytes = 128;  // 16 (none), 32, 64 or 128
   bool operator==(const TensorMapLayout&) const = default;
 };
@@ -44,8 +45,8 @@ struct KernelLaunch {
   std::vector<Parameter> parameters;
   int threads = 128;
   int shared_bytes = 0;  // dynamic
-  // 0: one block for each index. Otherwise the blocks loop over the indices, and at most this many are launched for each
-  // multiprocessor.
+  // 0: one block for each index. Otherwise the blocks loop over the indices, and at most this many are launched for
+  // each multiprocessor.
   int blocks_per_multiprocessor = 0;
 };
 

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "zellige/array.h"
+#include "zellige/function.h"
+#include "zellige/masks.h"
+
+namespace zellige {
+
+inline constexpr int64_t kMaxHeadSize = 512;
+inline constexpr int64_t kMaxLength = 1 << 24;  // of queries and of keys
+inline constexpr int64_t kMaxOffset = 1 << 28;  // of q_offset, either way
+
+// Changes the scaled, capped float32 score of each pair.
+class Score {
+ public:
+  using Body = std::function<lang::Expr(lang::Expr score, lang::Expr b, lang::Expr h, lang::Expr i, lang::Expr j)>;
+
+  template <std::convertible_to<Body> Callable>
+  Score(const Callable& body) : function_(traced(body)) {}
+
+  const lang::Function& function() const { return function_; }
+
+ private:
+  static lang::Function traced(const Body& body);
+  lang::Function function_;
+};
+
+enum class Layout : uint8_t { BHSD, BSHD };
+
+// Arrays here must be on q's device. The tables of a mask or a score may also be on the host.
+struct AttentionOptions {
+  Mask mask;  // or a Plan
+  std::optional<Score> score;
+  std::optional<double> scale;     // 1 / sqrt(D) by default
+  std::optional<double> soft_cap;  // score = cap * tanh(score / cap)
+  std::optional<ArrayView> sinks;  // [Hq] floats; each adds its exp to the softmax's denominator
+  // [B, Sq] and [B, Sk], or without B; both or neither. A pair is visible only if its ids are equal.
+  std::optional<ArrayView> q_segment_ids, kv_segment_ids;
+  // Added to `i` for the mask and the score: a number, or integers of shape [] or [B], which are clamped to kMaxOffset.
+  std::variant<int64_t, ArrayView> q_offset = int64_t{0};
+  // Integers of shape [] or [B], clamped to [0, Sk]. Keys from there on cost nothing and may hold NaN.
+  std::optional<ArrayView> kv_lens;
+  Layout layout = Layout::BHSD;
+  bool return_lse = false;
+  Stream stream;
+};
+
+struct AttentionResult {
+  Array out;  // [B, Hq, Sq, Dv], in q's dtype and layout
+  Array lse;  // if asked for: float32, natural log, of out's shape less its last axis
+};
+
+// softmax(q k^T) v over the visible keys, for q [B, Hq, Sq, D], k [B, Hkv, Sk, D] and v [B, Hkv, Sk, Dv]; B may be left
+// out. A query that sees no key gives 0, and an lse of -inf (or its sink).
+AttentionResult attention(const ArrayView& q, const ArrayView& k, const ArrayView& v,
+                          const AttentionOptions& options = {});
+
+// The same into the caller's arrays, which may have any strides but may not overlap each other or the inputs.
+void attention_into(const ArrayView& out, const std::optional<ArrayView>& lse, const ArrayView& q, const ArrayView& k,
+                    const ArrayView& v, const AttentionOptions& options = {});
+
+// Checks q, k and v against each other, and gives the shape of `out`.
+std::vector<int64_t> attention_shape(const ArrayView& q, const ArrayView& k, const ArrayView& v,
+                                     Layout layout = Layout::BHSD);
+
+struct AttentionListing {
+  std::string ir, source, explanation;
+};
+
+// What such a call compiles to on a target (see Kernel), which this machine need not have.
+AttentionListing explain_attention(const ArrayView& q, const ArrayView& k, const ArrayView& v,
+                                   const AttentionOptions& options, const std::string& target);
+
+}  // namespace zellige

@@ -1,0 +1,94 @@
+// The values of the tile language, and arithmetic on them. Using one records an op in the kernel or function that this
+// thread is tracing; nothing is computed. Faults throw CompileError.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <utility>
+
+#include "zellige/dtype.h"
+
+namespace zellige::lang {
+
+// A scalar or a two-dimensional tile. Operands broadcast, and their dtypes promote as in JAX.
+//
+// A tile loaded at an array's edge is partly padding. It remembers how many of its rows and columns are valid, and so
+// does whatever is computed from it; reductions, products and stores then leave the padding out.
+class Expr {
+ public:
+  // A plain number takes the dtype of what it meets. By itself it is an int64 or a float32.
+  Expr(bool value) : dtype_(DType::Bool), integer_(value) {}
+  Expr(std::integral auto value) : dtype_(DType::I64), integer_(static_cast<int64_t>(value)) {}
+  Expr(std::floating_point auto value) : dtype_(DType::F32), real_(static_cast<double>(value)) {}
+  Expr(const void*) = delete;
+
+  DType dtype() const { return dtype_; }
+  bool is_scalar() const { return rows_ == 0; }
+  int rows() const { return is_scalar() ? 1 : rows_; }
+  int cols() const { return is_scalar() ? 1 : cols_; }
+
+ private:
+  friend class Tracer;
+
+  DType dtype_;
+  int64_t integer_ = 0;
+  double real_ = 0;
+  uint64_t trace_ = 0;  // 0 for a plain number
+  int id_ = -1;
+  int rows_ = 0, cols_ = 0;
+  int valid_[2] = {-1, -1};  // the ids of the valid rows and columns; -1 if all are
+  bool zero_padded_ = false;
+};
+
+// A number of exactly this dtype, compiled in.
+Expr constant(const Expr& number, DType dtype);
+Expr cast(const Expr& x, DType dtype);
+
+Expr operator-(const Expr& x);
+Expr operator~(const Expr& x);
+Expr operator!(const Expr& x);
+Expr operator+(const Expr& a, const Expr& b);
+Expr operator-(const Expr& a, const Expr& b);
+Expr operator*(const Expr& a, const Expr& b);
+Expr operator/(const Expr& a, const Expr& b);  // floats only; for integers, say which division you mean
+Expr operator%(const Expr& a, const Expr& b);  // floors, as in Python
+Expr operator&(const Expr& a, const Expr& b);
+Expr operator|(const Expr& a, const Expr& b);
+Expr operator^(const Expr& a, const Expr& b);
+Expr operator<<(const Expr& a, const Expr& b);
+Expr operator>>(const Expr& a, const Expr& b);
+Expr operator==(const Expr& a, const Expr& b);
+Expr operator!=(const Expr& a, const Expr& b);
+Expr operator<(const Expr& a, const Expr& b);
+Expr operator<=(const Expr& a, const Expr& b);
+Expr operator>(const Expr& a, const Expr& b);
+Expr operator>=(const Expr& a, const Expr& b);
+
+// An integer divisor of 0 gives 0.
+Expr floor_div(const Expr& a, const Expr& b);
+Expr ceil_div(const Expr& a, const Expr& b);
+Expr trunc_div(const Expr& a, const Expr& b);
+Expr trunc_rem(const Expr& a, const Expr& b);
+Expr true_div(const Expr& a, const Expr& b);  // Python's `/`: integers give float32
+
+Expr where(const Expr& condition, const Expr& if_true, const Expr& if_false);
+Expr minimum(const Expr& a, const Expr& b);
+Expr maximum(const Expr& a, const Expr& b);
+Expr clamp(const Expr& x, const Expr& low, const Expr& high);
+Expr fma(const Expr& a, const Expr& b, const Expr& c);
+Expr abs(const Expr& x);
+Expr floor(const Expr& x);
+Expr ceil(const Expr& x);
+Expr sqrt(const Expr& x);
+
+// These compute in float32, whatever they are given.
+Expr exp(const Expr& x);
+Expr exp2(const Expr& x);
+Expr log(const Expr& x);
+Expr log2(const Expr& x);
+Expr tanh(const Expr& x);
+Expr erf(const Expr& x);
+// A plain whole exponent from 0 to 64 multiplies, and keeps the dtype. Any other gives float32.
+Expr pow(const Expr& base, const Expr& exponent);
+
+}  // namespace zellige::lang

@@ -1,0 +1,100 @@
+// Scalar functions: masks and score changes. One is traced once, on scalars, and inlined into kernels over whole tiles.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "zellige/array.h"
+#include "zellige/language.h"
+
+namespace zellige::lang {
+
+// An array that a function reads. A negative index counts from the end, and one beyond either end reads zero.
+class Table {
+ public:
+  // The array must outlive the functions that read it, and is read afresh by each call.
+  explicit Table(const ArrayView& array) : array_(array, nullptr) {}
+  // The functions share the array's ownership.
+  explicit Table(Array array) : array_(std::move(array)) {}
+
+  const Array& array() const { return array_; }
+  Expr at(const std::vector<Expr>& indices) const;
+  Expr operator()(const auto&... indices) const { return at({Expr(indices)...}); }
+
+ private:
+  Array array_;
+};
+
+// What a function captures is an argument of the kernels that it is inlined into, so new values compile nothing: its
+// tables, its floats, and the integers that it only adds, compares or selects.
+class Function {
+ public:
+  using Body = std::function<Expr(const std::vector<Expr>& parameters)>;
+  static Function trace(const std::vector<DType>& parameters, const Body& body);
+
+  // Inlines it into the function being traced.
+  Expr operator()(const std::vector<Expr>& arguments) const;
+
+  DType result_dtype() const;
+  bool reads(int parameter) const;
+  // Its IR. Functions with the same text differ only in what they capture.
+  const std::string& text() const;
+  // To be passed where the kernel declared its Captures.
+  const std::vector<Argument>& captures() const;
+
+  struct TableUse {
+    ArrayView table;
+    int axis = 0;
+    int parameter = 0;
+  };
+  // The places where a parameter itself indexes a table, so that a caller can refuse a table that is too short.
+  std::vector<TableUse> direct_uses() const;
+
+  // The same function over other tables.
+  Function with_tables(const std::function<Array(const Array&)>& replace) const;
+
+ private:
+  friend class Tracer;
+  struct Data;
+  explicit Function(std::shared_ptr<const Data> data) : data_(std::move(data)) {}
+  std::shared_ptr<const Data> data_;
+};
+
+// A function inside a kernel. Constructing it declares a kernel parameter for each of the function's captures.
+class Captures {
+ public:
+  explicit Captures(const Function& function);
+
+  // Applies the function elementwise.
+  Expr operator()(const std::vector<Expr>& arguments) const;
+
+ private:
+  friend class RangeFunction;
+  Function function_;
+  std::vector<std::variant<Ref, Expr>> captures_;
+};
+
+// Both ends are included. They are int64, with 0 and 1 for a bool.
+struct Interval {
+  Expr low, high;
+};
+
+// A function with an integer or bool result, over intervals: its result bounds the function's for all arguments within
+// the given ones. The bounds may be loose, and say nothing where floats take part.
+class RangeFunction {
+ public:
+  // Construct it outside any grid: it adds grids that take the minimum and maximum of each stretch of the tables. Only
+  // the `varying` parameters may be given intervals of more than one value.
+  RangeFunction(const Captures& function, const std::vector<int>& varying);
+
+  Interval operator()(const std::vector<Interval>& arguments) const;
+
+ private:
+  struct Data;
+  std::shared_ptr<const Data> data_;
+};
+
+}  // namespace zellige::lang

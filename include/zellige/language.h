@@ -1,0 +1,124 @@
+// The tile language. A kernel is traced once and compiles for any device:
+//
+//   using namespace zellige::lang;
+//   const Kernel centre = trace_kernel("centre", [] {
+//     const Ref x = input(DType::F32, {kAnySize, 400});
+//     const Ref y = output(DType::F32, {kAnySize, 400});
+//     grid(ceil_div(x.size(0), 16), [&](const Expr& block) {
+//       const Expr tile = x.load({rows(block * 16, 16), cols(0, 400)});
+//       y.store({rows(block * 16, 16), cols(0, 400)}, tile - sum(tile, 1) / 400.0);
+//     });
+//   });
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "zellige/expr.h"
+#include "zellige/kernel.h"
+
+namespace zellige::lang {
+
+inline constexpr int64_t kAnySize = -1;
+
+// What a tile takes from one axis of an array: one position, or, from `rows` and `cols`, a run of them.
+struct Index {
+  Index(const Expr& position) : start(position) {}
+  Index(std::integral auto position) : start(position) {}
+
+  Expr start;
+  int tile_axis = -1;
+  int size = 1;
+  std::optional<Expr> valid;  // positions from start + valid on are padding, as those past the array's end are
+};
+
+Index rows(const Expr& start, int size, const std::optional<Expr>& valid = {});
+Index cols(const Expr& start, int size, const std::optional<Expr>& valid = {});
+
+// An array in a kernel. Whatever lies outside it reads as zero and is not written.
+class Ref {
+ public:
+  DType dtype() const { return dtype_; }
+  int rank() const { return rank_; }
+  Expr size(int axis) const;
+
+  Expr load(const std::vector<Index>& indices) const;
+  void store(const std::vector<Index>& indices, const Expr& tile) const;
+  void atomic_add(const std::vector<Index>& indices, const Expr& tile) const;
+
+  // Element by element: the indices are scalars or tiles, and broadcast.
+  Expr at(const std::vector<Expr>& indices) const;
+  void set(const std::vector<Expr>& indices, const Expr& value, const Expr& condition = true) const;
+  void add_at(const std::vector<Expr>& indices, const Expr& value, const Expr& condition = true) const;
+
+ private:
+  friend class Tracer;
+  Ref() = default;
+
+  DType dtype_ = DType::F32;
+  int rank_ = 0;
+  uint64_t trace_ = 0;
+  int id_ = -1;
+};
+
+// A value that loops and branches can change. Its shape and dtype are those that it starts with.
+class Var : public Expr {
+ public:
+  explicit Var(const Expr& initial);
+  Var(const Var&) = delete;
+  ~Var();
+
+  Var& operator=(const Expr& value);
+  Var& operator=(const Var& value) { return *this = Expr(value); }  // NOLINT(bugprone-unhandled-self-assignment)
+  Var& operator+=(const Expr& value) { return *this = *this + value; }
+};
+
+// `name` holds letters, digits and underscores.
+Kernel trace_kernel(const std::string& name, const std::function<void()>& body);
+
+// Outside any grid, these declare the kernel's parameters, in order. A size other than kAnySize is checked at launch.
+Ref input(DType dtype, const std::vector<int64_t>& shape);
+Ref output(DType dtype, const std::vector<int64_t>& shape);  // may be read too
+Expr parameter(DType dtype);
+// Uninitialised memory that lasts for one call, through which one grid hands results to the next.
+Ref scratch(DType dtype, const std::vector<Expr>& shape);
+
+// Hints, which never change a result.
+struct Schedule {
+  bool dynamic = false;  // indices differ in cost: hand them out in order, as workers come free
+  int warpgroups = 0;    // on a GPU, how many share a block's tiles; 0 lets the compiler choose
+  int stages = 0;        // on a GPU, how many steps of a loop are loaded at once; 0 lets the compiler choose
+};
+
+// Runs `body` for each index in [0, count), in parallel. A kernel's grids run one after another.
+void grid(const Expr& count, const std::function<void(const Expr&)>& body, const Schedule& schedule = {});
+void loop(const Expr& begin, const Expr& end, const std::function<void(const Expr&)>& body);
+void when(const Expr& condition, const std::function<void()>& then, const std::function<void()>& otherwise = {});
+
+Expr full(int rows, int cols, const Expr& value);
+Expr row_indices(int rows);  // rows x 1, int64
+Expr col_indices(int cols);  // 1 x cols, int64
+Expr transpose(const Expr& tile);
+
+// a * b, or a * b + accumulator, in float32. On a GPU a product runs from where it is written until its first use, so
+// what is written in between overlaps with it.
+Expr dot(const Expr& a, const Expr& b);
+Expr dot(const Expr& a, const Expr& b, const Expr& accumulator);
+
+// Each leaves `axis` with size 1.
+Expr sum(const Expr& tile, int axis);
+Expr min(const Expr& tile, int axis);
+Expr max(const Expr& tile, int axis);
+Expr nan_max(const Expr& tile, int axis);  // skips NaN, and is cheaper on x86
+
+// A rows x `cols` bool tile from int32 columns of 32 bits each, lowest bit first.
+Expr unpack_bits(const std::vector<Expr>& words, int cols);
+// The inverse, for a bool tile of up to 32 columns.
+Expr pack_bits(const Expr& tile);
+
+// The same tile with its padding counted as data. That of a load is zero.
+Expr whole(const Expr& tile);
+
+}  // namespace zellige::lang

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "zellige/array.h"
+#include "zellige/function.h"
+
+namespace zellige {
+
+namespace masking {
+struct MaskData;
+}
+
+// A mask that cannot be traced, and is evaluated on the host a strip of queries at a time.
+struct HostMask {
+  struct Strip {
+    int64_t batch = 0, head = 0;
+    int64_t first_query = 0;  // q_offset included
+    int64_t queries = 0, keys = 0;
+    uint8_t* visible = nullptr;     // to be filled: [queries][keys], nonzero where visible
+    int64_t number = 0, total = 0;  // this strip's place among those of the plan, for showing progress
+  };
+  std::function<void(const Strip&)> fill;
+  bool reads_batch = true;
+  bool reads_head = true;
+};
+
+// Says which keys each query may see.
+class Mask {
+ public:
+  using Body = std::function<lang::Expr(lang::Expr b, lang::Expr h, lang::Expr i, lang::Expr j)>;
+
+  // Every key is visible.
+  Mask() = default;
+  // Traces a function of batch, query head, query position and key position, which are int64. It must return a bool.
+  template <std::convertible_to<Body> Callable>
+  Mask(const Callable& body) : Mask(traced(body)) {}
+  // A bool array that broadcasts to [B, Hq, Sq, Sk]. Its rows are the call's own: q_offset does not move them.
+  static Mask dense(const lang::Table& visible);
+  static Mask on_host(HostMask mask);
+
+  // Inlines it into the mask being traced. Throws CompileError for a dense or a host mask.
+  lang::Expr operator()(const lang::Expr& b, const lang::Expr& h, const lang::Expr& i, const lang::Expr& j) const;
+
+  friend Mask operator&(const Mask& a, const Mask& b);
+  friend Mask operator|(const Mask& a, const Mask& b);
+  friend Mask operator~(const Mask& mask);
+
+ private:
+  friend struct masking::MaskData;
+  static Mask traced(const Body& body);
+  std::shared_ptr<const masking::MaskData> data_;
+};
+
+namespace masks {
+
+// j <= i + offset
+Mask causal(int64_t offset = 0);
+// i - left <= j <= i + right
+Mask window(int64_t left, int64_t right = 0);
+// i and j lie in the same chunk of `size` positions.
+Mask chunked(int64_t size);
+// j < length. `causal() | prefix(n)` is a prefix language model.
+Mask prefix(int64_t length);
+// The same with a length for each sample, [B].
+Mask prefix(const lang::Table& lengths);
+// ids[i] == ids[j], for ids of shape [S] or [B, S].
+Mask documents(const lang::Table& ids);
+
+}  // namespace masks
+}  // namespace zellige

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "zellige/array.h"
+#include "zellige/attention.h"
+#include "zellige/errors.h"
+#include "zellige/function.h"
+#include "zellige/kernel.h"
+#include "zellige/language.h"
+#include "zellige/masks.h"
+#include "zellige/plan.h"
+#include "zellige/stats.h"
