@@ -1,0 +1,318 @@
+#include "backend/cuda/primitives.h"
+
+#include "support/check.h"
+
+namespace zellige::cuda {
+namespace {
+
+constexpr std::string_view kTypes = R"cuda(#define DEVICE __device__ __forceinline__
+using i8 = signed char;
+using u8 = unsigned char;
+using i16 = short;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+using f32 = float;
+using f64 = double;
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+template <class T, int N> struct alignas(sizeof(T) * N) Vector { T at[N]; };
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+)cuda";
+
+constexpr std::string_view kCommonInstructions = R"cuda(
+template <class To, class From> DEVICE To bit_cast(From x) {
+  static_assert(sizeof(To) == sizeof(From));
+  To y;
+  memcpy(&y, &x, sizeof y);
+  return y;
+}
+
+DEVICE u32 thread_index() { return threadIdx.x; }
+DEVICE u32 block_index() { return blockIdx.x; }
+DEVICE u32 block_count() { return gridDim.x; }
+extern __shared__ __align__(1024) u8 shared_memory[];
+DEVICE u32 shared_base() { return u32(__cvta_generic_to_shared(shared_memory)); }
+
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
+DEVICE void barrier_sync(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void barrier_arrive(u32 id, u32 threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE u32 shuffle_word(u32 v, u32 lane) { return __shfl_sync(~0u, v, lane); }
+DEVICE u32 shuffle_word_xor(u32 v, u32 mask) { return __shfl_xor_sync(~0u, v, mask); }
+DEVICE bool vote_any(bool b) { return __any_sync(~0u, b); }
+DEVICE bool vote_all(bool b) { return __all_sync(~0u, b); }
+
+DEVICE void atomic_add(f32* p, f32 v) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(p), "f"(v) : "memory"); }
+DEVICE void atomic_add(i32* p, i32 v) { asm volatile("red.global.add.s32 [%0], %1;" ::"l"(p), "r"(v) : "memory"); }
+DEVICE u32 fetch_add(u32* p, u32 v) { return atomicAdd(p, v); }
+
+DEVICE f32 op_exp2(f32 x) { f32 y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+DEVICE f32 op_log2(f32 x) { return log2f(x); }
+DEVICE f32 op_tanh(f32 x) { return tanhf(x); }
+DEVICE f32 op_erf(f32 x) { return erff(x); }
+DEVICE f32 op_floor(f32 x) { return floorf(x); }
+DEVICE f64 op_floor(f64 x) { return floor(x); }
+DEVICE f32 op_sqrt(f32 x) { return __fsqrt_rn(x); }
+DEVICE f64 op_sqrt(f64 x) { return __dsqrt_rn(x); }
+DEVICE f32 op_abs(f32 x) { return fabsf(x); }
+DEVICE f64 op_abs(f64 x) { return fabs(x); }
+DEVICE f32 op_fma(f32 a, f32 b, f32 c) { return fmaf(a, b, c); }
+DEVICE f64 op_fma(f64 a, f64 b, f64 c) { return fma(a, b, c); }
+DEVICE f32 op_nan_max(f32 a, f32 b) { return fmaxf(a, b); }
+DEVICE f64 op_nan_max(f64 a, f64 b) { return fmax(a, b); }
+
+DEVICE f32 widen(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits)); return y; }
+DEVICE f16 round_f16(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); return y; }
+#if __CUDA_ARCH__ >= 800
+DEVICE bf16 round_bf16(f32 x) { bf16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); return y; }
+DEVICE u32 pack_f16(f32 low, f32 high) { u32 v; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(v) : "f"(high), "f"(low)); return v; }
+DEVICE u32 pack_bf16(f32 low, f32 high) { u32 v; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(v) : "f"(high), "f"(low)); return v; }
+DEVICE f32 op_min(f32 a, f32 b) { f32 y; asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+DEVICE f32 op_max(f32 a, f32 b) { f32 y; asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+#else
+DEVICE bf16 round_bf16(f32 x) {
+  const u32 v = bit_cast<u32>(x);
+  return {u16(x != x ? 0x7FFF : (v + 0x7FFF + (v >> 16 & 1)) >> 16)};
+}
+DEVICE u32 pack_f16(f32 low, f32 high) { return round_f16(low).bits | u32(round_f16(high).bits) << 16; }
+DEVICE u32 pack_bf16(f32 low, f32 high) { return round_bf16(low).bits | u32(round_bf16(high).bits) << 16; }
+#endif
+
+)cuda";
+
+constexpr std::string_view kHopperInstructions = R"cuda(
+// These order a thread's ordinary accesses, to shared or to global memory, against those of TMA and wgmma.
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+DEVICE void mbarrier_init(u32 bar, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(bar), "r"(arrivals) : "memory");
+}
+DEVICE void mbarrier_arrive(u32 bar) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(bar) : "memory"); }
+DEVICE void mbarrier_arrive_expect(u32 bar, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(bar), "r"(bytes) : "memory");
+}
+// Returns once the phase with this parity is over. On a fresh barrier, parity 1 returns at once.
+DEVICE void mbarrier_wait(u32 bar, u32 parity) {
+  asm volatile("{ .reg .pred done;\n"
+               "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+               "@!done bra again; }" ::"r"(bar), "r"(parity) : "memory");
+}
+
+template <int N> DEVICE void registers_grow() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)); }
+template <int N> DEVICE void registers_shrink() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N)); }
+
+DEVICE void bulk_load(u32 to, const void* from, u32 bytes, u32 bar) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(bar) : "memory");
+}
+DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+// These return once this thread's committed stores have read shared memory, or have also written global memory.
+template <int Pending = 0> DEVICE void bulk_wait_read() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory"); }
+template <int Pending = 0> DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wait_group %0;" ::"n"(Pending) : "memory"); }
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int Pending> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
+// Stops the compiler from moving uses of wgmma registers across a fence or a wait.
+template <int N> DEVICE void pin(f32 (&r)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(r[i])::"memory");
+}
+template <int N> DEVICE void pin(u32 (&r)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(r[i])::"memory");
+}
+
+)cuda";
+
+constexpr std::string_view kCommonHelpers = R"cuda(
+template <class A, class B> constexpr bool kSame = false;
+template <class A> constexpr bool kSame<A, A> = true;
+template <class T> constexpr bool kHalf = kSame<T, f16> || kSame<T, bf16>;
+template <class T> constexpr bool kFloat = kSame<T, f32> || kSame<T, f64>;
+template <int Bytes> struct WordOf { using Type = Vector<u32, Bytes / 4>; };
+template <> struct WordOf<1> { using Type = u8; };
+template <> struct WordOf<2> { using Type = u16; };
+template <> struct WordOf<4> { using Type = u32; };
+template <class T> using Word = typename WordOf<sizeof(T)>::Type;
+template <class T> DEVICE T from_word(Word<T> w) { if constexpr (kSame<T, bool>) return w != 0; else return bit_cast<T>(w); }
+
+template <class T> DEVICE T load_shared(u32 at) { Word<T> w; read_shared(at, w); return from_word<T>(w); }
+template <class T> DEVICE T load_global(const T* p) { Word<T> w; read_global(p, w); return from_word<T>(w); }
+template <class T> DEVICE T load_readonly(const T* p) { Word<T> w; read_readonly(p, w); return from_word<T>(w); }
+template <class T> DEVICE void store_shared(u32 at, T v) { write_shared(at, bit_cast<Word<T>>(v)); }
+template <class T> DEVICE void store_global(T* p, T v) { write_global(p, bit_cast<Word<T>>(v)); }
+
+template <class T, class Move> DEVICE T move_words(T v, Move move) {
+  const Word<T> w = bit_cast<Word<T>>(v);
+  if constexpr (sizeof(T) == 8) return bit_cast<T>(Word<T>{{move(w.at[0]), move(w.at[1])}});
+  else return from_word<T>(move(w));
+}
+template <class T> DEVICE T shuffle(T v, u32 lane) { return move_words(v, [=](u32 w) { return shuffle_word(w, lane); }); }
+template <class T> DEVICE T shuffle_xor(T v, u32 mask) { return move_words(v, [=](u32 w) { return shuffle_word_xor(w, mask); }); }
+
+template <class T> DEVICE u32 pack(T low, T high) { return low.bits | u32(high.bits) << 16; }
+template <class T> DEVICE T low_half(u32 pair) { return {u16(pair)}; }
+template <class T> DEVICE T high_half(u32 pair) { return {u16(pair >> 16)}; }
+DEVICE f32 widen(bf16 x) { return bit_cast<f32>(u32(x.bits) << 16); }
+
+// An inexact result gets an odd last bit, so that rounding it again to fewer bits is the same as rounding once.
+template <class T> DEVICE f32 round_to_odd(T x) {
+  if constexpr (kSame<T, f32> || sizeof(T) < 4) return x;
+  else if constexpr (kSame<T, i64>) return round_to_odd(f64(x >> 52 == x >> 63 ? x : (x | ((x & 2047) + 2047)) & ~2047ll));
+  else {
+    const f64 wide = x;
+    const f32 y = f32(wide);
+    return y == wide || y != y ? y : bit_cast<f32>((bit_cast<u32>(y) - (op_abs(y) > op_abs(wide))) | 1);
+  }
+}
+template <class To, class From> DEVICE To cast(From x) {
+  if constexpr (kSame<To, From>) return x;
+  else if constexpr (kHalf<From>) return cast<To>(widen(x));
+  else if constexpr (kSame<To, f16>) return round_f16(round_to_odd(x));
+  else if constexpr (kSame<To, bf16>) return round_bf16(round_to_odd(x));
+  else if constexpr (kFloat<From> && !kFloat<To> && !kSame<To, bool>) {
+    constexpr i64 highest = ~0ull >> (64 - 8 * sizeof(To) + (To(-1) < 1)), lowest = To(-1) < 1 ? ~highest : 0;
+    return x != x ? To(0) : x <= From(lowest) ? To(lowest) : x >= From(highest) ? To(highest) : To(x);
+  } else return To(x);
+}
+
+// Integers wrap, which C++ promises only for unsigned ones.
+template <class T> DEVICE T wrapping(T x) { return x; }
+DEVICE u32 wrapping(i32 x) { return x; }
+DEVICE u64 wrapping(i64 x) { return x; }
+template <class T> DEVICE T op_neg(T x) { return -wrapping(x); }
+template <class T> DEVICE T op_abs(T x) { return x < 0 ? op_neg(x) : x; }
+template <class T> DEVICE T op_not(T x) { if constexpr (kSame<T, bool>) return !x; else return ~x; }
+template <class T> DEVICE T op_add(T a, T b) { return wrapping(a) + wrapping(b); }
+template <class T> DEVICE T op_sub(T a, T b) { return wrapping(a) - wrapping(b); }
+template <class T> DEVICE T op_mul(T a, T b) { return wrapping(a) * wrapping(b); }
+template <class T> DEVICE T op_div(T a, T b) { return a / b; }
+template <class T> DEVICE T op_trunc_div(T a, T b) { return b == 0 ? 0 : b == -1 ? op_neg(a) : a / b; }
+template <class T> DEVICE T op_rem(T a, T b) { return b == 0 || b == -1 ? 0 : a % b; }
+template <class T> DEVICE T op_floor_div(T a, T b) { const T r = op_rem(a, b); return op_trunc_div(a, b) - (r != 0 && (r ^ b) < 0); }
+template <class T> DEVICE T op_mod(T a, T b) { const T r = op_rem(a, b); return r != 0 && (r ^ b) < 0 ? r + b : r; }
+template <class T> DEVICE T op_min(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> DEVICE T op_max(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> DEVICE T op_and(T a, T b) { return a & b; }
+template <class T> DEVICE T op_or(T a, T b) { return a | b; }
+template <class T> DEVICE T op_xor(T a, T b) { return a ^ b; }
+template <class T> DEVICE T op_shl(T a, T b) { return wrapping(b) < 8 * sizeof(T) ? wrapping(a) << b : 0; }
+template <class T> DEVICE T op_shr(T a, T b) { return a >> (wrapping(b) < 8 * sizeof(T) ? b : T(8 * sizeof(T) - 1)); }
+template <class T> DEVICE bool op_eq(T a, T b) { return a == b; }
+template <class T> DEVICE bool op_ne(T a, T b) { return a != b; }
+template <class T> DEVICE bool op_lt(T a, T b) { return a < b; }
+template <class T> DEVICE bool op_le(T a, T b) { return a <= b; }
+template <class T> DEVICE T op_select(bool condition, T a, T b) { return condition ? a : b; }
+
+)cuda";
+
+constexpr std::string_view kHopperHelpers = R"cuda(// `swizzle` is 16 (none), 32, 64 or 128 bytes.
+DEVICE u64 matrix_descriptor(u32 address, u32 leading_bytes, u32 stride_bytes, u32 swizzle) {
+  const u64 mode = swizzle == 128 ? 1 : swizzle == 64 ? 2 : swizzle == 32 ? 3 : 0;
+  return u64((address & 0x3FFFF) >> 4) | u64(leading_bytes >> 4) << 16 | u64(stride_bytes >> 4) << 32 | mode << 62;
+}
+// Moves the start address; adding to the low word alone keeps the arithmetic 32-bit.
+DEVICE u64 advance(u64 descriptor, u32 bytes) { return (descriptor & 0xFFFFFFFF00000000ull) | (u32(descriptor) + (bytes >> 4)); }
+
+)cuda";
+
+// Such as "%3, %4, %5".
+std::string numbered(std::string_view before, int first, int count, std::string_view after = "") {
+  std::string text;
+  for (int i = 0; i < count; ++i) text += concat(i ? ", " : "", before, first + i, after);
+  return text;
+}
+
+// Reads and writes of one width. PTX has no 8-bit register, so a byte travels in a 16-bit one.
+std::string memory_instructions(int bytes) {
+  const int words = bytes > 4 ? bytes / 4 : 1;
+  const bool vector = words > 1;
+  const std::string type = vector ? concat("Vector<u32, ", words, ">") : concat("u", 8 * bytes);
+  const std::string suffix = vector ? concat(".v", words, ".u32") : concat(".", type);
+  const auto registers = [&](int first) {
+    return vector ? concat("{", numbered("%", first, words), "}") : concat("%", first);
+  };
+  const auto operands = [&](std::string_view mode) {
+    const std::string constraint = concat('"', mode, bytes < 4 ? "h" : "r", "\"(");
+    return vector ? numbered(constraint + "w.at[", 0, words, "])") : constraint + "w)";
+  };
+  const std::string held = concat(bytes == 1 ? "u16" : type, " w");
+  const auto read = [&](std::string_view name, std::string_view space, bool shared, std::string_view clobber) {
+    return concat("DEVICE void read_", name, shared ? "(u32 at, " : "(const void* at, ", type, "& v) { ", held,
+                  "; asm volatile(\"ld.", space, suffix, " ", registers(0), ", [%", words, "];\" : ", operands("="),
+                  shared ? " : \"r\"(at)" : " : \"l\"(at)", clobber, "); v = w; }\n");
+  };
+  const auto write = [&](std::string_view space, bool shared) {
+    return concat("DEVICE void write_", space, shared ? "(u32 at, " : "(void* at, ", type, " v) { ", held,
+                  " = v; asm volatile(\"st.", space, suffix, " [%0], ", registers(1),
+                  ";\" ::", shared ? "\"r\"(at), " : "\"l\"(at), ", operands(""), " : \"memory\"); }\n");
+  };
+  return read("shared", "shared", true, " : \"memory\"") + read("global", "global", false, " : \"memory\"") +
+         read("readonly", "global.nc", false, "") + write("shared", true) + write("global", false);
+}
+
+// The whole box of a load counts towards the barrier's bytes, in bounds or not. An add is atomic for each element.
+std::string tma_instructions(int rank) {
+  const std::string coordinates = numbered("i32 x", 0, rank);
+  const std::string operands = concat(numbered("\"r\"(x", 0, rank, ")"), " : \"memory\");\n}\n");
+  const auto store = [&](std::string_view name, std::string_view head, std::string_view operation) {
+    return concat("DEVICE void ", name, "(const TensorMap& map, ", coordinates, ", u32 from) {\n  asm volatile(\"",
+                  head, ".async.bulk.tensor.", rank, "d.global.shared::cta", operation, ".bulk_group [%0, {",
+                  numbered("%", 2, rank), "}], [%1];\"\n               ::\"l\"(&map), \"r\"(from), ", operands);
+  };
+  return concat("DEVICE void tma_load(u32 to, const TensorMap& map, ", coordinates, ", u32 bar) {\n",
+                "  asm volatile(\"cp.async.bulk.tensor.", rank,
+                "d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {", numbered("%", 3, rank),
+                "}], [%2];\"\n               ::\"r\"(to), \"l\"(&map), \"r\"(bar), ", operands,
+                store("tma_store", "cp", ""), store("tma_add", "cp.reduce", ".add.tile"));
+}
+
+// d[64 x N] (+)= a[64 x 16] * b[16 x N], with `a` in shared memory or in four registers of pairs. MnA and MnB mark
+// operands that are stored MN-major.
+std::string wgmma_instructions(WgmmaShape shape) {
+  ZL_ASSERT(shape.dtype == DType::BF16 || shape.dtype == DType::F16);
+  ZL_ASSERT(shape.columns >= 8 && shape.columns <= 256 && shape.columns % 8 == 0, shape.columns);
+  const std::string_view type = type_name(shape.dtype);
+  const int n = shape.columns / 2;
+  const auto define = [&](std::string_view parameters, std::string_view a, std::string_view rest,
+                          std::string_view inputs) {
+    return concat("template <", parameters, "> DEVICE void wgmma_", type, "(f32 (&d)[", n, "], ", a,
+                  ", u64 b, bool accumulate) {\n  asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %", n,
+                  ", 0; wgmma.mma_async.sync.aligned.m64n", shape.columns, "k16.f32.", type, ".", type, " {",
+                  numbered("%", 0, n), "}, ", rest, "; }\"\n               : ", numbered("\"+f\"(d[", 0, n, "])"),
+                  "\n               : \"r\"(i32(accumulate)), ", inputs, ");\n}\n");
+  };
+  return define("int MnA, int MnB", "u64 a", concat(numbered("%", n + 1, 2), ", p, 1, 1, ", numbered("%", n + 3, 2)),
+                R"("l"(a), "l"(b), "n"(MnA), "n"(MnB))") +
+         define("int MnB", "const u32* a", concat("{", numbered("%", n + 1, 4), "}, %", n + 5, ", p, 1, 1, %", n + 6),
+                R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(MnB))");
+}
+
+}  // namespace
+
+std::string prelude(const Target& target, const std::set<WgmmaShape>& products) {
+  const bool hopper = target.architecture == "sm_90a";
+  ZL_ASSERT(hopper || products.empty(), target.architecture, " has no wgmma");
+  std::string text = concat(kTypes, kInstructionsBegin, kCommonInstructions);
+  for (int bytes = 1; bytes <= 16; bytes *= 2) text += memory_instructions(bytes);
+  if (hopper) {
+    text += kHopperInstructions;
+    for (int rank = 1; rank <= 5; ++rank) text += tma_instructions(rank);
+    for (const WgmmaShape& shape : products) text += wgmma_instructions(shape);
+  }
+  return concat(text, kInstructionsEnd, kCommonHelpers, hopper ? kHopperHelpers : "");
+}
+
+std::string_view type_name(DType dtype) {
+  constexpr std::string_view kNames[] = {"bool", "i8",  "u8",  "i16",  "u16", "i32",
+                                         "u32",  "i64", "f16", "bf16", "f32", "f64"};
+  return kNames[static_cast<int>(dtype)];
+}
+
+}  // namespace zellige::cuda

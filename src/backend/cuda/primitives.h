@@ -1,0 +1,57 @@
+// The prelude of generated CUDA. Kernels touch the hardware only through what it defines, so that the emulator can run
+// them on host twins of its instructions. It includes no header. Shared memory is named by 32-bit addresses.
+//
+// Types       bool i8 u8 i16 u16 i32 u32 i64 u64 f32 f64; f16 and bf16, which only hold `.bits`; Vector<T, N>, `.at[i]`
+// Values      cast<To>(x), bit_cast<To>(x), and op_NAME for every other elementwise op of the IR (op_add, op_floor_div,
+//             op_select, ...) and op_nan_max. They mean what the IR says; C++'s own signed arithmetic may not wrap
+// Pairs       pack_bf16(low, high) and pack_f16 from f32; pack(low, high), low_half<T>(u32), high_half<T>(u32)
+// Position    thread_index(), block_index(), block_count(); shared_base(), which is a multiple of 1024
+// Memory      load_shared<T>(at), store_shared(at, v), load_global(p), store_global(p, v), and load_readonly(p) for
+//             what the kernel never writes. T is any type of 1, 2, 4, 8 or 16 bytes, aligned to its size
+// Atomics     atomic_add(f32* or i32*, v), fetch_add(u32*, v)
+// Warps       shuffle(v, lane), shuffle_xor(v, mask), vote_any(b), vote_all(b), sync_warp(); all 32 lanes take part
+// Barriers    sync_block(), which is barrier 0; barrier_sync(id, threads), barrier_arrive(id, threads)
+//
+// Only on sm_90a:
+// Barriers    mbarrier_init(bar, arrivals), mbarrier_arrive(bar), mbarrier_arrive_expect(bar, bytes),
+//             mbarrier_wait(bar, parity)
+// Fences      fence_proxy_async() for shared memory, and fence_proxy_global()
+// TMA         tma_load(to, map, x..., bar), tma_store(map, x..., from), tma_add(map, x..., from) with 1 to 5
+//             coordinates, innermost first; bulk_load(to, from, bytes, bar), bulk_commit(),
+//             bulk_wait_read<Pending = 0>(), bulk_wait<Pending = 0>()
+// wgmma       matrix_descriptor(address, leading_bytes, stride_bytes, swizzle), advance(descriptor, bytes),
+//             wgmma_fence(), wgmma_commit(), wgmma_wait<Pending>(), pin(registers), and for bf16 and f16
+//             wgmma_bf16<MnA, MnB>(f32 (&d)[N / 2], u64 a, u64 b, bool accumulate),
+//             wgmma_bf16<MnB>(f32 (&d)[N / 2], const u32* a, u64 b, bool accumulate).
+//             `d` and the four registers at `a` must stay in scope, and untouched, until the wait
+// Registers   registers_grow<N>(), registers_shrink<N>()
+//
+// A kernel is declared as `extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) NAME(...)`, with literal
+// numbers, and takes each tensor map as `const __grid_constant__ TensorMap`. Other functions are marked DEVICE.
+#pragma once
+
+#include <set>
+#include <string>
+#include <string_view>
+
+#include "backend/cuda/module.h"
+
+namespace zellige::cuda {
+
+// A 64 x `columns` x 16 product.
+struct WgmmaShape {
+  DType dtype = DType::BF16;  // or F16
+  int columns = 128;          // a multiple of 8, up to 256
+  auto operator<=>(const WgmmaShape&) const = default;
+};
+
+// The instructions lie between these lines. The rest is plain C++, which the emulator runs as it stands.
+inline constexpr std::string_view kInstructionsBegin = "// The instructions, one function each.\n";
+inline constexpr std::string_view kInstructionsEnd = "// End of the instructions.\n";
+
+std::string prelude(const Target& target, const std::set<WgmmaShape>& products = {});
+
+// The prelude's name for a dtype, such as "bf16".
+std::string_view type_name(DType dtype);
+
+}  // namespace zellige::cuda
