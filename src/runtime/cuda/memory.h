@@ -14,7 +14,7 @@ std::shared_ptr<void> allocate(Device device, size_t bytes, void* stream);
 // For one call: from `stream.allocate` if there is one, and otherwise as `allocate`.
 std::shared_ptr<void> allocate_scratch(Device device, size_t bytes, const Stream& stream);
 
-// `from` may be reused as soon as this returns.
+// `from` may be reused as soon as this returns. Past 256 MiB of uploads in flight on a device, it waits after all.
 void upload(Device device, void* to, const void* from, size_t bytes, void* stream);
 void copy(Device device, void* to, const void* from, size_t bytes, void* stream);
 void download(Device device, void* to, const void* from, size_t bytes, void* stream);

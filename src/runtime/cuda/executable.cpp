@@ -1,0 +1,51 @@
+// Joins the CUDA back end to the runtime.
+#include "runtime/executable.h"
+
+#include <charconv>
+
+#include "backend/cuda/module.h"
+#include "runtime/cuda/driver.h"
+#include "runtime/cuda/launcher.h"
+#include "runtime/dump.h"
+#include "runtime/inspect.h"
+#include "support/check.h"
+
+namespace zellige::runtime {
+namespace {
+
+constexpr int kOldestCapability = 70;
+
+zellige::cuda::Target target_named(const std::string& name) {
+  int capability = 0;
+  if (name.starts_with("sm_")) std::from_chars(name.data() + 3, name.data() + name.size(), capability);
+  const std::string plain = concat("sm_", capability);
+  if (capability < kOldestCapability || (name != plain && name != plain + "a")) {
+    fail("[cuda] '", name,
+         "' is no GPU architecture that zellige supports; they are named like sm_80 and sm_90a, from ", "sm_70 on");
+  }
+  int shared_kibibytes = 99;
+  if (capability < 80) shared_kibibytes = capability == 75 ? 64 : 96;
+  if (capability == 80 || capability == 87) shared_kibibytes = 163;
+  if (capability >= 90 && capability < 120) shared_kibibytes = 227;
+  return {name, shared_kibibytes * 1024};
+}
+
+}  // namespace
+
+std::string cuda_target(Device device) { return cuda::properties_of(device).target.architecture; }
+
+std::unique_ptr<Executable> make_cuda_executable(const ir::Program& program, Device device) {
+  const zellige::cuda::Module module = zellige::cuda::generate(program, cuda::properties_of(device).target);
+  if (dumping()) {
+    dump(program.name + ".low_level.txt", module.low_level);
+    dump(program.name + ".cu", module.prelude + module.kernels);
+  }
+  return cuda::make_launcher(program, module, device);
+}
+
+Listing list_for_cuda(const ir::Program& program, const std::string& target) {
+  const zellige::cuda::Module module = zellige::cuda::generate(program, target_named(target));
+  return {module.prelude + module.kernels, module.explanation};
+}
+
+}  // namespace zellige::runtime

@@ -1,0 +1,32 @@
+#include "runtime/cuda/library.h"
+
+#include <dlfcn.h>
+#include <link.h>
+
+#include <cstdlib>
+
+#include "support/check.h"
+
+namespace zellige::runtime::cuda {
+
+Library::Library(const std::string& path) : handle_(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) {
+  if (!handle_) error_ = dlerror();
+}
+
+std::string Library::path() const {
+  link_map* map = nullptr;
+  return dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&map)) == 0 ? map->l_name : "";
+}
+
+void* Library::symbol(const char* name) const {
+  void* address = dlsym(handle_, name);
+  if (!address) fail<DeviceError>("[cuda] ", path(), " has no function ", name, "; zellige needs CUDA 12 or newer");
+  return address;
+}
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
+}  // namespace zellige::runtime::cuda

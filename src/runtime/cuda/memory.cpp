@@ -1,0 +1,212 @@
+#include "runtime/cuda/memory.h"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cstring>
+#include <deque>
+#include <mutex>
+
+#include "runtime/cuda/driver.h"
+#include "support/check.h"
+
+namespace zellige::runtime::cuda {
+namespace {
+
+// The driver's default pool gives everything back at each synchronisation, which makes the next call slow.
+constexpr uint64_t kPoolKeptBytes = 64 << 20;
+constexpr size_t kSmallestStagingBytes = 64 << 10;
+constexpr size_t kMaxStagingBytes = 256 << 20;
+
+// Pinned host memory. It is never freed, since that would wait for the device.
+struct Staging {
+  void* data = nullptr;
+  size_t bytes = 0;
+  void* copied = nullptr;  // an event after its last use
+};
+
+// What each device has one of, made at first use.
+struct DeviceMemory {
+  std::mutex mutex;
+  void* pool = nullptr;
+  void* freeing_stream = nullptr;  // waits for every reader of a SharedBuffer
+  std::vector<Staging> staging;
+  size_t staging_bytes = 0;
+};
+
+// The caller holds a ContextScope, which has checked the device's index.
+DeviceMemory& memory_of(Device device) {
+  static auto* const devices = new std::deque<DeviceMemory>(device_count());
+  return (*devices)[device.index];
+}
+
+void* pool_of(const ContextScope& context, Device device) {
+  DeviceMemory& memory = memory_of(device);
+  const std::lock_guard lock(memory.mutex);
+  if (!memory.pool) {
+    const PoolProperties properties{.location_id = device.index};
+    context->create_pool(&memory.pool, &properties);
+    uint64_t kept = kPoolKeptBytes;
+    context->set_pool_attribute(memory.pool, kPoolReleaseThreshold, &kept);
+  }
+  return memory.pool;
+}
+
+void* freeing_stream_of(const ContextScope& context, Device device) {
+  DeviceMemory& memory = memory_of(device);
+  const std::lock_guard lock(memory.mutex);
+  if (!memory.freeing_stream) context->create_stream(&memory.freeing_stream, kStreamNonBlocking);
+  return memory.freeing_stream;
+}
+
+void* allocate_from_pool(const ContextScope& context, Device device, size_t bytes, void* stream) {
+  void* data = nullptr;
+  const int result = context->allocate.attempt(&data, std::max<size_t>(bytes, 1), pool_of(context, device), stream);
+  if (result == kErrorOutOfMemory) fail<DeviceError>("[cuda] GPU ", device.index, " has no room for ", bytes, " bytes");
+  check(result, context->allocate.name());
+  return data;
+}
+
+// Releasing fails only after a fork, at process exit or once the device has faulted, when there is nothing left to
+// free.
+template <class Release>
+void release_quietly(Device device, const Release& release) noexcept {
+  try {
+    release(ContextScope(device));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
+bool has_happened(const ContextScope& context, void* event) {
+  const int result = context->query_event.attempt(event);
+  if (result != kErrorNotReady) check(result, context->query_event.name());
+  return result == kSuccess;
+}
+
+// A graph would go on using memory that has been recycled by the time it is replayed.
+void refuse_capture(const ContextScope& context, void* stream) {
+  int status = 0;
+  context->stream_is_capturing(stream, &status);
+  if (status != 0)
+    fail<DeviceError>("[cuda] This call cannot be captured in a CUDA graph; make it outside the capture");
+}
+
+// Null if too much is in flight already.
+Staging* idle_staging(const ContextScope& context, DeviceMemory& memory, size_t bytes) {
+  if (bytes > kMaxStagingBytes) return nullptr;
+  Staging wanted{.bytes = std::bit_ceil(std::max(bytes, kSmallestStagingBytes))};
+  for (Staging& staging : memory.staging) {
+    if (staging.bytes == wanted.bytes && has_happened(context, staging.copied)) return &staging;
+  }
+  if (memory.staging_bytes + wanted.bytes > kMaxStagingBytes) return nullptr;
+  context->allocate_pinned(&wanted.data, wanted.bytes, 0);
+  context->create_event(&wanted.copied, kEventDisableTiming);
+  memory.staging_bytes += wanted.bytes;
+  return &memory.staging.emplace_back(wanted);
+}
+
+}  // namespace
+
+std::shared_ptr<void> allocate(Device device, size_t bytes, void* stream) {
+  return {allocate_from_pool(ContextScope(device), device, bytes, stream), [device, stream](void* data) {
+            release_quietly(device, [&](const ContextScope& context) { context->free(data, stream); });
+          }};
+}
+
+std::shared_ptr<void> allocate_scratch(Device device, size_t bytes, const Stream& stream) {
+  if (!stream.allocate) return allocate(device, bytes, stream.handle);
+  void* data = stream.allocate(std::max<size_t>(bytes, 1));
+  if (!data || reinterpret_cast<uintptr_t>(data) % 256 != 0) {
+    fail("[cuda] Stream::allocate must return device memory that is aligned to 256 bytes, but for ", bytes,
+         " bytes it returned the address ", reinterpret_cast<uintptr_t>(data));
+  }
+  return {std::shared_ptr<void>(), data};
+}
+
+void upload(Device device, void* to, const void* from, size_t bytes, void* stream) {
+  if (bytes == 0) return;
+  const ContextScope context(device);
+  refuse_capture(context, stream);
+  DeviceMemory& memory = memory_of(device);
+  std::unique_lock lock(memory.mutex);
+  if (const Staging* staging = idle_staging(context, memory, bytes)) {
+    std::memcpy(staging->data, from, bytes);
+    context->upload(to, staging->data, bytes, stream);
+    context->record_event(staging->copied, stream);
+    return;
+  }
+  lock.unlock();
+  // Waiting is better than pinning memory without bound.
+  context->upload(to, from, bytes, stream);
+  context->synchronize_stream(stream);
+}
+
+void copy(Device device, void* to, const void* from, size_t bytes, void* stream) {
+  if (bytes > 0) ContextScope(device)->copy(to, from, bytes, stream);
+}
+
+void download(Device device, void* to, const void* from, size_t bytes, void* stream) {
+  const ContextScope context(device);
+  if (bytes > 0) context->download(to, from, bytes, stream);
+  context->synchronize_stream(stream);
+}
+
+// The device's freeing stream is made to wait for the filling and for each reading as they are enqueued. It outlives
+// the callers' streams, so the memory can be freed on it at any later time.
+struct SharedBuffer::State {
+  Device device;
+  void* last_stream = nullptr;  // the constructor's, and once filled, the freeing stream
+  void* data = nullptr;
+  void* filled = nullptr;
+  std::atomic<bool> known_filled = false;
+  std::mutex mutex;  // keeps each record of `read` together with its wait
+  void* read = nullptr;
+
+  ~State() {
+    release_quietly(device, [&](const ContextScope& context) {
+      if (data) context->free(data, last_stream);
+      if (filled) context->destroy_event(filled);
+      if (read) context->destroy_event(read);
+    });
+  }
+};
+
+SharedBuffer::SharedBuffer(Device device, size_t bytes, void* stream) : state_(new State{device, stream}) {
+  const ContextScope context(device);
+  refuse_capture(context, stream);
+  context->create_event(&state_->filled, kEventDisableTiming);
+  context->create_event(&state_->read, kEventDisableTiming);
+  state_->data = allocate_from_pool(context, device, bytes, stream);
+}
+
+SharedBuffer::~SharedBuffer() = default;
+
+void* SharedBuffer::data() const { return state_->data; }
+
+void SharedBuffer::mark_filled() {
+  const ContextScope context(state_->device);
+  void* freeing_stream = freeing_stream_of(context, state_->device);
+  context->record_event(state_->filled, state_->last_stream);
+  context->wait_for_event(freeing_stream, state_->filled, 0);
+  state_->last_stream = freeing_stream;
+}
+
+void SharedBuffer::begin_reading(void* stream) {
+  const ContextScope context(state_->device);
+  refuse_capture(context, stream);
+  if (state_->known_filled) return;
+  if (has_happened(context, state_->filled)) {
+    state_->known_filled = true;
+  } else {
+    context->wait_for_event(stream, state_->filled, 0);
+  }
+}
+
+void SharedBuffer::end_reading(void* stream) {
+  const ContextScope context(state_->device);
+  const std::lock_guard lock(state_->mutex);
+  context->record_event(state_->read, stream);
+  context->wait_for_event(state_->last_stream, state_->read, 0);
+}
+
+}  // namespace zellige::runtime::cuda
