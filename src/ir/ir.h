@@ -38,6 +38,7 @@ inline constexpr int kNoAxis = -1;
 inline constexpr int64_t kMaxTileElements = 1 << 20;
 inline constexpr int kMaxNesting = 32;
 inline constexpr int kMaxValues = 100'000;
+inline constexpr int kMaxNameLength = 100;
 
 constexpr bool is_arithmetic(DType dtype) {
   using enum DType;
@@ -103,8 +104,10 @@ enum class OpKind : uint8_t {
 
   // Elementwise. Operands broadcast against each other (scalar, 1 x 1, m x 1, 1 x n, m x n) and share one dtype, but
   // for the condition of Select. The result is a scalar only if all of them are.
-  Cast,  // any dtype to any other. Floats round to nearest even; float to integer truncates, saturates and maps NaN to
-         // 0
+  // Any dtype to any other. Floats round to nearest even, the 16-bit ones by way of float32. Integers wrap; a float
+  // becomes an integer by truncating and saturating, with NaN as 0; and anything but zero becomes true.
+  Cast,
+  // 0
   Neg,
   Abs,
   Not,    // bool or integer

@@ -16,4 +16,7 @@ Type broadcast_type(const Program& program, std::span<const Value> operands, DTy
 // The result type of an elementwise op other than Cast.
 Type elementwise_type(const Program& program, OpKind kind, std::span<const Value> operands);
 
+// The result type of Alloc: all sizes dynamic, and the last axis of unit stride.
+Type allocation_type(DType dtype, int rank);
+
 }  // namespace zellige::ir

@@ -1,0 +1,206 @@
+#include "backend/interpreter/interpreter.h"
+
+#include <cmath>
+
+#include "ir/evaluate.h"
+#include "support/check.h"
+
+namespace zellige::interpreter {
+namespace {
+
+using ir::Op;
+using ir::OpKind;
+using ir::Scalar;
+using ir::Value;
+
+// A scalar is a 1 x 1 tile here.
+struct Tile {
+  int rows = 1, cols = 1;
+  std::vector<Scalar> elements;
+
+  Scalar at(int row, int col) const { return elements[(rows == 1 ? 0 : row) * cols + (cols == 1 ? 0 : col)]; }
+};
+
+using Position = std::array<int64_t, kMaxRank>;
+
+// Null outside the array.
+void* address_of(const ArrayView& array, const Position& position) {
+  int64_t offset = 0;
+  for (int axis = 0; axis < array.rank; ++axis) {
+    if (position[axis] < 0 || position[axis] >= array.shape[axis]) return nullptr;
+    offset += position[axis] * array.strides[axis];
+  }
+  return static_cast<char*>(array.data) + offset * bytes_of(array.dtype);
+}
+
+Scalar combine(OpKind kind, DType dtype, Scalar a, Scalar b) {
+  const Scalar operands[] = {a, b};
+  return ir::evaluate(kind, dtype, dtype, operands);
+}
+
+class Interpreter {
+ public:
+  Interpreter(const ir::Program& program, const ir::Frame& frame)
+      : program_(program), frame_(frame), tiles_(program.types.size()) {}
+
+  void run_grid(const Op& grid) {
+    const ir::Block& body = grid.blocks[0];
+    for (const Value value : ir::free_values(body))
+      if (program_.type(value).is_scalar()) set(value, frame_.scalar(value));
+    for (int64_t index = 0; index < frame_.scalar(grid.operands[0]).as_int(); ++index) {
+      set(body.arguments[0], Scalar::from_int(index));
+      run(body);
+    }
+  }
+
+ private:
+  const Tile& tile(Value value) const { return tiles_[value.id]; }
+  int64_t integer(Value value) const { return tile(value).at(0, 0).as_int(); }
+  DType dtype(Value value) const { return program_.type(value).dtype; }
+  void set(Value value, Scalar scalar) { tiles_[value.id] = {1, 1, {scalar}}; }
+
+  std::vector<Tile> get_all(std::span<const Value> values) const {
+    std::vector<Tile> tiles;
+    tiles.reserve(values.size());
+    for (const Value value : values) tiles.push_back(tile(value));
+    return tiles;
+  }
+  void set_all(std::span<const Value> values, std::vector<Tile> tiles) {
+    for (size_t i = 0; i < values.size(); ++i) tiles_[values[i].id] = std::move(tiles[i]);
+  }
+
+  std::vector<Tile> run(const ir::Block& block) {
+    for (const Op& op : block.ops) run(op);
+    return get_all(block.yields);
+  }
+
+  void run(const Op& op) {
+    if (op.kind == OpKind::If) return set_all(op.results, run(op.blocks[integer(op.operands[0]) != 0 ? 0 : 1]));
+    if (op.kind == OpKind::For) return run_loop(op);
+    if (ir::writes_memory(op.kind)) return write(op);
+    const ir::Type& type = program_.type(op.result());
+    Tile result{type.rows(), type.cols(), {}};
+    result.elements.reserve(result.rows * result.cols);
+    for (int row = 0; row < result.rows; ++row)
+      for (int col = 0; col < result.cols; ++col) result.elements.push_back(element(op, row, col));
+    tiles_[op.result().id] = std::move(result);
+  }
+
+  void run_loop(const Op& op) {
+    const ir::Block& body = op.blocks[0];
+    std::vector<Tile> carried = get_all(std::span(op.operands).subspan(2));
+    for (int64_t counter = integer(op.operands[0]); counter < integer(op.operands[1]); ++counter) {
+      set(body.arguments[0], Scalar::from_int(counter));
+      set_all(std::span(body.arguments).subspan(1), std::move(carried));
+      carried = run(body);
+    }
+    set_all(op.results, std::move(carried));
+  }
+
+  Scalar element(const Op& op, int row, int col) const {
+    const ir::Attributes& attributes = op.attributes;
+    switch (op.kind) {
+      case OpKind::Constant:
+        return attributes.value;
+      case OpKind::Size:
+        return Scalar::from_int(frame_.array(op.operands[0]).shape[attributes.axis]);
+      case OpKind::Iota:
+        return Scalar::from_int(row + col);
+      case OpKind::Broadcast:
+        return tile(op.operands[0]).at(row, col);
+      case OpKind::Transpose:
+        return tile(op.operands[0]).at(col, row);
+      case OpKind::UnpackBits: {
+        const int bit = attributes.axis == 0 ? row : col;
+        return Scalar::from_int(tile(op.operands[bit / 32]).at(row, col).as_int() >> bit % 32 & 1);
+      }
+      case OpKind::Reduce:
+        return reduce(op, row, col);
+      case OpKind::Dot:
+        return dot(op, row, col);
+      case OpKind::Load:
+      case OpKind::Gather: {
+        const void* address = locate(op, row, col);
+        return address == nullptr ? Scalar{} : ir::read_element(address, dtype(op.result()));
+      }
+      default: {
+        ZL_ASSERT(ir::is_elementwise(op.kind));
+        Scalar operands[3];
+        for (size_t i = 0; i < op.operands.size(); ++i) operands[i] = tile(op.operands[i]).at(row, col);
+        return ir::evaluate(op.kind, dtype(op.operands.back()), dtype(op.result()), {operands, op.operands.size()});
+      }
+    }
+  }
+
+  Scalar reduce(const Op& op, int row, int col) const {
+    using enum ir::Reduction;
+    const Tile& source = tile(op.operands[0]);
+    const ir::Reduction reduction = op.attributes.reduction;
+    const OpKind kind = reduction == Sum ? OpKind::Add : reduction == Min ? OpKind::Min : OpKind::Max;
+    const bool down = op.attributes.axis == 0;
+    Scalar total;
+    for (int i = 0; i < (down ? source.rows : source.cols); ++i) {
+      Scalar next = down ? source.at(i, col) : source.at(row, i);
+      if (reduction == NanMax && std::isnan(next.as_float())) next = Scalar::from_float(-INFINITY);
+      total = i == 0 ? next : combine(kind, dtype(op.result()), total, next);
+    }
+    return total;
+  }
+
+  Scalar dot(const Op& op, int row, int col) const {
+    const Tile &a = tile(op.operands[0]), &b = tile(op.operands[1]);
+    const bool flip_a = op.attributes.transpose_a, flip_b = op.attributes.transpose_b;
+    double total = op.operands.size() == 3 ? tile(op.operands[2]).at(row, col).as_float() : 0;
+    for (int k = 0; k < (flip_a ? a.rows : a.cols); ++k)
+      total += (flip_a ? a.at(k, row) : a.at(row, k)).as_float() * (flip_b ? b.at(col, k) : b.at(k, col)).as_float();
+    return Scalar::from_float(static_cast<float>(total));
+  }
+
+  // Where a memory op finds element (row, col); null if it is not live.
+  void* locate(const Op& op, int row, int col) const {
+    const ArrayView& array = frame_.array(op.operands[0]);
+    Position position{};
+    for (int axis = 0; axis < array.rank; ++axis) position[axis] = tile(op.operands[1 + axis]).at(row, col).as_int();
+    if (op.kind == OpKind::Gather) return address_of(array, position);
+    if (op.kind == OpKind::Scatter || op.kind == OpKind::ScatterAdd)
+      return tile(ir::ElementAccess(op).predicate).at(row, col).as_int() != 0 ? address_of(array, position) : nullptr;
+
+    const ir::TileAccess access(op);
+    if (row >= integer(access.valid_rows) || col >= integer(access.valid_cols)) return nullptr;
+    for (const auto& [axis, step] : {std::pair(op.attributes.row_axis, row), std::pair(op.attributes.col_axis, col)})
+      if (axis != ir::kNoAxis) position[axis] = std::min(position[axis], kMaxAxisSize) + step;
+    return address_of(array, position);
+  }
+
+  void write(const Op& op) const {
+    const bool adds = op.kind == OpKind::AtomicAdd || op.kind == OpKind::ScatterAdd;
+    const bool whole_tile = op.kind == OpKind::Store || op.kind == OpKind::AtomicAdd;
+    const Value source = whole_tile ? ir::TileAccess(op).tile : ir::ElementAccess(op).value;
+    int rows = 1, cols = 1;
+    for (const Value operand : op.operands) {
+      rows = std::max(rows, program_.type(operand).rows());
+      cols = std::max(cols, program_.type(operand).cols());
+    }
+    for (int row = 0; row < rows; ++row) {
+      for (int col = 0; col < cols; ++col) {
+        void* address = locate(op, row, col);
+        if (address == nullptr) continue;
+        Scalar value = tile(source).at(row, col);
+        if (adds) value = combine(OpKind::Add, dtype(source), ir::read_element(address, dtype(source)), value);
+        ir::write_element(address, dtype(source), value);
+      }
+    }
+  }
+
+  const ir::Program& program_;
+  const ir::Frame& frame_;
+  std::vector<Tile> tiles_;
+};
+
+}  // namespace
+
+void run_grid(const ir::Program& program, const ir::Op& grid, const ir::Frame& frame) {
+  Interpreter(program, frame).run_grid(grid);
+}
+
+}  // namespace zellige::interpreter

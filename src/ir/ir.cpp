@@ -1,0 +1,104 @@
+#include "ir/ir.h"
+
+#include <iterator>
+#include <unordered_set>
+
+#include "support/check.h"
+
+namespace zellige::ir {
+
+Value Program::new_value(Type type) {
+  if (types.size() >= kMaxValues) fail<CompileError>("[", name, "] a program may have at most ", kMaxValues, " values");
+  types.push_back(std::move(type));
+  return {static_cast<int>(types.size()) - 1};
+}
+
+TileAccess::TileAccess(const Op& op) : array(op.operands.front()) {
+  const bool loads = op.kind == OpKind::Load;
+  const size_t rank = op.operands.size() - (loads ? 3 : 4);
+  origin = std::span(op.operands).subspan(1, rank);
+  valid_rows = op.operands[rank + 1];
+  valid_cols = op.operands[rank + 2];
+  tile = loads ? op.result() : op.operands.back();
+}
+
+ElementAccess::ElementAccess(const Op& op) : array(op.operands.front()) {
+  const bool loads = op.kind == OpKind::Gather;
+  const size_t rank = op.operands.size() - (loads ? 1 : 3);
+  indices = std::span(op.operands).subspan(1, rank);
+  value = loads ? op.result() : op.operands[rank + 1];
+  if (!loads) predicate = op.operands.back();
+}
+
+std::string_view name_of(OpKind kind) {
+  constexpr static std::string_view kNames[] = {
+      "constant",    "size",      "iota",  "broadcast", "transpose", "cast",       "neg",    "abs",     "not",
+      "floor",       "sqrt",      "exp2",  "log2",      "tanh",      "erf",        "add",    "sub",     "mul",
+      "div",         "floor_div", "mod",   "trunc_div", "rem",       "min",        "max",    "and",     "or",
+      "xor",         "shl",       "shr",   "eq",        "ne",        "lt",         "le",     "fma",     "select",
+      "unpack_bits", "reduce",    "dot",   "load",      "store",     "atomic_add", "gather", "scatter", "scatter_add",
+      "for",         "if",        "alloc", "grid"};
+  static_assert(std::size(kNames) == static_cast<size_t>(OpKind::Grid) + 1);
+  return kNames[static_cast<int>(kind)];
+}
+
+std::string_view name_of(Reduction reduction) {
+  constexpr std::string_view kNames[] = {"sum", "min", "max", "nan_max"};
+  return kNames[static_cast<int>(reduction)];
+}
+
+void walk(const Block& block, const std::function<void(const Op&)>& visit) {
+  for (const Op& op : block.ops) {
+    visit(op);
+    for (const Block& inner : op.blocks) walk(inner, visit);
+  }
+}
+
+void walk_mutable(Block& block, const std::function<void(Op&)>& visit) {
+  for (Op& op : block.ops) {
+    visit(op);
+    for (Block& inner : op.blocks) walk_mutable(inner, visit);
+  }
+}
+
+std::vector<const Op*> definitions(const Program& program) {
+  std::vector<const Op*> ops(program.types.size());
+  walk(program.body, [&](const Op& op) {
+    for (const Value result : op.results) ops[result.id] = &op;
+  });
+  return ops;
+}
+
+namespace {
+
+void find_free_values(const Block& block, std::unordered_set<int>& known, std::vector<Value>& found) {
+  const auto use = [&](const std::vector<Value>& values) {
+    for (const Value value : values)
+      if (known.insert(value.id).second) found.push_back(value);
+  };
+  for (const Value argument : block.arguments) known.insert(argument.id);
+  for (const Op& op : block.ops) {
+    use(op.operands);
+    for (const Block& inner : op.blocks) find_free_values(inner, known, found);
+    for (const Value result : op.results) known.insert(result.id);
+  }
+  use(block.yields);
+}
+
+}  // namespace
+
+std::vector<Value> free_values(const Block& block) {
+  std::unordered_set<int> known;
+  std::vector<Value> found;
+  find_free_values(block, known, found);
+  return found;
+}
+
+std::vector<const Op*> grids(const Program& program) {
+  std::vector<const Op*> found;
+  for (const Op& op : program.body.ops)
+    if (op.kind == OpKind::Grid) found.push_back(&op);
+  return found;
+}
+
+}  // namespace zellige::ir

@@ -1,0 +1,27 @@
+#include "ir/verify.h"
+#include "passes/passes.h"
+#include "support/check.h"
+
+namespace zellige::passes {
+
+ir::Program optimize(const ir::Program& program, const Observer& observe) {
+  ir::Program current = program;
+  if (observe) observe("input", current);
+  const auto run = [&](std::string_view name, ir::Program (*pass)(const ir::Program&)) {
+    current = remove_dead_code(pass(current));
+    if (observe) observe(name, current);
+    try {
+      ir::verify(current);
+    } catch (const CompileError& error) {
+      ZL_UNREACHABLE(name, " broke the IR: ", error.what());
+    }
+  };
+  run("simplify", simplify);
+  run("narrow_integers", narrow_integers);
+  run("share_and_hoist", share_and_hoist);
+  run("simplify", simplify);
+  run("share_and_hoist", share_and_hoist);
+  return current;
+}
+
+}  // namespace zellige::passes

@@ -1,0 +1,146 @@
+#include "runtime/arguments.h"
+
+#include "ir/evaluate.h"
+#include "ir/text.h"
+#include "runtime/memory.h"
+#include "support/check.h"
+
+namespace zellige::runtime {
+namespace {
+
+constexpr int kAlignment = 16;
+constexpr int64_t kMaxAlignedStride = int64_t{1} << 40;
+constexpr int kAlignedFlag = 16;  // a class is this flag plus one more than the unit axis
+
+// An axis of size 1 has any stride that we like. Preferring the last axis keeps such sizes from making new classes.
+int unit_axis_of(const ArrayView& array) {
+  for (int axis = array.rank - 1; axis >= 0; --axis)
+    if (array.strides[axis] == 1 || (array.shape[axis] <= 1 && axis == array.rank - 1)) return axis;
+  return ir::kNoAxis;
+}
+
+bool is_aligned(const ArrayView& array, int unit_axis) {
+  if (unit_axis == ir::kNoAxis || array.size() == 0 || reinterpret_cast<uintptr_t>(array.data) % kAlignment != 0)
+    return false;
+  for (int axis = 0; axis < array.rank; ++axis) {
+    if (axis == unit_axis || array.shape[axis] == 1) continue;
+    const int64_t bytes = array.strides[axis] * bytes_of(array.dtype);
+    if (bytes <= 0 || bytes % kAlignment != 0 || bytes >= kMaxAlignedStride) return false;
+  }
+  return true;
+}
+
+// Alignment matters only to TMA, which is used only for whole tiles. For other arrays it would multiply the classes: a
+// table's rows are aligned or not by its length.
+char class_of(const ArrayView& array, const ir::Type& type) {
+  const int unit_axis = unit_axis_of(array);
+  const bool may_use_tma = is_float(type.dtype) && unit_axis != ir::kNoAxis && type.rank() >= 2;
+  return static_cast<char>(unit_axis + 1 + (may_use_tma && is_aligned(array, unit_axis) ? kAlignedFlag : 0));
+}
+
+class Checker {
+ public:
+  Checker(const ir::Program& program, Arguments arguments) : program_(program), arguments_(arguments) {}
+
+  void check_scalar(size_t index) const {
+    const DType dtype = type(index).dtype;
+    const int64_t* integer = std::get_if<int64_t>(&arguments_[index]);
+    if (is_float(dtype) ? !std::holds_alternative<double>(arguments_[index]) : integer == nullptr)
+      refuse<TypeError>(index, "must be a number for ", name_of(dtype));
+    if (integer != nullptr && (*integer < ir::lowest(dtype) || *integer > ir::highest(dtype)))
+      refuse(index, "is ", *integer, ", which does not fit ", name_of(dtype));
+  }
+
+  const ArrayView& check_array(size_t index) const {
+    const ir::Type& expected = type(index);
+    const ArrayView* array = std::get_if<ArrayView>(&arguments_[index]);
+    if (array == nullptr) refuse<TypeError>(index, "must be ", ir::print(expected), ", not a number");
+    if (array->rank != expected.rank()) refuse(index, "must be ", ir::print(expected), ", not of rank ", array->rank);
+    if (array->dtype != expected.dtype)
+      refuse<TypeError>(index, "must be ", ir::print(expected), ", not ", to_string(*array));
+    for (int axis = 0; axis < array->rank; ++axis) {
+      const int64_t size = array->shape[axis];
+      if (size < 0 || size > kMaxAxisSize || (expected.shape[axis] != ir::kDynamic && expected.shape[axis] != size))
+        refuse(index, "must be ", ir::print(expected), ", not ", to_string(*array));
+    }
+    const auto address = reinterpret_cast<uintptr_t>(array->data);
+    if ((address == 0 || address % bytes_of(array->dtype) != 0) && array->size() > 0)
+      refuse(index, "has a null pointer, or one that is not aligned to its dtype");
+    if (expected.writable) check_overlap(index, *array);
+    return *array;
+  }
+
+  template <class Error = std::invalid_argument, class... Parts>
+  [[noreturn]] void refuse(size_t index, const Parts&... parts) const {
+    fail<Error>("[", program_.name, "] argument ", index, " ", parts...);
+  }
+
+  const ir::Type& type(size_t index) const { return program_.type(program_.body.arguments[index]); }
+
+ private:
+  void check_overlap(size_t index, const ArrayView& array) const {
+    if (may_overlap_itself(array)) refuse(index, "is written, but its strides make elements overlap");
+    for (size_t other = 0; other < arguments_.size(); ++other) {
+      const ArrayView* second = std::get_if<ArrayView>(&arguments_[other]);
+      if (other != index && second != nullptr && second->rank <= kMaxRank && may_overlap(array, *second))
+        refuse(index, "is written, but overlaps argument ", other, "; give the result its own memory");
+    }
+  }
+
+  const ir::Program& program_;
+  Arguments arguments_;
+};
+
+}  // namespace
+
+ArgumentClasses check_arguments(const ir::Program& program, Arguments arguments) {
+  if (arguments.size() != program.body.arguments.size())
+    fail("[", program.name, "] takes ", program.body.arguments.size(), " arguments, not ", arguments.size());
+  const Checker checker(program, arguments);
+  ArgumentClasses result{{}, std::string(arguments.size(), 0)};
+  bool has_device = false;
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    if (!checker.type(index).is_array()) {
+      checker.check_scalar(index);
+      continue;
+    }
+    const ArrayView& array = checker.check_array(index);
+    if (has_device && array.device != result.device)
+      checker.refuse(index, "is on ", to_string(array.device), ", but earlier ones are on ", to_string(result.device));
+    has_device = true;
+    result.device = array.device;
+    result.classes[index] = class_of(array, checker.type(index));
+  }
+  return result;
+}
+
+ir::Program specialize(ir::Program program, const std::string& classes) {
+  for (size_t index = 0; index < classes.size(); ++index) {
+    ir::Type& type = program.types[program.body.arguments[index].id];
+    if (!type.is_array()) continue;
+    type.unit_axis = classes[index] % kAlignedFlag - 1;
+    type.aligned = classes[index] >= kAlignedFlag;
+  }
+  return program;
+}
+
+ir::Frame bind_arguments(const ir::Program& program, Arguments arguments) {
+  ir::Frame frame(program);
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    const ir::Value parameter = program.body.arguments[index];
+    const ir::Type& type = program.type(parameter);
+    if (const auto* integer = std::get_if<int64_t>(&arguments[index])) {
+      frame.set(parameter, ir::Scalar::from_int(*integer));
+    } else if (const auto* real = std::get_if<double>(&arguments[index])) {
+      frame.set(parameter, ir::convert(ir::Scalar::from_float(*real), DType::F64, type.dtype));
+    } else {
+      ArrayView array = std::get<ArrayView>(arguments[index]);
+      for (int axis = 0; axis < array.rank; ++axis)
+        if (array.shape[axis] <= 1) array.strides[axis] = axis == type.unit_axis ? 1 : kAlignment;
+      frame.set(parameter, array);
+    }
+  }
+  return frame;
+}
+
+}  // namespace zellige::runtime

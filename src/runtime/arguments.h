@@ -1,0 +1,26 @@
+// Checking a call's arguments against a program, and sorting them into the classes that code is compiled for.
+#pragma once
+
+#include <string>
+
+#include "ir/frame.h"
+#include "ir/ir.h"
+#include "zellige/kernel.h"
+
+namespace zellige::runtime {
+
+struct ArgumentClasses {
+  Device device;
+  std::string classes;  // a letter for each argument
+};
+
+// Throws std::invalid_argument or TypeError.
+ArgumentClasses check_arguments(const ir::Program& program, Arguments arguments);
+
+// The program with its array parameters' classes filled in.
+ir::Program specialize(ir::Program program, const std::string& classes);
+
+// A frame that holds the checked arguments of a program that is specialised for them.
+ir::Frame bind_arguments(const ir::Program& program, Arguments arguments);
+
+}  // namespace zellige::runtime

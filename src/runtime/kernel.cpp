@@ -1,0 +1,162 @@
+#include "zellige/kernel.h"
+
+#include <cstring>
+
+#include "backend/interpreter/interpreter.h"
+#include "ir/evaluate.h"
+#include "ir/text.h"
+#include "ir/verify.h"
+#include "passes/passes.h"
+#include "runtime/arguments.h"
+#include "runtime/counters.h"
+#include "runtime/dump.h"
+#include "runtime/executable.h"
+#include "runtime/inspect.h"
+#include "runtime/memory.h"
+#include "support/check.h"
+#include "support/lru_cache.h"
+
+namespace zellige {
+namespace {
+
+constexpr size_t kVariantsKept = 64;
+
+struct Compiled {
+  ir::Program program;
+  std::unique_ptr<runtime::Executable> executable;
+};
+
+ir::Program optimize_for(const ir::Program& program, const std::string& classes) {
+  passes::Observer observe;
+  if (runtime::dumping()) {
+    observe = [](std::string_view pass, const ir::Program& after) {
+      runtime::dump(concat(after.name, ".", pass, ".ir"), ir::print(after));
+    };
+  }
+  return passes::optimize(runtime::specialize(program, classes), observe);
+}
+
+ir::Scalar evaluate_on_host(const ir::Program& program, const ir::Op& op, const ir::Frame& frame) {
+  if (op.kind == ir::OpKind::Constant) return op.attributes.value;
+  if (op.kind == ir::OpKind::Size) return ir::Scalar::from_int(frame.array(op.operands[0]).shape[op.attributes.axis]);
+  ir::Scalar operands[3];
+  for (size_t i = 0; i < op.operands.size(); ++i) operands[i] = frame.scalar(op.operands[i]);
+  return ir::evaluate(op.kind, program.type(op.operands.back()).dtype, program.type(op.result()).dtype,
+                      {operands, op.operands.size()});
+}
+
+// One call of a program. Constructing it does all that can be refused, so that a refused call writes nothing.
+class Call {
+ public:
+  Call(const ir::Program& program, Arguments arguments, Device device, const Stream& stream)
+      : program_(program), frame_(runtime::bind_arguments(program, arguments)) {
+    for (const ir::Op& op : program.body.ops) {
+      if (op.kind == ir::OpKind::Grid) {
+        if (count_of(op) > INT32_MAX)
+          fail("[", program.name, "] a grid may have at most ", INT32_MAX, " indices, not ", count_of(op));
+      } else if (op.kind == ir::OpKind::Alloc) {
+        std::vector<int64_t> shape;
+        shape.reserve(op.operands.size());
+        for (const ir::Value size : op.operands) shape.push_back(frame_.scalar(size).as_int());
+        scratch_.push_back(runtime::scratch_array(program.type(op.result()).dtype, shape, device, stream));
+        frame_.set(op.result(), scratch_.back());
+      } else {
+        frame_.set(op.result(), evaluate_on_host(program, op, frame_));
+      }
+    }
+  }
+
+  void launch(const runtime::Executable& executable, const Stream& stream) const {
+    int number = 0;
+    for (const ir::Op& op : program_.body.ops) {
+      if (op.kind != ir::OpKind::Grid) continue;
+      if (count_of(op) > 0) executable.run_grid(number, static_cast<int32_t>(count_of(op)), frame_, stream);
+      ++number;
+    }
+    runtime::count(&Stats::launches);
+  }
+
+  void interpret() const {
+    // All ones is a NaN in every float dtype, so that reading what was never written shows.
+    for (const Array& array : scratch_) std::memset(array.data, 0xFF, array.size() * bytes_of(array.dtype));
+    for (const ir::Op* grid : ir::grids(program_)) interpreter::run_grid(program_, *grid, frame_);
+  }
+
+ private:
+  int64_t count_of(const ir::Op& grid) const { return frame_.scalar(grid.operands[0]).as_int(); }
+
+  const ir::Program& program_;
+  ir::Frame frame_;
+  std::vector<Array> scratch_;
+};
+
+}  // namespace
+
+struct Kernel::State {
+  ir::Program program;
+  LruCache<const Compiled> variants{kVariantsKept};
+
+  runtime::ArgumentClasses check_host_arguments(Arguments arguments) const {
+    runtime::ArgumentClasses checked = runtime::check_arguments(program, arguments);
+    if (checked.device.is_cuda()) fail("[", program.name, "] needs host arrays here, not ", to_string(checked.device));
+    return checked;
+  }
+
+  // `cpu_target` is ignored on a GPU.
+  void run(Arguments arguments, const runtime::ArgumentClasses& checked, const std::string& cpu_target,
+           const Stream& stream) {
+    const Device device = checked.device;
+    const std::string key = checked.classes + (device.is_cuda() ? to_string(device) : cpu_target);
+    std::shared_ptr<const Compiled> compiled = variants.find(key);
+    if (compiled) {
+      runtime::count(&Stats::cache_hits);
+    } else {
+      auto fresh = std::make_shared<Compiled>();
+      fresh->program = optimize_for(program, checked.classes);
+      fresh->executable = device.is_cuda() ? runtime::make_cuda_executable(fresh->program, device)
+                                           : runtime::make_cpu_executable(fresh->program, cpu_target);
+      compiled = variants.insert(key, fresh);
+    }
+    Call(compiled->program, arguments, device, stream).launch(*compiled->executable, stream);
+  }
+
+  ir::Program optimized(Arguments arguments) const {
+    return optimize_for(program, runtime::check_arguments(program, arguments).classes);
+  }
+
+  runtime::Listing list(Arguments arguments, const std::string& target) const {
+    return (target.starts_with("sm_") ? runtime::list_for_cuda : runtime::list_for_cpu)(optimized(arguments), target);
+  }
+};
+
+Kernel::Kernel(ir::Program program) : state_(std::make_shared<State>()) {
+  ir::verify(program);
+  if (!program.body.yields.empty()) fail<CompileError>("[", program.name, "] is a scalar function, not a kernel");
+  state_->program = std::move(program);
+}
+
+void Kernel::operator()(Arguments arguments, const Stream& stream) const {
+  const runtime::ArgumentClasses checked = runtime::check_arguments(state_->program, arguments);
+  state_->run(arguments, checked, checked.device.is_cuda() ? "" : runtime::default_cpu_target(), stream);
+}
+
+void Kernel::run_on(const std::string& target, Arguments arguments) const {
+  state_->run(arguments, state_->check_host_arguments(arguments), target, {});
+}
+
+void Kernel::interpret(Arguments arguments) const {
+  const ir::Program program = runtime::specialize(state_->program, state_->check_host_arguments(arguments).classes);
+  Call(program, arguments, Device::cpu(), {}).interpret();
+}
+
+std::string Kernel::ir(Arguments arguments) const { return ir::print(state_->optimized(arguments)); }
+
+std::string Kernel::source(Arguments arguments, const std::string& target) const {
+  return state_->list(arguments, target).source;
+}
+
+std::string Kernel::explain(Arguments arguments, const std::string& target) const {
+  return state_->list(arguments, target).explanation;
+}
+
+}  // namespace zellige

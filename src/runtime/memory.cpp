@@ -1,0 +1,92 @@
+#include "runtime/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+
+#include "runtime/cuda/memory.h"
+
+namespace zellige::runtime {
+namespace {
+
+std::shared_ptr<void> allocate_scratch(size_t bytes, Device device, const Stream& stream) {
+  bytes = std::max<size_t>(bytes, 1);
+  return device.is_cuda() ? cuda::allocate_scratch(device, bytes, stream) : allocate_on_host(bytes);
+}
+
+}  // namespace
+
+std::shared_ptr<void> allocate_on_host(size_t bytes) {
+  // Page faults on a fresh result can cost more than computing it.
+  constexpr size_t kHugePage = 2 << 20;
+  const bool huge = bytes >= 2 * kHugePage;
+  void* data = nullptr;
+  if (posix_memalign(&data, huge ? kHugePage : 64, std::max<size_t>(bytes, 1)) != 0) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  if (huge) madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+  return {data, std::free};
+}
+
+Array scratch_array(DType dtype, const std::vector<int64_t>& shape, Device device, const Stream& stream) {
+  ArrayView view(nullptr, dtype, shape, device);
+  std::shared_ptr<void> owner = allocate_scratch(view.size() * bytes_of(dtype), device, stream);
+  view.data = owner.get();
+  return {view, std::move(owner)};
+}
+
+Span span_of(const ArrayView& array) {
+  int64_t low = 0, high = 0;
+  for (int axis = 0; axis < array.rank; ++axis) {
+    if (array.shape[axis] == 0) return {static_cast<char*>(array.data), 0};
+    (array.strides[axis] < 0 ? low : high) += (array.shape[axis] - 1) * array.strides[axis];
+  }
+  const int width = bytes_of(array.dtype);
+  return {static_cast<char*>(array.data) + low * width, static_cast<size_t>((high - low + 1) * width)};
+}
+
+bool may_overlap(const ArrayView& a, const ArrayView& b) {
+  const Span first = span_of(a), second = span_of(b);
+  const auto start = [](Span span) { return reinterpret_cast<uintptr_t>(span.begin); };
+  return a.device == b.device && first.bytes != 0 && second.bytes != 0 && start(first) < start(second) + second.bytes &&
+         start(second) < start(first) + first.bytes;
+}
+
+bool may_overlap_itself(const ArrayView& array) {
+  // Each axis must step over all that the finer axes reach.
+  for (int axis = 0; axis < array.rank; ++axis) {
+    const int64_t step = std::abs(array.strides[axis]);
+    int64_t reach = 0;
+    for (int other = 0; other < array.rank; ++other)
+      if (other != axis && std::abs(array.strides[other]) <= step)
+        reach += (array.shape[other] - 1) * std::abs(array.strides[other]);
+    if (array.shape[axis] > 1 && step <= reach) return array.size() > 0;
+  }
+  return false;
+}
+
+ArrayView copy_span(const ArrayView& array, void* to, Device device, const Stream& stream) {
+  const Span span = span_of(array);
+  ArrayView copy = array;
+  copy.device = device;
+  copy.data = static_cast<char*>(to) + (static_cast<char*>(array.data) - span.begin);
+  if (span.bytes == 0) return copy;
+  if (device.is_cuda()) {
+    (array.device.is_cuda() ? cuda::copy : cuda::upload)(device, to, span.begin, span.bytes, stream.handle);
+  } else if (array.device.is_cuda()) {
+    cuda::download(array.device, to, span.begin, span.bytes, stream.handle);
+  } else {
+    std::memcpy(to, span.begin, span.bytes);
+  }
+  return copy;
+}
+
+Array scratch_copy(const ArrayView& array, Device device, const Stream& stream) {
+  const std::shared_ptr<void> owner = allocate_scratch(span_of(array).bytes, device, stream);
+  return {copy_span(array, owner.get(), device, stream), owner};
+}
+
+}  // namespace zellige::runtime
