@@ -1,0 +1,155 @@
+// A thin layer over LLVM's instruction builder, so that the code which emits a formula reads like the formula.
+//
+// Every address is an i8*, cast just before it is used, which suits LLVM with typed pointers and without.
+#pragma once
+
+#include <llvm-c/Core.h>
+
+#include <concepts>
+#include <cstdint>
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "backend/cpu/llvm_support.h"
+#include "zellige/dtype.h"
+
+namespace zellige::cpu {
+
+class Builder;
+
+// A scalar or a vector in the generated code.
+struct Expr {
+  Builder* builder = nullptr;
+  LLVMValueRef ref = nullptr;
+
+  explicit operator bool() const { return ref != nullptr; }
+  LLVMTypeRef type() const { return LLVMTypeOf(ref); }
+  LLVMTypeRef element_type() const;
+  int lanes() const;  // 1 for a scalar
+  bool is_float() const;
+  // A constant of this one's type.
+  Expr like(int64_t value) const;
+  Expr like(int value) const { return like(int64_t{value}); }
+  Expr like(double value) const;
+  Expr like(Expr other) const { return other; }
+};
+
+using Exprs = std::vector<Expr>;
+
+class Builder {
+ public:
+  explicit Builder(LLVMModuleRef module);
+
+  // Starts an exported function that returns nothing, and gives its parameters. Its pointers never alias.
+  Exprs begin_function(const std::string& name, std::vector<LLVMTypeRef> parameters);
+  void set_function_attribute(std::string_view key, std::string_view value);
+  void end_function();
+
+  // Types. In registers a bool is an i1, and a 16-bit float is its bits.
+  LLVMTypeRef type_of(DType dtype, int lanes = 1) const;
+  LLVMTypeRef int_type(int bits) const { return LLVMIntTypeInContext(context_, bits); }
+  LLVMTypeRef half_type() const { return LLVMHalfTypeInContext(context_); }
+  LLVMTypeRef address_type() const { return LLVMPointerType(int_type(8), 0); }
+  static LLVMTypeRef vector_of(LLVMTypeRef element, int lanes);  // the element itself for one lane
+
+  // Constants.
+  Expr constant(LLVMTypeRef type, int64_t value);
+  Expr float_constant(LLVMTypeRef type, double value);
+  Expr int64(int64_t value) { return constant(int_type(64), value); }
+  Expr zero(DType dtype, int lanes = 1) { return {this, LLVMConstNull(type_of(dtype, lanes))}; }
+  Expr lane_numbers(DType dtype, int lanes);
+
+  // Arithmetic. A scalar operand is repeated to match a vector; `binary` and `compare` choose by the operands' type.
+  Expr binary(LLVMOpcode on_integers, LLVMOpcode on_floats, Expr a, Expr b);
+  Expr binary(LLVMOpcode opcode, Expr a, Expr b) { return binary(opcode, opcode, a, b); }
+  Expr compare(LLVMIntPredicate on_integers, LLVMRealPredicate on_floats, Expr a, Expr b);
+  Expr select(Expr condition, Expr if_true, Expr if_false);
+  Expr negate(Expr value);
+  Expr multiply_add(Expr a, Expr b, Expr c);  // fused where the target can
+  Expr cast(LLVMOpcode opcode, Expr value, LLVMTypeRef element);
+  Expr bit_cast(Expr value, DType dtype) { return cast(LLVMBitCast, value, type_of(dtype)); }
+  Expr resize(Expr integer, LLVMTypeRef element, bool is_signed = true);
+  Expr resize(Expr integer, DType dtype, bool is_signed = true) { return resize(integer, type_of(dtype), is_signed); }
+  // `overloads` are the types that LLVM appends to the intrinsic's name.
+  Expr intrinsic(std::string_view name, std::vector<LLVMTypeRef> overloads, const Exprs& arguments);
+
+  // Lanes.
+  Expr splat(Expr value, int lanes);  // leaves a vector alone
+  Expr lane(Expr vector, int index);
+  Expr shuffle(Expr a, Expr b, const std::vector<int>& picks);
+  Expr all(Expr mask);
+
+  // Memory. Offsets count bytes, and a bool takes one.
+  Expr advance(Expr address, Expr offset);
+  Expr advance(Expr address, int64_t offset) { return offset == 0 ? address : advance(address, int64(offset)); }
+  Expr load(Expr address, DType dtype, int lanes = 1);
+  Expr load_invariant(Expr address, LLVMTypeRef type);              // of memory that no one changes during the call
+  Expr gather(Expr address, Expr offsets, Expr mask, DType dtype);  // zero where `mask` is false
+  void store(Expr address, Expr value);
+  void atomic_add(Expr address, Expr value);
+  void copy_bytes(Expr to, Expr from, Expr count);
+  void clear_bytes(Expr address, int64_t count);
+  void prefetch(Expr address);
+  Expr stack_slot(int bytes);
+
+  // Control flow. A body receives the carried values and returns the next ones.
+  using LoopBody = std::function<Exprs(Expr counter, const Exprs& carried)>;
+  Exprs loop(Expr begin, Expr end, const Exprs& initial, const LoopBody& body);
+  void loop(Expr begin, Expr end, const std::function<void(Expr counter)>& body);
+  // Counts 0, step, ... below `end`, a multiple of `step`. With fewer than two trips it emits no loop.
+  Exprs repeat(int64_t end, int64_t step, const Exprs& initial, const LoopBody& body);
+  void repeat(int64_t end, int64_t step, const std::function<void(Expr counter)>& body);
+  Exprs branch(Expr condition, const std::function<Exprs()>& if_true, const std::function<Exprs()>& if_false);
+  void when(Expr condition, const std::function<void()>& body);
+
+ private:
+  LLVMBuilderRef raw() const { return builder_.get(); }
+  Expr wrap(LLVMValueRef value) { return {this, value}; }
+  LLVMValueRef pointer_to(LLVMTypeRef type, Expr address);
+  LLVMValueRef declare(std::string_view intrinsic, std::vector<LLVMTypeRef>& overloads);
+  LLVMBasicBlockRef new_block();
+  void enter(LLVMBasicBlockRef block);
+  Expr phi(Expr value, LLVMBasicBlockRef from);
+  Exprs loop_at_least_once(Expr begin, Expr end, int64_t step, const Exprs& initial, const LoopBody& body);
+
+  LLVMModuleRef module_;
+  LLVMContextRef context_;
+  Owned<LLVMBuilderRef, LLVMDisposeBuilder> builder_;
+  LLVMValueRef function_ = nullptr;
+};
+
+// Operators take a plain number on the right. Integers are signed; only != holds for NaN.
+template <class T>
+concept Operand = std::same_as<T, Expr> || std::is_arithmetic_v<T>;
+
+Expr operator+(Expr a, Operand auto b) { return a.builder->binary(LLVMAdd, LLVMFAdd, a, a.like(b)); }
+Expr operator-(Expr a, Operand auto b) { return a.builder->binary(LLVMSub, LLVMFSub, a, a.like(b)); }
+Expr operator*(Expr a, Operand auto b) { return a.builder->binary(LLVMMul, LLVMFMul, a, a.like(b)); }
+Expr operator/(Expr a, Operand auto b) { return a.builder->binary(LLVMSDiv, LLVMFDiv, a, a.like(b)); }
+Expr operator&(Expr a, Operand auto b) { return a.builder->binary(LLVMAnd, a, a.like(b)); }
+Expr operator|(Expr a, Operand auto b) { return a.builder->binary(LLVMOr, a, a.like(b)); }
+Expr operator^(Expr a, Operand auto b) { return a.builder->binary(LLVMXor, a, a.like(b)); }
+Expr operator<<(Expr a, Operand auto b) { return a.builder->binary(LLVMShl, a, a.like(b)); }
+Expr operator>>(Expr a, Operand auto b) { return a.builder->binary(LLVMAShr, a, a.like(b)); }
+Expr operator<(Expr a, Operand auto b) { return a.builder->compare(LLVMIntSLT, LLVMRealOLT, a, a.like(b)); }
+Expr operator<=(Expr a, Operand auto b) { return a.builder->compare(LLVMIntSLE, LLVMRealOLE, a, a.like(b)); }
+Expr operator>(Expr a, Operand auto b) { return a.builder->compare(LLVMIntSGT, LLVMRealOGT, a, a.like(b)); }
+Expr operator>=(Expr a, Operand auto b) { return a.builder->compare(LLVMIntSGE, LLVMRealOGE, a, a.like(b)); }
+Expr equal(Expr a, Operand auto b) { return a.builder->compare(LLVMIntEQ, LLVMRealOEQ, a, a.like(b)); }
+Expr unequal(Expr a, Operand auto b) { return a.builder->compare(LLVMIntNE, LLVMRealUNE, a, a.like(b)); }
+// 0 <= a < b, for a b that is not negative.
+Expr below(Expr a, Operand auto b) { return a.builder->compare(LLVMIntULT, LLVMRealOLT, a, a.like(b)); }
+inline Expr operator-(Expr a) { return a.builder->negate(a); }
+inline Expr operator~(Expr a) { return a ^ -1; }
+inline Expr is_nan(Expr a) { return a.builder->compare(LLVMIntNE, LLVMRealUNO, a, a); }
+
+Expr select(Expr condition, Expr if_true, Operand auto if_false) {
+  return condition.builder->select(condition, if_true, if_true.like(if_false));
+}
+
+// These give `a` if either is NaN, which is one instruction on x86.
+Expr at_least(Expr a, Operand auto b) { return select(a.like(b) > a, a.like(b), a); }
+Expr at_most(Expr a, Operand auto b) { return select(a.like(b) < a, a.like(b), a); }
+
+}  // namespace zellige::cpu

@@ -1,0 +1,119 @@
+#include "backend/cpu/compile.h"
+
+#include <llvm-c/Analysis.h>
+#include <llvm-c/TargetMachine.h>
+#include <llvm/Config/llvm-config.h>
+
+#include "backend/cpu/steps.h"
+#include "support/check.h"
+
+namespace zellige::cpu {
+namespace {
+
+std::string host_triple() { return take_message(LLVMGetDefaultTargetTriple()); }
+
+// The code is emitted as it should run, so LLVM's mid-level passes are skipped: they would triple the compile time.
+class Module {
+ public:
+  Module(const ir::Program& program, const Target& target)
+      : context_(LLVMContextCreate()),
+        module_(LLVMModuleCreateWithNameInContext(program.name.c_str(), context_.get())) {
+    create_machine(target);
+    int number = 0;
+    for (const ir::Op* grid : ir::grids(program)) emit_grid(number++, GridPlan(program, *grid, target));
+    char* message = nullptr;
+    const bool broken = LLVMVerifyModule(module_.get(), LLVMReturnStatusAction, &message);
+    const std::string reason = take_message(message);
+    ZL_ASSERT(!broken, reason);
+  }
+
+  std::string text() const { return take_message(LLVMPrintModuleToString(module_.get())); }
+
+  std::string object_file() {
+    char* message = nullptr;
+    LLVMMemoryBufferRef bytes = nullptr;
+    if (LLVMTargetMachineEmitToMemoryBuffer(machine_.get(), module_.get(), LLVMObjectFile, &message, &bytes)) {
+      ZL_UNREACHABLE("LLVM failed: ", take_message(message));
+    }
+    const Owned<LLVMMemoryBufferRef, LLVMDisposeMemoryBuffer> owner(bytes);
+    return {LLVMGetBufferStart(bytes), LLVMGetBufferSize(bytes)};
+  }
+
+ private:
+  void create_machine(const Target& target) {
+    const std::string triple = host_triple();
+    LLVMTargetRef architecture = nullptr;
+    char* message = nullptr;
+    if (LLVMGetTargetFromTriple(triple.c_str(), &architecture, &message)) {
+      ZL_UNREACHABLE("LLVM failed: ", take_message(message));
+    }
+    machine_.reset(LLVMCreateTargetMachine(architecture, triple.c_str(), std::string(target.cpu).c_str(), "",
+                                           LLVMCodeGenLevelDefault, LLVMRelocPIC, LLVMCodeModelSmall));
+    LLVMSetTarget(module_.get(), triple.c_str());
+    const Owned<LLVMTargetDataRef, LLVMDisposeTargetData> layout(LLVMCreateTargetDataLayout(machine_.get()));
+    LLVMSetModuleDataLayout(module_.get(), layout.get());
+  }
+
+  void emit_grid(int number, const GridPlan& plan) {
+    Builder builder(module_.get());
+    LLVMValueRef arena_bytes = LLVMAddGlobal(module_.get(), builder.int_type(64), arena_symbol(number).c_str());
+    LLVMSetInitializer(arena_bytes, builder.int64(plan.buffers.arena_bytes).ref);
+    LLVMSetGlobalConstant(arena_bytes, true);
+
+    const Exprs parameters = builder.begin_function(
+        function_symbol(number), {builder.address_type(), builder.address_type(), builder.type_of(DType::I32)});
+    if (!plan.target.tuned_for.empty()) builder.set_function_attribute("tune-cpu", plan.target.tuned_for);
+    builder.set_function_attribute("prefer-vector-width", concat(32 * plan.target.lanes));
+    Context context(builder, plan, parameters[0], parameters[1]);
+    context.set_scalar(context.program.body.arguments[0], parameters[2]);
+    emit_steps(context, plan.fusion.steps);
+    builder.end_function();
+  }
+
+  const std::unique_lock<std::mutex> lock_ = lock_llvm();
+  Owned<LLVMContextRef, LLVMContextDispose> context_;
+  Owned<LLVMModuleRef, LLVMDisposeModule> module_;
+  Owned<LLVMTargetMachineRef, LLVMDisposeTargetMachine> machine_;
+};
+
+std::string explain_dot(const GridPlan& plan, const ir::Op& dot) {
+  const Layout result(plan.oriented.program.type(dot.result()), plan.target);
+  const RegisterTile tile = choose_register_tile(result, plan.target);
+  const auto source = [&](int operand) {
+    const ir::Op* op = plan.fusion.definitions[dot.operands[operand].id];
+    return op && op->kind == ir::OpKind::Load ? "straight from a load" : "from the arena";
+  };
+  return concat("  A dot gives ", result.rows, " x ", result.cols, ", ", tile.rows, " x ", tile.vectors * result.lanes,
+                " at a time in registers. It takes its broadcast operand ", source(0), " and its vectors ", source(1),
+                ".\n");
+}
+
+}  // namespace
+
+std::string function_symbol(int grid) { return concat("zellige_grid_", grid); }
+std::string arena_symbol(int grid) { return concat("zellige_arena_bytes_", grid); }
+std::vector<ir::Value> parameters_of(const ir::Op& grid) { return ir::free_values(grid.blocks[0]); }
+
+std::string compile(const ir::Program& program, const Target& target) { return Module(program, target).object_file(); }
+std::string llvm_ir(const ir::Program& program, const Target& target) { return Module(program, target).text(); }
+
+std::string explain(const ir::Program& program, const Target& target) {
+  std::string text =
+      concat("Target ", target.name, ": ", target.registers, " vector registers of ", target.lanes, " lanes.\n");
+  int number = 0;
+  for (const ir::Op* grid : ir::grids(program)) {
+    const GridPlan plan(program, *grid, target);
+    text += concat("Grid ", number++, ": lanes run ",
+                   plan.oriented.transposed ? "down the columns of its tiles, which are kept transposed"
+                                            : "along the rows of its tiles",
+                   ". Each thread needs ", ceil_div(plan.buffers.arena_bytes, 1024), " KiB of arena.\n");
+    ir::walk(plan.oriented.program.body, [&](const ir::Op& op) {
+      if (op.kind == ir::OpKind::Dot) text += explain_dot(plan, op);
+    });
+  }
+  return text;
+}
+
+std::string toolchain() { return concat("LLVM ", LLVM_VERSION_STRING, " ", host_triple()); }
+
+}  // namespace zellige::cpu

@@ -1,0 +1,35 @@
+// The CPU back end: an optimised program in, an object file out. docs/cpu.md tells how tiles become loops.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "backend/cpu/target.h"
+#include "ir/ir.h"
+
+namespace zellige::cpu {
+
+inline constexpr int64_t kMaxArenaBytes = int64_t{1} << 30;
+inline constexpr int kArenaAlignment = 64;
+
+// Each grid becomes one function that runs one index, and one int64_t: the bytes of arena that the function needs.
+//
+// `arguments` holds the grid's parameters in order. A scalar takes one slot, and lies at its start in its own dtype.
+// An array takes its address, then its sizes, then its strides in bytes.
+using GridFunction = void(const int64_t* arguments, void* arena, int32_t index);
+std::string function_symbol(int grid);
+std::string arena_symbol(int grid);
+std::vector<ir::Value> parameters_of(const ir::Op& grid);
+inline int slots_of(const ir::Type& type) { return type.is_array() ? 1 + 2 * type.rank() : 1; }
+
+// Throws CompileError if a grid needs more than kMaxArenaBytes. The code calls only memcpy and memset.
+std::string compile(const ir::Program& program, const Target& target);
+
+std::string llvm_ir(const ir::Program& program, const Target& target);
+std::string explain(const ir::Program& program, const Target& target);
+
+// Names all that `compile` depends on, besides its arguments and zellige's own build.
+std::string toolchain();
+
+}  // namespace zellige::cpu

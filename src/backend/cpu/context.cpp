@@ -1,0 +1,151 @@
+#include "backend/cpu/context.h"
+
+#include "backend/cpu/compile.h"
+#include "backend/cpu/elementwise.h"
+#include "backend/cpu/steps.h"
+#include "support/check.h"
+
+namespace zellige::cpu {
+
+using ir::Op;
+using ir::OpKind;
+using ir::Value;
+
+GridPlan::GridPlan(const ir::Program& program, const Op& grid, const Target& target)
+    : target(target),
+      parameters(parameters_of(grid)),
+      oriented(orient(program, grid, target)),
+      fusion(fuse(oriented.program)),
+      buffers(assign_buffers(oriented.program, fusion, target)) {
+  if (buffers.arena_bytes > kMaxArenaBytes) {
+    fail<CompileError>("kernel ", program.name, " keeps ", buffers.arena_bytes >> 20,
+                       " MiB of tiles for each thread, and the limit on a CPU is ", kMaxArenaBytes >> 20,
+                       " MiB; use smaller tiles");
+  }
+}
+
+Context::Context(Builder& builder, const GridPlan& plan, Expr arguments, Expr arena)
+    : builder(builder),
+      target(plan.target),
+      program(plan.oriented.program),
+      fusion(plan.fusion),
+      buffers_(plan.buffers),
+      arguments_(arguments),
+      arena_(arena),
+      scalars_(program.types.size()) {
+  int slot = 0;
+  for (const Value parameter : plan.parameters) {
+    first_slots_[parameter] = slot;
+    slot += slots_of(type(parameter));
+  }
+}
+
+// Arguments are read at each use, which spares the register allocator values that live through the whole function.
+Expr Context::argument(Value parameter, int slot, LLVMTypeRef type) const {
+  return builder.load_invariant(builder.advance(arguments_, 8 * (first_slots_.at(parameter) + slot)), type);
+}
+
+Expr Context::scalar(Value value) const {
+  if (scalars_[value.id]) return scalars_[value.id];
+  const DType dtype = type(value).dtype;
+  if (dtype == DType::Bool) return unequal(argument(value, 0, builder.int_type(8)), 0);
+  return argument(value, 0, builder.type_of(dtype));
+}
+
+Expr Context::size(Value array, int axis) const {
+  const int64_t pinned = type(array).shape[axis];
+  return pinned == ir::kDynamic ? argument(array, 1 + axis, builder.int_type(64)) : builder.int64(pinned);
+}
+
+Expr Context::stride(Value array, int axis) const {
+  if (axis == type(array).unit_axis) return builder.int64(bytes_of(type(array).dtype));
+  return argument(array, 1 + type(array).rank() + axis, builder.int_type(64));
+}
+
+View Context::in_arena(int64_t offset, const Layout& layout) const {
+  return {builder.advance(arena_, offset), builder.int64(layout.pitch()), layout.element_bytes};
+}
+
+View Context::view(Value tile) const {
+  if (!fusion.in_memory[tile.id]) {
+    const Op& alias = *fusion.definitions[tile.id];
+    ZL_ASSERT(is_alias(program, alias), "a ", name_of(alias.kind), " has no place in memory");
+    return {view(alias.operands[0]).base, builder.int64(layout(tile).pitch()), layout(tile).element_bytes};
+  }
+  const auto loaded = views_.find(tile);
+  return loaded == views_.end() ? buffer(tile) : loaded->second;
+}
+
+bool Context::shares_bytes(Value written, Value read) const {
+  return fusion.in_memory[read.id] && !views_.contains(read) &&
+         buffers_.offsets[written.id] == buffers_.offsets[read.id];
+}
+
+Point::Point(const Context& context, const Step& step, Expr row, Expr col)
+    : context(context), domain(context.domain(step)), row(row), col(col) {
+  for (const Op* op : step.fused) known_[op->result()] = compute(*op);
+}
+
+Expr Point::read(Value value) {
+  if (context.type(value).is_scalar()) return context.scalar(value);
+  Expr& known = known_[value];
+  if (!known) known = read_tile(value);
+  return known;
+}
+
+Expr Point::read_tile(Value tile) {
+  const Op* op = context.fusion.definitions[tile.id];
+  if (!context.fusion.in_memory[tile.id] && op->kind != OpKind::Transpose) return compute(*op);
+  const Layout layout = context.layout(tile);
+  const Expr address = context.view(tile).at(layout.rows > 1 ? row : row.like(0), layout.cols > 1 ? col : col.like(0));
+  return context.builder.load(address, context.type(tile).dtype, layout.lanes);
+}
+
+Expr Point::compute(const Op& op) {
+  Builder& builder = context.builder;
+  const ir::Type& type = context.type(op.result());
+  switch (op.kind) {
+    case OpKind::Constant:
+      return is_float(type.dtype) ? builder.zero(type.dtype).like(op.attributes.value.as_float())
+                                  : builder.zero(type.dtype).like(op.attributes.value.as_int());
+    case OpKind::Size:
+      return builder.resize(context.size(op.operands[0], op.attributes.axis), DType::I32);
+    case OpKind::Iota:
+      if (type.cols() > 1) return builder.resize(col, DType::I32) + builder.lane_numbers(DType::I32, domain.lanes);
+      return type.rows() > 1 ? builder.resize(row, DType::I32) : builder.zero(DType::I32);
+    case OpKind::Broadcast:
+      return read(op.operands[0]);
+    case OpKind::UnpackBits:
+      return unpack_bits(op);
+    case OpKind::Gather:
+      return emit_gather(*this, op);
+    default: {
+      Exprs operands;
+      for (const Value operand : op.operands) operands.push_back(read(operand));
+      return emit_elementwise(context.target, op.kind, context.type(op.operands.back()).dtype, type.dtype, operands);
+    }
+  }
+}
+
+Expr Point::unpack_bits(const Op& op) {
+  Builder& builder = context.builder;
+  const bool along_rows = op.attributes.axis == 0;
+  const Expr position = along_rows ? row : col;
+  Expr words = context.view(op.operands[0]).base;
+  for (int i = 1; i < op.operands.size(); ++i)
+    words = select(position >= 32 * i, context.view(op.operands[i]).base, words);
+  const Expr bit = builder.resize(position, DType::I32) & 31;
+  if (along_rows) {
+    return unequal(builder.load(builder.advance(words, col * 4), DType::I32, domain.lanes) & (bit.like(1) << bit), 0);
+  }
+  const Expr lanes = builder.lane_numbers(DType::I32, domain.lanes);
+  return unequal((builder.load(builder.advance(words, row * 4), DType::I32) >> bit) & (lanes.like(1) << lanes), 0);
+}
+
+Expr Point::is_live() const {
+  Builder& builder = context.builder;
+  if (!domain.is_padded()) return builder.constant(builder.type_of(DType::Bool, domain.lanes), 1);
+  return builder.lane_numbers(DType::I32, domain.lanes) < builder.resize(col.like(domain.cols) - col, DType::I32);
+}
+
+}  // namespace zellige::cpu

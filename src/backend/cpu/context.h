@@ -1,0 +1,98 @@
+// What the emitters of one grid share.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "backend/cpu/buffers.h"
+#include "backend/cpu/builder.h"
+#include "backend/cpu/fusion.h"
+#include "backend/cpu/layout.h"
+#include "backend/cpu/orient.h"
+
+namespace zellige::cpu {
+
+// All that is decided about a grid before any code is emitted.
+struct GridPlan {
+  GridPlan(const ir::Program& program, const ir::Op& grid, const Target& target);
+  GridPlan(const GridPlan&) = delete;  // the steps point into the program
+
+  const Target& target;
+  std::vector<ir::Value> parameters;
+  OrientedGrid oriented;
+  Fusion fusion;
+  Buffers buffers;
+};
+
+// A tile with dense rows, in the arena or in a caller's array.
+struct View {
+  Expr base;
+  Expr pitch;  // bytes from row to row
+  int element_bytes = 0;
+
+  Expr at(Expr row, Expr col) const { return base.builder->advance(base, row * pitch + col * element_bytes); }
+};
+
+class Context {
+ public:
+  Context(Builder& builder, const GridPlan& plan, Expr arguments, Expr arena);
+
+  const ir::Type& type(ir::Value value) const { return program.type(value); }
+  Layout layout(ir::Value tile) const { return {type(tile), target}; }
+  Layout domain(const Step& step) const { return {domain_of(program, *step.op), target}; }
+
+  Expr scalar(ir::Value value) const;
+  void set_scalar(ir::Value value, Expr scalar) { scalars_[value.id] = scalar; }
+
+  // Where a tile is written, and where it is read. They differ for a load, which may be read in the caller's array.
+  View buffer(ir::Value tile) const { return in_arena(buffers_.offsets[tile.id], layout(tile)); }
+  View view(ir::Value tile) const;
+  void set_view(ir::Value tile, const View& view) { views_[tile] = view; }
+  bool shares_bytes(ir::Value written, ir::Value read) const;
+  View staging(const Layout& layout) const { return in_arena(buffers_.staging, layout); }
+  Expr readable_address() const { return arena_; }
+
+  Expr data(ir::Value array) const { return argument(array, 0, builder.address_type()); }
+  Expr size(ir::Value array, int axis) const;    // int64
+  Expr stride(ir::Value array, int axis) const;  // in bytes
+
+  Builder& builder;
+  const Target& target;
+  const ir::Program& program;
+  const Fusion& fusion;
+
+ private:
+  View in_arena(int64_t offset, const Layout& layout) const;
+  Expr argument(ir::Value parameter, int slot, LLVMTypeRef type) const;
+
+  const Buffers& buffers_;
+  Expr arguments_, arena_;
+  std::map<ir::Value, int> first_slots_;
+  Exprs scalars_;
+  std::map<ir::Value, View> views_;
+};
+
+// One vector of a step's domain: `lanes` elements of a row, from `col` on. Making one emits the step's fused ops there.
+// A value that is the same in every lane stays a scalar.
+class Point {
+ public:
+  Point(const Context& context, const Step& step, Expr row, Expr col);
+
+  Expr read(ir::Value value);
+  Expr read_lanes(ir::Value value) { return context.builder.splat(read(value), domain.lanes); }
+  Expr compute(const ir::Op& op);
+  // False in the lanes that only pad the row.
+  Expr is_live() const;
+
+  const Context& context;
+  const Layout domain;
+  const Expr row, col;
+
+ private:
+  Expr read_tile(ir::Value tile);
+  Expr unpack_bits(const ir::Op& op);
+
+  std::map<ir::Value, Expr> known_;
+};
+
+}  // namespace zellige::cpu

@@ -1,0 +1,71 @@
+#include <algorithm>
+
+#include "backend/cpu/fusion.h"
+#include "backend/cpu/layout.h"
+#include "backend/cpu/orient.h"
+
+namespace zellige::cpu {
+namespace {
+
+using ir::Op;
+using ir::OpKind;
+
+constexpr double kAssumedTrips = 8;
+constexpr double kCyclesToTransposeVector = 4;
+constexpr double kCyclesToCombineLanes = 8;
+
+class CostModel {
+ public:
+  CostModel(const ir::Program& program, const Target& target) : program_(program), target_(target) {}
+
+  double of(const ir::Block& block) const {
+    double total = 0;
+    for (const Op& op : block.ops) total += of(op);
+    return total;
+  }
+
+ private:
+  double vectors_in(const ir::Type& type) const {
+    const Layout layout(type, target_);
+    return static_cast<double>(layout.rows) * layout.vectors();
+  }
+
+  // Lanes read one vector only if they differ in nothing but the index on the unit axis.
+  bool is_scattered(const Op& op) const {
+    const ir::ElementAccess access(op);
+    for (int axis = 0; axis < access.indices.size(); ++axis) {
+      if (program_.type(access.indices[axis]).cols() > 1 && axis != program_.type(access.array).unit_axis) return true;
+    }
+    return false;
+  }
+
+  double of(const Op& op) const {
+    if (op.kind == OpKind::For) return kAssumedTrips * of(op.blocks[0]);
+    if (op.kind == OpKind::If) return std::max(of(op.blocks[0]), of(op.blocks[1]));
+    const ir::Type domain = domain_of(program_, op);
+    const double vectors = vectors_in(domain);
+    switch (op.kind) {
+      case OpKind::Transpose:
+        return is_alias(program_, op) ? 0 : kCyclesToTransposeVector * vectors;
+      case OpKind::Reduce:
+        return vectors + (op.attributes.axis == 1 ? kCyclesToCombineLanes * domain.rows() : 0);
+      case OpKind::Dot:
+        return vectors * program_.type(op.operands[1]).rows() / 2;
+      case OpKind::Gather:
+        return is_scattered(op) ? vectors * target_.lanes : vectors;
+      default:
+        return is_copy(program_, op) ? 0 : vectors / 2;
+    }
+  }
+
+  const ir::Program& program_;
+  const Target& target_;
+};
+
+}  // namespace
+
+double estimate_cost(const ir::Program& program, const Target& target) {
+  return CostModel(program, target).of(program.body);
+}
+
+}  // namespace zellige::cpu

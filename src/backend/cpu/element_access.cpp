@@ -1,0 +1,126 @@
+#include "backend/cpu/steps.h"
+
+namespace zellige::cpu {
+namespace {
+
+// The elements that the lanes of a point address. Each part stays a scalar if its indices are.
+struct Elements {
+  Elements(Point& point, const ir::ElementAccess& access) {
+    const Context& context = point.context;
+    Builder& builder = context.builder;
+    base = context.data(access.array);
+    base_inside = builder.constant(builder.type_of(DType::Bool), 1);
+    for (int axis = 0; axis < access.indices.size(); ++axis) {
+      const Expr index = point.read(access.indices[axis]);
+      const Expr size = builder.resize(context.size(access.array, axis), index.element_type());
+      const Expr stride = context.stride(access.array, axis);
+      if (index.lanes() > 1) {
+        varying.push_back({axis, index, size, stride});
+      } else {
+        base = builder.advance(base, builder.resize(index, DType::I64) * stride);
+        base_inside = base_inside & below(index, size);
+      }
+    }
+  }
+
+  Expr inside() const {
+    Expr mask = base_inside;
+    for (const Axis& axis : varying) mask = mask & below(axis.index, axis.size);
+    return mask;
+  }
+
+  Expr offsets() const {
+    Expr sum = base.builder->int64(0);
+    for (const Axis& axis : varying) sum = sum + base.builder->resize(axis.index, DType::I64) * axis.stride;
+    return sum;
+  }
+
+  struct Axis {
+    int number;
+    Expr index, size, stride;
+  };
+
+  Expr base, base_inside;     // from the indices that all lanes share
+  std::vector<Axis> varying;  // the others
+};
+
+// Lets a loop read the lanes of a vector.
+class SpilledVector {
+ public:
+  SpilledVector(Expr value, DType dtype, int lanes)
+      : dtype_(dtype), slot_(value.builder->stack_slot(lanes * bytes_of(dtype))) {
+    value.builder->store(slot_, value.builder->splat(value, lanes));
+  }
+
+  Expr address_of(Expr lane) const { return slot_.builder->advance(slot_, lane * bytes_of(dtype_)); }
+  Expr operator[](Expr lane) const { return slot_.builder->load(address_of(lane), dtype_); }
+
+ private:
+  DType dtype_;
+  Expr slot_;
+};
+
+Expr load_or_zero(const Context& context, Expr address, Expr inside, DType dtype) {
+  return select(inside, context.builder.load(select(inside, address, context.readable_address()), dtype), 0);
+}
+
+Expr gather_lanes(const Context& context, const Elements& elements, DType dtype, int lanes) {
+  Builder& builder = context.builder;
+  if (context.target.has_gather && bytes_of(dtype) >= 4) {
+    return builder.gather(elements.base, elements.offsets(), elements.inside(), dtype);
+  }
+  const SpilledVector offsets(elements.offsets(), DType::I64, lanes), inside(elements.inside(), DType::Bool, lanes);
+  const SpilledVector values(builder.zero(dtype), dtype, lanes);
+  builder.repeat(lanes, 1, [&](Expr lane) {
+    const Expr address = builder.advance(elements.base, offsets[lane]);
+    builder.store(values.address_of(lane), load_or_zero(context, address, inside[lane], dtype));
+  });
+  return builder.load(values.address_of(builder.int64(0)), dtype, lanes);
+}
+
+}  // namespace
+
+Expr emit_gather(Point& point, const ir::Op& op) {
+  const Context& context = point.context;
+  Builder& builder = context.builder;
+  const ir::ElementAccess access(op);
+  const ir::Type& array = context.type(access.array);
+  const Elements elements(point, access);
+  if (elements.varying.empty()) return load_or_zero(context, elements.base, elements.base_inside, array.dtype);
+
+  const int lanes = point.domain.lanes;
+  const auto any_order = [&] { return Exprs{gather_lanes(context, elements, array.dtype, lanes)}; };
+  const Elements::Axis& axis = elements.varying[0];
+  if (elements.varying.size() > 1 || axis.number != array.unit_axis) return any_order()[0];
+
+  // Tested as it runs, so that it holds however the index was worked out: clamped, wrapped or read from a table.
+  const Expr first = builder.lane(axis.index, 0);
+  const Expr steps = builder.resize(builder.lane_numbers(DType::I32, lanes), first.type());
+  const Expr in_order =
+      elements.base_inside & builder.all(equal(axis.index, first + steps) & below(axis.index, axis.size));
+  const auto as_vector = [&] {
+    const Expr address = builder.advance(elements.base, builder.resize(first, DType::I64) * axis.stride);
+    return Exprs{builder.load(address, array.dtype, lanes)};
+  };
+  return builder.branch(in_order, as_vector, any_order)[0];
+}
+
+void emit_scatter(Point& point, const ir::Op& op) {
+  Builder& builder = point.context.builder;
+  const ir::ElementAccess access(op);
+  const Elements elements(point, access);
+  const Expr wanted = elements.inside() & point.read(access.predicate) & point.is_live();
+  const Expr value = point.read(access.value);
+  const auto write = [&](Expr offset, Expr element) {
+    const Expr address = builder.advance(elements.base, offset);
+    op.kind == ir::OpKind::Scatter ? builder.store(address, element) : builder.atomic_add(address, element);
+  };
+  const int lanes = point.domain.lanes;
+  if (lanes == 1) return builder.when(wanted, [&] { write(elements.offsets(), value); });
+
+  const SpilledVector offsets(elements.offsets(), DType::I64, lanes), mask(wanted, DType::Bool, lanes);
+  const SpilledVector values(value, point.context.type(access.value).dtype, lanes);
+  builder.repeat(lanes, 1, [&](Expr lane) { builder.when(mask[lane], [&] { write(offsets[lane], values[lane]); }); });
+}
+
+}  // namespace zellige::cpu

@@ -1,0 +1,86 @@
+#include "backend/cpu/elementwise.h"
+
+#include "support/check.h"
+
+namespace zellige::cpu {
+namespace {
+
+using ir::OpKind;
+
+Expr truncated_quotient(Expr a, Expr b, DType dtype) {
+  Builder& builder = *a.builder;
+  // LLVM turns a constant divisor into a multiplication, but would divide by any other one lane at a time. float64
+  // holds the quotient of two int32 values closely enough to truncate it.
+  if (dtype == DType::I64 || LLVMIsConstant(b.ref) || (a.lanes() == 1 && b.lanes() == 1)) return a / b;
+  LLVMTypeRef wide = builder.type_of(DType::F64);
+  const Expr quotient = builder.cast(LLVMSIToFP, a, wide) / builder.cast(LLVMSIToFP, b, wide);
+  return builder.cast(LLVMFPToSI, quotient, a.element_type());
+}
+
+Expr divide(OpKind kind, Expr a, Expr b, DType dtype) {
+  const Expr would_trap = below(b + 1, 2);  // b is 0 or -1
+  const Expr divisor = select(would_trap, b.like(1), b);
+  Expr quotient = truncated_quotient(a, divisor, dtype);
+  Expr remainder = a - quotient * divisor;
+  if (kind == OpKind::FloorDiv || kind == OpKind::Mod) {
+    const Expr rounded_up = unequal(remainder, 0) & ((remainder ^ divisor) < 0);
+    if (kind == OpKind::Mod) return select(rounded_up, remainder + divisor, remainder);
+    quotient = select(rounded_up, quotient - 1, quotient);
+  }
+  if (kind == OpKind::Rem) return remainder;
+  return select(would_trap, a * b, quotient);
+}
+
+Expr shift(OpKind kind, Expr a, Expr amount, DType dtype) {
+  const int bits = 8 * bytes_of(dtype);
+  const Expr in_range = below(amount, bits);
+  if (kind == OpKind::Shr) return a >> select(in_range, amount, bits - 1);
+  return select(in_range, a << (amount & (bits - 1)), 0);
+}
+
+// `result` already is NaN wherever the first operand is.
+Expr spread_nan(Expr result, Expr second) {
+  return second.is_float() ? select(is_nan(second), second, result) : result;
+}
+
+}  // namespace
+
+Expr emit_elementwise(const Target& target, OpKind kind, DType from, DType to, const Exprs& operands) {
+  const Expr a = operands.front(), b = operands.size() > 1 ? operands[1] : Expr{};
+  Builder& builder = *a.builder;
+  // clang-format off
+  switch (kind) {
+    using enum OpKind;
+    case Cast: return emit_cast(target, a, from, to);
+    case Neg: return -a;
+    case Abs: return emit_abs(a);
+    case Not: return ~a;
+    case Floor: return emit_floor(target, a);
+    case Sqrt: return builder.intrinsic("llvm.sqrt", {a.type()}, {a});
+    case Exp2: return emit_exp2(target, a);
+    case Log2: return emit_log2(a);
+    case Tanh: return emit_tanh(target, a);
+    case Erf: return emit_erf(target, a);
+    case Add: return a + b;
+    case Sub: return a - b;
+    case Mul: return a * b;
+    case Div: return a / b;
+    case FloorDiv: case Mod: case TruncDiv: case Rem: return divide(kind, a, b, from);
+    case Min: return spread_nan(at_most(a, b), b);
+    case Max: return spread_nan(at_least(a, b), b);
+    case And: return a & b;
+    case Or: return a | b;
+    case Xor: return a ^ b;
+    case Shl: case Shr: return shift(kind, a, b, from);
+    case Eq: return equal(a, b);
+    case Ne: return unequal(a, b);
+    case Lt: return a < b;
+    case Le: return a <= b;
+    case Fma: return builder.multiply_add(a, b, operands[2]);
+    case Select: return select(a, b, operands[2]);
+    default: ZL_UNREACHABLE(name_of(kind), " is not elementwise");
+  }
+  // clang-format on
+}
+
+}  // namespace zellige::cpu

@@ -1,0 +1,181 @@
+#include "backend/cpu/fusion.h"
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "backend/cpu/orient.h"
+
+namespace zellige::cpu {
+namespace {
+
+using ir::Op;
+using ir::OpKind;
+using ir::Value;
+
+// Bounds on the size of a loop body. What a dot fuses is repeated for each register of its accumulator.
+constexpr size_t kMaxFused = 200;
+constexpr size_t kMaxFusedIntoDot = 3;
+
+bool is_single_instruction(OpKind kind) {
+  using enum OpKind;
+  return kind == Add || kind == Sub || kind == Mul || kind == Neg || kind == Fma || kind == Select;
+}
+
+// Works backwards, so that all the readers of a value have their steps before the value gets its own.
+class Fuser {
+ public:
+  explicit Fuser(const ir::Program& program) : program_(program), uses_(program.types.size()) {
+    fusion_.definitions = ir::definitions(program);
+    fusion_.in_memory.resize(program.types.size());
+    fusion_.read_as_vectors.resize(program.types.size());
+    fusion_.written.resize(program.types.size());
+    ir::walk(program.body, [&](const Op& op) {
+      if (writes_memory(op.kind)) fusion_.written[op.operands[0].id] = true;
+      for (size_t i = op.kind == OpKind::Dot ? 1 : 0; i < op.operands.size(); ++i) {
+        fusion_.read_as_vectors[op.operands[i].id] = true;
+      }
+    });
+  }
+
+  Fusion run() && {
+    fusion_.steps = fuse(program_.body);
+    return std::move(fusion_);
+  }
+
+ private:
+  struct Reader {
+    Steps* steps = nullptr;  // of its block
+    size_t index = 0;
+    Step& step() const { return (*steps)[index]; }
+    bool operator==(const Reader&) const = default;
+  };
+
+  struct Uses {
+    Reader reader;  // the earliest so far
+    Reader reduction;
+    bool several_readers = false;
+    bool needs_memory = false;
+  };
+
+  bool is_free(const Op& op) const {
+    return op.kind == OpKind::Iota || op.kind == OpKind::Broadcast || is_alias(program_, op);
+  }
+
+  void note_reads(const Op& op, Reader reader) {
+    for (size_t i = 0; i < op.operands.size(); ++i) {
+      Uses& uses = uses_[op.operands[i].id];
+      uses.several_readers |= uses.reader.steps && uses.reader != reader;
+      uses.reader = reader;
+      uses.needs_memory |= !reads_pointwise(op, i);
+    }
+  }
+
+  bool can_fuse(const Op& op, const Steps& steps) const {
+    const Uses& uses = uses_[op.result().id];
+    if (uses.needs_memory || uses.several_readers || uses.reader.steps != &steps) return false;
+    const Step& reader = uses.reader.step();
+    // Anything smaller would be computed again for each row or column.
+    if (domain_of(program_, *reader.op).shape != program_.type(op.result()).shape) return false;
+    if (reader.op->kind == OpKind::Dot) return is_single_instruction(op.kind) && reader.fused.size() < kMaxFusedIntoDot;
+    if (reader.fused.size() >= kMaxFused || is_copy(program_, op)) return false;
+    if (op.kind == OpKind::Gather) return !fusion_.written[op.operands[0].id];
+    return is_elementwise(op.kind) || op.kind == OpKind::UnpackBits;
+  }
+
+  // A reduction with nothing fused into it would only read its operand back, so it moves into the loop that writes it.
+  void absorb_reduction(Step& step, const Steps& steps) {
+    const Reader reduction = uses_[step.op->result().id].reduction;
+    if (reduction.steps == &steps) step.reduce = std::exchange(reduction.step().op, nullptr);
+  }
+
+  void keep_in_memory(const std::vector<Value>& values) {
+    for (const Value value : values) fusion_.in_memory[value.id] = program_.type(value).is_tile();
+  }
+
+  void place(const Op& op, Steps& steps) {
+    if (op.blocks.empty() && !op.results.empty() && program_.type(op.result()).is_tile()) {
+      const Uses& uses = uses_[op.result().id];
+      if (!uses.reader.steps && !uses.needs_memory) return;
+      if (is_alias(program_, op) || (is_free(op) && !uses.needs_memory)) {
+        for (const Value operand : op.operands) {
+          Uses& operand_uses = uses_[operand.id];
+          operand_uses.needs_memory |= is_alias(program_, op);
+          operand_uses.several_readers = true;
+          operand_uses.reader = uses.reader;
+        }
+        return;
+      }
+      if (can_fuse(op, steps)) {
+        uses.reader.step().fused.push_back(&op);
+        return note_reads(op, uses.reader);
+      }
+    }
+    Step step = {&op};
+    for (const ir::Block& block : op.blocks) step.blocks.push_back(fuse(block));
+    keep_in_memory(op.results);
+    const Reader reader = {&steps, steps.size()};
+    if (op.kind == OpKind::Reduce) {
+      step.reduce = &op;
+      uses_[op.operands[0].id].reduction = reader;
+    } else if (is_elementwise(op.kind) && !is_copy(program_, op)) {
+      absorb_reduction(step, steps);
+    }
+    steps.push_back(std::move(step));
+    note_reads(op, reader);
+  }
+
+  Steps fuse(const ir::Block& block) {
+    // Readers name their block by this address, so it must stay unique.
+    Steps& steps = *lists_.emplace_back(std::make_unique<Steps>());
+    keep_in_memory(block.arguments);
+    for (const Value value : block.yields) uses_[value.id].needs_memory = true;
+    for (auto op = block.ops.rbegin(); op != block.ops.rend(); ++op) place(*op, steps);
+    std::erase_if(steps, [](const Step& step) { return !step.op; });
+    std::ranges::reverse(steps);
+    for (Step& step : steps) std::ranges::reverse(step.fused);
+    return std::move(steps);
+  }
+
+  const ir::Program& program_;
+  std::vector<Uses> uses_;
+  std::vector<std::unique_ptr<Steps>> lists_;
+  Fusion fusion_;
+};
+
+}  // namespace
+
+Value Fusion::source_of(Value value) const {
+  while (!in_memory[value.id]) {
+    const Op* op = definitions[value.id];
+    if (!op || (op->kind != OpKind::Broadcast && op->kind != OpKind::Transpose)) break;
+    value = op->operands[0];
+  }
+  return value;
+}
+
+Fusion fuse(const ir::Program& program) { return Fuser(program).run(); }
+
+ir::Type domain_of(const ir::Program& program, const Op& op) {
+  if (op.kind == OpKind::Reduce) return program.type(op.operands[0]);
+  if (!op.results.empty()) return program.type(op.result());
+  ir::Type domain = ir::Type::tile(program.type(op.operands[0]).dtype, 1, 1);
+  for (const Value operand : op.operands) {
+    for (const int axis : {0, 1})
+      domain.shape[axis] = std::max(domain.extent(axis), program.type(operand).extent(axis));
+  }
+  return domain;
+}
+
+bool is_alias(const ir::Program& program, const Op& op) {
+  return op.kind == OpKind::Transpose &&
+         std::min(program.type(op.result()).rows(), program.type(op.result()).cols()) == 1;
+}
+
+bool reads_pointwise(const Op& op, size_t operand) {
+  using enum OpKind;
+  if (op.kind == Dot) return operand == 2;
+  return op.kind != Transpose && op.kind != UnpackBits && op.kind != For;
+}
+
+}  // namespace zellige::cpu

@@ -1,0 +1,52 @@
+// Groups the ops of an oriented grid into steps. A step is one op, with the elementwise work that only it needs fused
+// into its loops. Its result is the only tile that reaches memory:
+//
+//   d = sub s, m
+//   e = mul d, c          step 1:  p = exp2((s - m) * c), adding up l in the same loop
+//   p = exp2 e
+//   l = reduce p
+//   t = mul o, f          step 2:  r = dot v, p, with o * f computed as the accumulator is loaded
+//   r = dot v, p, t
+//
+// Iotas, broadcasts and transposed vectors cost nothing, so they belong to no step: whoever reads one works it out.
+#pragma once
+
+#include <vector>
+
+#include "ir/ir.h"
+
+namespace zellige::cpu {
+
+struct Step;
+using Steps = std::vector<Step>;
+
+struct Step {
+  const ir::Op* op = nullptr;
+  std::vector<const ir::Op*> fused;  // in program order
+  const ir::Op* reduce = nullptr;    // `op` itself if it is a reduction, or else one of its result
+  std::vector<Steps> blocks;
+};
+
+struct Fusion {
+  Steps steps;
+  std::vector<const ir::Op*> definitions;  // by value
+  std::vector<bool> in_memory;             // by value: the tiles that need a buffer
+  std::vector<bool> read_as_vectors;       // by value: the tiles whose padding may be read
+  std::vector<bool> written;               // by value: the arrays that the grid writes
+
+  // What a reader of `value` really reads: it looks through broadcasts and transposed vectors.
+  ir::Value source_of(ir::Value value) const;
+};
+
+Fusion fuse(const ir::Program& program);
+
+// The shape that an op's loops run over.
+ir::Type domain_of(const ir::Program& program, const ir::Op& op);
+
+// Whether `op` transposes a vector, which moves no byte.
+bool is_alias(const ir::Program& program, const ir::Op& op);
+
+// Whether `op` needs that operand only at the point of its domain that it is working on.
+bool reads_pointwise(const ir::Op& op, size_t operand);
+
+}  // namespace zellige::cpu

@@ -1,0 +1,266 @@
+#include "backend/cpu/orient.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "support/check.h"
+
+namespace zellige::cpu {
+namespace {
+
+using ir::Block;
+using ir::Op;
+using ir::OpKind;
+using ir::Type;
+using ir::Value;
+
+// A dot reads its right operand once for every few rows of the left. Up to this many, packing it does not pay.
+constexpr int kMaxRowsWithoutPacking = 12;
+
+bool is_matrix(const Type& type) { return type.rows() > 1 && type.cols() > 1; }
+bool has_one_element(const Type& type) { return type.rows() == 1 && type.cols() == 1; }
+
+Type transpose_if(bool transposed, const Type& type) {
+  return transposed && type.is_tile() ? Type::tile(type.dtype, type.cols(), type.rows()) : type;
+}
+
+class Orienter {
+ public:
+  Orienter(const ir::Program& source, bool transposed) : source_(source), transposed_(transposed) {
+    out_.name = source.name;
+    out_.types = source.types;
+    forms_.resize(source.types.size());
+    for (int id = 0; id < forms_.size(); ++id) forms_[id].value = {id};
+  }
+
+  ir::Program run(const Block& body) && {
+    out_.body = rewrite_block(body);
+    return std::move(out_);
+  }
+
+ private:
+  // A value of the source is `value`, or its transpose.
+  struct Form {
+    Value value;
+    bool transposed = false;
+  };
+
+  struct Definition {
+    int depth = 0;  // of the block, among those being built
+    OpKind kind = OpKind::Constant;
+  };
+
+  enum class Variant : uint8_t { Transposed, Widened, Packed };
+
+  bool prefers_transposed(const Type& type) const { return is_matrix(type) ? transposed_ : type.rows() > 1; }
+  int innermost() const { return static_cast<int>(open_.size()) - 1; }
+
+  Value append(int depth, Op op, const Type& type) {
+    const Value result = out_.new_value(type);
+    definitions_[result] = {depth, op.kind};
+    op.results = {result};
+    open_[depth].ops.push_back(std::move(op));
+    return result;
+  }
+
+  Value copy(Value value) {
+    const Type type = out_.type(value);
+    return type.is_tile() ? append(innermost(), {OpKind::Cast, {value}}, type) : value;
+  }
+
+  // Made once, in the block that defines `value`.
+  Value variant_of(Value value, Variant variant) {
+    Value& made = variants_[{value, variant}];
+    if (made) return made;
+    const Definition definition = definitions_.at(value);
+    const Type type = out_.type(value);
+    if (variant != Variant::Transposed) {
+      return made = append(definition.depth, {OpKind::Cast, {value}}, type.with_dtype(DType::F32));
+    }
+    // Every iota is first made as 1 x n.
+    Op op = definition.kind == OpKind::Iota ? Op{OpKind::Iota} : Op{OpKind::Transpose, {value}};
+    return made = append(definition.depth, std::move(op), transpose_if(true, type));
+  }
+
+  Value turn(Form form, bool transposed) {
+    const bool fits = form.transposed == transposed || has_one_element(out_.type(form.value));
+    return fits ? form.value : variant_of(form.value, Variant::Transposed);
+  }
+
+  Value get(Value value, bool transposed) { return turn(forms_[value.id], transposed); }
+  Value get_preferred(Value value) { return get(value, prefers_transposed(source_.type(value))); }
+
+  Form widened(Value value) {
+    Form form = forms_[value.id];
+    if (source_.type(value).dtype != DType::F32) form.value = variant_of(form.value, Variant::Widened);
+    return form;
+  }
+
+  // Appends `op` with its operands, attributes and result all transposed or all not.
+  void rewrite_as(Op op, bool transposed) {
+    for (Value& operand : op.operands) operand = get(operand, transposed);
+    if (transposed) {
+      std::swap(op.attributes.row_axis, op.attributes.col_axis);
+      if (op.kind == OpKind::Reduce || op.kind == OpKind::UnpackBits) op.attributes.axis = 1 - op.attributes.axis;
+    }
+    define(std::move(op), transposed);
+  }
+
+  void define(Op op, bool transposed) {
+    if (op.results.empty()) {
+      open_.back().ops.push_back(std::move(op));
+    } else if (const Value result = op.result(); source_.type(result).is_scalar()) {
+      open_.back().ops.push_back(std::move(op));
+    } else {
+      forms_[result.id] = {append(innermost(), std::move(op), transpose_if(transposed, source_.type(result))),
+                           transposed};
+    }
+  }
+
+  void rewrite_elementwise(const Op& op) {
+    const Type& type = source_.type(op.result());
+    const auto varies = [&](Value operand) { return !has_one_element(source_.type(operand)); };
+    // With one tile among its operands, it follows that tile: cast(load) may then feed a dot as it lies.
+    if (is_matrix(type) && std::ranges::count_if(op.operands, varies) == 1) {
+      rewrite_as(op, forms_[std::ranges::find_if(op.operands, varies)->id].transposed);
+    } else {
+      rewrite_as(op, prefers_transposed(type));
+    }
+  }
+
+  void rewrite_tile_access(Op op) {
+    const ir::TileAccess access(op);
+    const Type& tile = source_.type(access.tile);
+    const int unit_axis = source_.type(access.array).unit_axis;
+    bool transposed = prefers_transposed(tile);
+    if (is_matrix(tile) && (op.attributes.row_axis == unit_axis || op.attributes.col_axis == unit_axis)) {
+      transposed = op.attributes.col_axis != unit_axis;
+    }
+    const size_t valid_rows = 1 + access.origin.size();
+    if (transposed) std::swap(op.operands[valid_rows], op.operands[valid_rows + 1]);
+    rewrite_as(std::move(op), transposed);
+  }
+
+  void rewrite_element_access(const Op& op) {
+    int rows = 1, cols = 1;
+    for (const Value operand : op.operands) {
+      rows = std::max(rows, source_.type(operand).rows());
+      cols = std::max(cols, source_.type(operand).cols());
+    }
+    rewrite_as(op, prefers_transposed(Type::tile(DType::Bool, rows, cols)));
+  }
+
+  // (a b)' = b' a'.
+  void rewrite_dot(Op op) {
+    const Type& type = source_.type(op.result());
+    const bool transposed = prefers_transposed(type);
+    const bool flags[] = {op.attributes.transpose_a != transposed, op.attributes.transpose_b != transposed};
+    const int left = transposed ? 1 : 0, right = 1 - left;
+    const Form a = widened(op.operands[left]);
+    Value b = turn(widened(op.operands[right]), flags[right]);
+    if (definitions_.at(b).kind == OpKind::Load && type.extent(left) > kMaxRowsWithoutPacking) {
+      b = variant_of(b, Variant::Packed);
+    }
+    op.operands[0] = a.value;
+    op.operands[1] = b;
+    if (op.operands.size() > 2) op.operands[2] = get(op.operands[2], transposed);
+    op.attributes = {.transpose_a = flags[left] != a.transposed};
+    define(std::move(op), transposed);
+  }
+
+  // Replaces a block argument or a result of control flow, and binds the old one to a copy of the new.
+  void receive(Value& value) {
+    const Type& type = source_.type(value);
+    if (!type.is_tile()) return;
+    const bool transposed = prefers_transposed(type);
+    Form& form = forms_[value.id];
+    value = out_.new_value(transpose_if(transposed, type));
+    form = {copy(value), transposed};
+  }
+
+  void send(std::vector<Value>& values) {
+    for (Value& value : values) value = get_preferred(value);
+    for (Value& value : values) value = copy(value);
+  }
+
+  Block rewrite_block(const Block& block) {
+    open_.emplace_back();
+    std::vector<Value> arguments = block.arguments, yields = block.yields;
+    for (Value& argument : arguments) receive(argument);
+    for (const Op& op : block.ops) rewrite(op);
+    send(yields);
+    Block result = {std::move(arguments), std::move(open_.back().ops), std::move(yields)};
+    open_.pop_back();
+    return result;
+  }
+
+  void rewrite_control_flow(const Op& op) {
+    Op rewritten = {op.kind, op.operands, op.results};
+    for (const Block& block : op.blocks) rewritten.blocks.push_back(rewrite_block(block));
+    send(rewritten.operands);
+    const size_t place = open_.back().ops.size();
+    open_.back().ops.push_back(std::move(rewritten));
+    std::vector<Value> results = op.results;
+    for (Value& result : results) receive(result);
+    open_.back().ops[place].results = std::move(results);
+  }
+
+  void rewrite(const Op& op) {
+    switch (op.kind) {
+      using enum OpKind;
+      case Transpose:
+        forms_[op.result().id] = {forms_[op.operands[0].id].value, !forms_[op.operands[0].id].transposed};
+        return;
+      case Iota:
+        return define({Iota, {}, op.results, {.axis = 1}}, op.attributes.axis == 0);
+      case Constant:
+      case Size:
+      case Broadcast:
+      case UnpackBits:
+        return rewrite_as(op, prefers_transposed(source_.type(op.result())));
+      case Reduce:
+        return rewrite_as(op, forms_[op.operands[0].id].transposed);
+      case Dot:
+        return rewrite_dot(op);
+      case Load:
+      case Store:
+      case AtomicAdd:
+        return rewrite_tile_access(op);
+      case Gather:
+      case Scatter:
+      case ScatterAdd:
+        return rewrite_element_access(op);
+      case For:
+      case If:
+        return rewrite_control_flow(op);
+      default:
+        ZL_ASSERT(is_elementwise(op.kind), name_of(op.kind), " inside a grid");
+        return rewrite_elementwise(op);
+    }
+  }
+
+  const ir::Program& source_;
+  const bool transposed_;
+  ir::Program out_;
+  std::vector<Form> forms_;                  // by id in the source
+  std::map<Value, Definition> definitions_;  // of the new tiles
+  std::map<std::pair<Value, Variant>, Value> variants_;
+  std::vector<Block> open_;  // the blocks being built, outermost first
+};
+
+}  // namespace
+
+OrientedGrid orient(const ir::Program& program, const Op& grid, const Target& target) {
+  ir::Program as_written = Orienter(program, false).run(grid.blocks[0]);
+  ir::Program transposed = Orienter(program, true).run(grid.blocks[0]);
+  if (estimate_cost(transposed, target) < estimate_cost(as_written, target)) return {std::move(transposed), true};
+  return {std::move(as_written), false};
+}
+
+bool is_copy(const ir::Program& program, const Op& op) {
+  return op.kind == OpKind::Cast && program.type(op.result()).is_tile() &&
+         program.type(op.result()) == program.type(op.operands[0]);
+}
+
+}  // namespace zellige::cpu

@@ -1,0 +1,40 @@
+// Rewrites a grid so that the rest of the back end knows one case only: vector lanes run along the columns of a tile.
+//
+// Every tile may be kept as written or transposed, since the IR is closed under that. For s = dot(q, k, transpose_b)
+// and m = reduce(s, axis 1), with q loaded before a loop and k inside it:
+//
+//   as written                                   transposed
+//     q = load             [M x D]                 q  = load               [M x D]
+//     for ...                                      q' = transpose q        [D x M]    once
+//       k  = load          [N x D]                 for ...
+//       k' = transpose k   [D x N]  every step       k  = load             [N x D]    read where it lies
+//       s  = dot q, k'     [M x N]                   s' = dot k, q'        [N x M]
+//       m  = reduce s, 1   [M x 1]  across lanes     m' = reduce s', 0     [1 x M]    lane by lane
+//
+// Both forms are built, and estimate_cost picks one. In either:
+//   - a tile is loaded and stored in the orientation that it has in memory, and a vector as 1 x n;
+//   - the operands of a dot are float32, and the right one is never flagged as transposed;
+//   - a conversion or transposition sits outside every loop that does not define its operand;
+//   - a cast to the same dtype is a copy. Each tile that enters or leaves a `for` or an `if` is copied on both sides,
+//     so all that meet in one carried value can always share a buffer. buffers.h makes most of the copies free.
+#pragma once
+
+#include "backend/cpu/target.h"
+#include "ir/ir.h"
+
+namespace zellige::cpu {
+
+struct OrientedGrid {
+  // Its body is that of the grid. Top-level values keep the ids that they have in the source program.
+  ir::Program program;
+  bool transposed = false;
+};
+
+OrientedGrid orient(const ir::Program& program, const ir::Op& grid, const Target& target);
+
+bool is_copy(const ir::Program& program, const ir::Op& op);
+
+// Rough cycles for one index of an oriented grid. In cost.cpp.
+double estimate_cost(const ir::Program& program, const Target& target);
+
+}  // namespace zellige::cpu

@@ -1,0 +1,36 @@
+// The code of each kind of step.
+#pragma once
+
+#include <functional>
+
+#include "backend/cpu/context.h"
+
+namespace zellige::cpu {
+
+// In steps.cpp.
+void emit_steps(Context& context, const Steps& steps);
+
+// In nest.cpp.
+void for_each_point(const Context& context, const Step& step, const std::function<void(Point&)>& visit);
+void emit_nest(const Context& context, const Step& step);  // an elementwise result, a reduction, or both
+
+// In dot.cpp. A dot keeps this many rows by this many vectors of its result in registers.
+struct RegisterTile {
+  int rows = 1;
+  int vectors = 1;
+};
+RegisterTile choose_register_tile(const Layout& result, const Target& target);
+void emit_dot(const Context& context, const Step& step);
+
+// In transpose.cpp.
+void emit_transpose(const Context& context, const ir::Op& op);
+
+// In tile_access.cpp.
+void emit_load(Context& context, const ir::Op& op);
+void emit_store(const Context& context, const Step& step);  // also AtomicAdd
+
+// In element_access.cpp.
+Expr emit_gather(Point& point, const ir::Op& op);
+void emit_scatter(Point& point, const ir::Op& op);  // also ScatterAdd
+
+}  // namespace zellige::cpu

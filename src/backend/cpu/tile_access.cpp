@@ -1,0 +1,158 @@
+// A tile that lies wholly inside its array, with dense rows, is read and written where it lies. Any other goes through
+// the arena, and only its live part is copied. So the loops that use a tile never test a bound.
+#include <array>
+
+#include "backend/cpu/steps.h"
+
+namespace zellige::cpu {
+namespace {
+
+using ir::Op;
+
+// Further from any array than a tile can reach, yet far from overflowing.
+constexpr int64_t kFarAway = int64_t{1} << 32;
+
+// The part of an array that a load or a store covers.
+class Window {
+ public:
+  Window(const Context& context, const Op& op)
+      : context_(context),
+        builder_(context.builder),
+        access_(op),
+        layout_(context.layout(access_.tile)),
+        axes_{op.attributes.row_axis, op.attributes.col_axis},
+        extents_{layout_.rows, layout_.cols},
+        valid_{index(access_.valid_rows), index(access_.valid_cols)} {
+    Expr offset = builder_.int64(0);
+    pinned_inside_ = builder_.constant(builder_.type_of(DType::Bool), 1);
+    for (int axis = 0; axis < access_.origin.size(); ++axis) {
+      origin_.push_back(index(access_.origin[axis]));
+      offset = offset + origin_[axis] * context.stride(access_.array, axis);
+      if (axis != axes_[0] && axis != axes_[1]) pinned_inside_ = pinned_inside_ & below(origin_[axis], size(axis));
+    }
+    corner_ = builder_.advance(context.data(access_.array), offset);
+  }
+
+  bool has_dense_rows() const { return layout_.cols == 1 || axes_[1] == context_.type(access_.array).unit_axis; }
+
+  View in_array() const { return {corner_, stride(0), layout_.element_bytes}; }
+
+  Expr is_interior() const {
+    Expr interior = pinned_inside_;
+    for (const int side : {0, 1}) {
+      interior = interior & (valid_[side] >= extents_[side]);
+      if (const int axis = axes_[side]; axis != ir::kNoAxis) {
+        interior = interior & (origin_[axis] >= 0) & (origin_[axis] <= size(axis) - extents_[side]);
+      }
+    }
+    return interior;
+  }
+
+  using Visitor = std::function<void(Expr in_array, Expr in_arena, Expr bytes)>;
+
+  // Visits the live elements, a row at a time or one by one.
+  void for_each_run(const View& arena, bool by_rows, const Visitor& visit) const {
+    const Range rows = live_range(0), cols = live_range(1);
+    builder_.when(pinned_inside_ & (cols.begin < cols.end), [&] {
+      builder_.loop(rows.begin, rows.end, [&](Expr row) {
+        const auto visit_from = [&](Expr col, Expr count) {
+          visit(builder_.advance(corner_, row * stride(0) + col * stride(1)), arena.at(row, col),
+                count * layout_.element_bytes);
+        };
+        if (by_rows) return visit_from(cols.begin, cols.end - cols.begin);
+        builder_.loop(cols.begin, cols.end, [&](Expr col) { visit_from(col, col.like(1)); });
+      });
+    });
+  }
+
+ private:
+  struct Range {
+    Expr begin, end;
+  };
+
+  Expr index(ir::Value value) const { return builder_.resize(context_.scalar(value), DType::I64); }
+  Expr size(int axis) const { return context_.size(access_.array, axis); }
+  Expr stride(int side) const {
+    return axes_[side] == ir::kNoAxis ? builder_.int64(0) : context_.stride(access_.array, axes_[side]);
+  }
+
+  Range live_range(int side) const {
+    const Expr end = at_most(valid_[side], extents_[side]);
+    const int axis = axes_[side];
+    if (axis == ir::kNoAxis) return {end.like(0), end};
+    const bool is_wide = context_.type(access_.origin[axis]).dtype == DType::I64;
+    const Expr start = is_wide ? at_least(origin_[axis], -kFarAway) : origin_[axis];
+    return {at_least(-start, 0), at_most(end, size(axis) - start)};
+  }
+
+  const Context& context_;
+  Builder& builder_;
+  const ir::TileAccess access_;
+  const Layout layout_;
+  const std::array<int, 2> axes_, extents_;
+  const std::array<Expr, 2> valid_;
+  Exprs origin_;
+  Expr pinned_inside_;  // on the axes that the tile does not span
+  Expr corner_;
+};
+
+}  // namespace
+
+void emit_load(Context& context, const Op& op) {
+  Builder& builder = context.builder;
+  const ir::Value tile = op.result();
+  const Layout layout = context.layout(tile);
+  const Window window(context, op);
+  const View buffer = context.buffer(tile);
+  const auto copy_live_part = [&] {
+    window.for_each_run(buffer, window.has_dense_rows(), [&](Expr in_array, Expr in_arena, Expr bytes) {
+      builder.copy_bytes(in_arena, in_array, bytes);
+    });
+  };
+  const auto clear = [&] { builder.clear_bytes(buffer.base, layout.rows * layout.pitch()); };
+
+  const bool would_overrun = layout.is_padded() && context.fusion.read_as_vectors[tile.id];
+  if (!window.has_dense_rows() || would_overrun || context.fusion.written[op.operands[0].id]) {
+    builder.when(~window.is_interior() | builder.zero(DType::Bool).like(layout.is_padded()), clear);
+    return copy_live_part();
+  }
+  const View in_array = window.in_array();
+  const Exprs chosen = builder.branch(
+      window.is_interior(),
+      [&] {
+        return Exprs{in_array.base, in_array.pitch};
+      },
+      [&] {
+        clear();
+        copy_live_part();
+        return Exprs{buffer.base, buffer.pitch};
+      });
+  context.set_view(tile, {chosen[0], chosen[1], layout.element_bytes});
+}
+
+void emit_store(const Context& context, const Step& step) {
+  Builder& builder = context.builder;
+  const ir::Value tile = step.op->operands.back();
+  const Layout layout = context.layout(tile);
+  const Window window(context, *step.op);
+  const bool adds = step.op->kind == ir::OpKind::AtomicAdd;
+
+  const View staging = context.staging(layout);
+  View destination = staging;
+  Expr direct = builder.zero(DType::Bool);
+  if (!adds && window.has_dense_rows() && !layout.is_padded()) {
+    direct = window.is_interior();
+    destination.base = select(direct, window.in_array().base, staging.base);
+    destination.pitch = select(direct, window.in_array().pitch, staging.pitch);
+  }
+  for_each_point(context, step,
+                 [&](Point& point) { builder.store(destination.at(point.row, point.col), point.read_lanes(tile)); });
+  builder.when(~direct, [&] {
+    window.for_each_run(staging, !adds && window.has_dense_rows(), [&](Expr in_array, Expr in_arena, Expr bytes) {
+      if (!adds) return builder.copy_bytes(in_array, in_arena, bytes);
+      builder.atomic_add(in_array, builder.load(in_arena, context.type(tile).dtype));
+    });
+  });
+}
+
+}  // namespace zellige::cpu

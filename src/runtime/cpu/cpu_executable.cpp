@@ -1,0 +1,107 @@
+#include <algorithm>
+#include <cstdlib>
+#include <deque>
+
+#include "backend/cpu/compile.h"
+#include "ir/evaluate.h"
+#include "ir/text.h"
+#include "runtime/binary_cache.h"
+#include "runtime/cpu/jit.h"
+#include "runtime/cpu/threads.h"
+#include "runtime/dump.h"
+#include "runtime/executable.h"
+#include "runtime/inspect.h"
+#include "support/check.h"
+
+namespace zellige::runtime {
+namespace {
+
+std::string object_file_for(const ir::Program& program, const cpu::Target& target) {
+  std::string object_file = cached_binary(concat(cpu::toolchain(), '\n', target.name, '\n', ir::print(program)),
+                                          [&] { return cpu::compile(program, target); });
+  if (dumping()) {
+    dump(concat(program.name, '.', target.name, ".ll"), cpu::llvm_ir(program, target));
+    dump(concat(program.name, '.', target.name, ".o"), object_file);
+  }
+  return object_file;
+}
+
+class CpuExecutable final : public Executable {
+ public:
+  CpuExecutable(const ir::Program& program, const cpu::Target& target) : object_(object_file_for(program, target)) {
+    for (const ir::Op* grid : ir::grids(program)) grids_.emplace_back(program, *grid, object_, grids_.size());
+  }
+
+  void run_grid(int number, int32_t count, const ir::Frame& frame, const Stream& /*stream*/) const override {
+    const Grid& grid = grids_[number];
+    std::vector<int64_t> arguments;
+    arguments.reserve(grid.slots);
+    for (const auto& [value, type] : grid.parameters) {
+      if (!type.is_array()) {
+        ir::write_element(&arguments.emplace_back(), type.dtype, frame.scalar(value));
+        continue;
+      }
+      const ArrayView& array = frame.array(value);
+      arguments.push_back(reinterpret_cast<intptr_t>(array.data));
+      arguments.insert(arguments.end(), array.shape.begin(), array.shape.begin() + array.rank);
+      for (int axis = 0; axis < array.rank; ++axis) {
+        // It may wrap: the stride of an axis of size 1 can be anything.
+        arguments.push_back(static_cast<uint64_t>(array.strides[axis]) * bytes_of(type.dtype));
+      }
+    }
+    grid.runner.run(arguments.data(), count);
+  }
+
+ private:
+  struct Grid {
+    Grid(const ir::Program& program, const ir::Op& op, const LoadedObject& object, int number)
+        : runner(reinterpret_cast<cpu::GridFunction*>(object.find(cpu::function_symbol(number))),
+                 *static_cast<const int64_t*>(object.find(cpu::arena_symbol(number))), op) {
+      for (const ir::Value value : cpu::parameters_of(op)) {
+        parameters.emplace_back(value, program.type(value));
+        slots += cpu::slots_of(program.type(value));
+      }
+    }
+
+    GridRunner runner;
+    std::vector<std::pair<ir::Value, ir::Type>> parameters;
+    int slots = 0;
+  };
+
+  LoadedObject object_;
+  std::deque<Grid> grids_;
+};
+
+void require_runnable(const std::string& target, std::string_view asked_by) {
+  const std::vector<std::string> targets = cpu_targets();
+  if (std::ranges::find(targets, target) != targets.end()) return;
+  std::string choices;
+  for (const std::string& choice : targets) choices += concat(choices.empty() ? "" : ", ", choice);
+  fail(asked_by, " '", target, "' is not one that this CPU can run; choose one of ", choices);
+}
+
+}  // namespace
+
+std::vector<std::string> cpu_targets() { return cpu::host_targets(); }
+
+const std::string& default_cpu_target() {
+  static const std::string target = [] {
+    const char* chosen = std::getenv("ZELLIGE_CPU_TARGET");
+    if (!chosen || !*chosen) return cpu_targets().front();
+    require_runnable(chosen, "ZELLIGE_CPU_TARGET");
+    return std::string(chosen);
+  }();
+  return target;
+}
+
+std::unique_ptr<Executable> make_cpu_executable(const ir::Program& program, const std::string& target) {
+  require_runnable(target, "the target");
+  return std::make_unique<CpuExecutable>(program, cpu::find_target(target));
+}
+
+Listing list_for_cpu(const ir::Program& program, const std::string& target) {
+  const cpu::Target& found = cpu::find_target(target);
+  return {cpu::llvm_ir(program, found), cpu::explain(program, found)};
+}
+
+}  // namespace zellige::runtime

@@ -1,0 +1,124 @@
+#include "runtime/cpu/threads.h"
+
+#include <omp.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <memory>
+#include <new>
+
+namespace zellige::runtime {
+namespace {
+
+constexpr double kSecondsWorthThreads = 50e-6;
+
+// OpenMP's threads do not survive a fork, and its next parallel region would wait for them for ever.
+constinit std::atomic<bool> is_forked_child = false;
+
+// Linux remembers a fork that came before this library was loaded.
+bool forked_before_loading() {
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  std::FILE* file = std::fopen("/proc/self/stat", "re");
+  if (!file) return false;
+  char line[512] = {};
+  const char* after_name = std::fgets(line, sizeof line, file) ? std::strrchr(line, ')') : nullptr;
+  std::fclose(file);
+  unsigned flags = 0;
+  return after_name && std::sscanf(after_name, ") %*c %*d %*d %*d %*d %*d %u", &flags) == 1 &&
+         (flags & kForkedWithoutExec) != 0;
+}
+
+[[gnu::constructor]] void watch_for_forks() {
+  is_forked_child = forked_before_loading();
+  pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
+}
+
+// A thread's arena grows to the most that any grid has needed, and lasts as long as the thread.
+void* arena_of_this_thread(int64_t bytes) noexcept {
+  struct alignas(cpu::kArenaAlignment) Line {
+    char bytes[cpu::kArenaAlignment];
+  };
+  thread_local std::unique_ptr<Line[]> lines;
+  thread_local int64_t capacity = 0;
+  if (bytes > capacity) {
+    lines.reset();
+    lines.reset(new (std::nothrow) Line[bytes / sizeof(Line) + 1]());
+    capacity = lines ? bytes : 0;
+  }
+  return lines.get();
+}
+
+class Stopwatch {
+ public:
+  double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+}  // namespace
+
+GridRunner::GridRunner(cpu::GridFunction* function, int64_t arena_bytes, const ir::Op& grid)
+    : function_(function), arena_bytes_(arena_bytes), dynamic_(grid.attributes.schedule.dynamic) {
+  ir::walk(grid.blocks[0], [&](const ir::Op& op) {
+    if (op.kind == ir::OpKind::For) seconds_per_index_ = kSecondsWorthThreads;  // one index alone may take any time
+  });
+}
+
+void GridRunner::run(const int64_t* arguments, int32_t count) const {
+  const int threads = is_forked_child || count == 1 ? 1 : omp_get_max_threads();
+  int32_t done = 0;
+  if (threads == 1 || count * seconds_per_index_.load(std::memory_order_relaxed) < kSecondsWorthThreads) {
+    done = run_alone(arguments, count, threads > 1);
+  }
+  if (done < count) run_on_threads(arguments, done, count, threads);
+}
+
+int32_t GridRunner::run_alone(const int64_t* arguments, int32_t count, bool may_stop) const {
+  void* const arena = arena_of_this_thread(arena_bytes_);
+  if (!arena) throw std::bad_alloc();
+  if (!may_stop) {
+    for (int32_t index = 0; index < count; ++index) function_(arguments, arena, index);
+    return count;
+  }
+  const Stopwatch stopwatch;
+  int32_t done = 0;
+  double seconds = 0;
+  do {
+    const int64_t next_look = std::min<int64_t>(count, int64_t{done} + done / 2 + 1);
+    for (; done < next_look; ++done) function_(arguments, arena, done);
+    seconds = stopwatch.seconds();
+  } while (done < count && (seconds < kSecondsWorthThreads || done == count - 1));
+  seconds_per_index_.store(seconds / done, std::memory_order_relaxed);
+  return done;
+}
+
+void GridRunner::run_on_threads(const int64_t* arguments, int32_t begin, int32_t end, int threads) const {
+  const int64_t count = end - begin;
+  std::atomic<int64_t> next = begin;
+  std::atomic<bool> out_of_memory = false;
+  // A team of another size would make OpenMP end and restart threads, so spare threads join it and find no work.
+#pragma omp parallel num_threads(threads)
+  {
+    const int thread = omp_get_thread_num(), team = omp_get_num_threads();
+    void* const arena = arena_of_this_thread(arena_bytes_);
+    const Stopwatch stopwatch;
+    int64_t done = 0;
+    if (!arena) {
+      out_of_memory = true;
+    } else if (dynamic_) {
+      for (int64_t index = next++; index < end; index = next++, ++done) function_(arguments, arena, index);
+    } else {
+      const int64_t first = begin + (count * thread + team - 1) / team;
+      const int64_t last = begin + (count * (thread + 1) + team - 1) / team;
+      for (int64_t index = first; index < last; ++index, ++done) function_(arguments, arena, index);
+    }
+    if (thread == 0 && done > 0) seconds_per_index_.store(stopwatch.seconds() / done, std::memory_order_relaxed);
+  }
+  if (out_of_memory) throw std::bad_alloc();
+}
+
+}  // namespace zellige::runtime

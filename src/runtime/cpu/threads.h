@@ -1,0 +1,29 @@
+// Spreads the indices of a grid over OpenMP's threads.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "backend/cpu/compile.h"
+
+namespace zellige::runtime {
+
+// Waking threads costs more than a small launch does, and the cost of an index may depend on data. So a grid goes by
+// how long an index took the last time, and a launch that began alone calls in the threads once it has run long.
+class GridRunner {
+ public:
+  GridRunner(cpu::GridFunction* function, int64_t arena_bytes, const ir::Op& grid);
+
+  void run(const int64_t* arguments, int32_t count) const;
+
+ private:
+  int32_t run_alone(const int64_t* arguments, int32_t count, bool may_stop) const;  // returns how far it got
+  void run_on_threads(const int64_t* arguments, int32_t begin, int32_t end, int threads) const;
+
+  cpu::GridFunction* function_;
+  int64_t arena_bytes_;
+  bool dynamic_;
+  mutable std::atomic<double> seconds_per_index_ = 0;
+};
+
+}  // namespace zellige::runtime
