@@ -1,0 +1,38 @@
+// What tests can ask of the emulator's library, beside the driver's and NVRTC's functions.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#pragma GCC visibility push(default)
+namespace emulator {
+
+// Totals since the last reset.
+struct Counters {
+  int launches = 0;
+  int host_waits = 0;  // calls that would have made the host wait for the device
+  int pinned_allocations = 0;
+  int64_t tma_transfers = 0;
+  int64_t wgmmas = 0;
+  std::vector<void*> streams;  // those that were given a kernel, a copy or a fill, each once
+};
+
+Counters& counters();
+
+// Seeds the order of blocks, threads and transfers in the launches that follow.
+void set_seed(uint64_t seed);
+
+// Runs what is enqueued on any stream, and forgets its faults.
+void drain();
+
+// Makes the stream say that it is being captured into a graph.
+void set_capturing(void* stream, bool capturing);
+
+size_t allocated_bytes();
+
+// The file of this library, for ZELLIGE_CUDA_DRIVER and ZELLIGE_NVRTC.
+const char* library_path();
+
+}  // namespace emulator
+#pragma GCC visibility pop

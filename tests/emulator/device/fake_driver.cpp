@@ -1,0 +1,411 @@
+// The driver's functions, for two GPUs: a Hopper and an Ampere. They refuse what the real ones refuse. A kernel's fault
+// surfaces at the next synchronisation, as the error's description.
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstring>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "control.h"
+#include "global_memory.h"
+#include "host_compiler.h"
+#include "launch.h"
+#include "runtime/cuda/driver_api.h"
+#include "streams.h"
+
+namespace emulator {
+namespace {
+
+namespace api = zellige::runtime::cuda;
+
+struct Model {
+  const char* name;
+  const char* architecture;
+  int major;
+  int shared_bytes;
+};
+constexpr std::array<Model, 2> kModels = {{{"Emulated Hopper", "sm_90a", 9, 227 * 1024},  //
+                                           {"Emulated Ampere", "sm_80", 8, 163 * 1024}}};
+constexpr int kMultiprocessors = 2;  // few, so that persistent blocks loop even on small inputs
+constexpr size_t kMaxAllocationBytes = size_t{1} << 31;
+constexpr int kDefaultSharedBytes = 48 * 1024;
+constexpr size_t kMaxParameterBytes = 4096;
+
+// Thrown inside this file, and returned as an error code.
+struct Refusal {
+  int code;
+  std::string why;
+};
+constexpr int kInvalidValue = 1, kInvalidImage = 200, kInvalidContext = 201, kLaunchFailed = 719;
+
+void require(bool condition, const char* why, int code = kInvalidValue) {
+  if (!condition) throw Refusal{code, why};
+}
+
+struct Function {
+  const Entry* entry;
+  std::string description;
+  int device;
+  int max_shared_bytes = kDefaultSharedBytes;
+};
+
+struct State {
+  std::mutex mutex;
+  bool initialised = false;
+  Streams streams;
+  std::array<Stream*, 2> default_streams = {&streams.create(0), &streams.create(1)};
+  std::array<int, 2> device_handles = {0, 1};  // a context or a pool is the address of one of these
+  std::deque<HostModule> modules;
+  std::deque<Function> functions;
+  std::map<const uint8_t*, std::vector<uint8_t>, std::greater<>> pinned;
+  Counters counters;
+  uint64_t seed = 0;
+};
+
+State& state() {
+  static auto* const instance = new State;
+  return *instance;
+}
+
+thread_local std::array<int, 16> context_stack;
+thread_local size_t context_depth = 0;
+thread_local std::array<char, 8192> last_error;
+
+template <class Body>
+int guarded(const Body& body) {
+  const std::lock_guard lock(state().mutex);
+  try {
+    require(state().initialised, "cuInit has not been called", api::kErrorNotInitialized);
+    body();
+    return api::kSuccess;
+  } catch (const Refusal& refusal) {
+    std::snprintf(last_error.data(), last_error.size(), "%s", refusal.why.c_str());
+    return refusal.code;
+  }
+}
+
+int current_device() {
+  require(context_depth > 0, "no context is current", kInvalidContext);
+  return context_stack[context_depth - 1];
+}
+
+const Model& model_of(int device) {
+  require(device >= 0 && device < kModels.size(), "no such device");
+  return kModels[device];
+}
+
+Stream& stream_of(void* handle) {
+  Stream* stream = handle ? static_cast<Stream*>(handle) : state().default_streams[current_device()];
+  require(stream->device == current_device(), "the stream belongs to another device");
+  return *stream;
+}
+
+void enqueue(void* handle, Task task) {
+  std::vector<void*>& used = counters().streams;
+  if (std::ranges::find(used, handle) == used.end()) used.push_back(handle);
+  state().streams.enqueue(stream_of(handle), std::move(task));
+}
+
+void wait_on_host(void* handle) {
+  ++counters().host_waits;
+  const std::string fault = state().streams.synchronize(stream_of(handle));
+  if (!fault.empty()) throw Refusal{kLaunchFailed, fault};
+}
+
+bool is_pinned(const void* host) {
+  const auto* byte = static_cast<const uint8_t*>(host);
+  const auto found = state().pinned.lower_bound(byte);
+  return found != state().pinned.end() && byte < found->first + found->second.size();
+}
+
+enum class Side : uint8_t { Host, Device };
+
+int copy(void* to, Side to_side, const void* from, Side from_side, size_t bytes, void* stream) {
+  return guarded([&] {
+    enqueue(stream, [=, device = current_device()] {
+      void* target = to_side == Side::Host ? to : find_global(device, to, bytes);
+      const void* source = from_side == Side::Host ? from : find_global(device, from, bytes);
+      if (!target || !source) return "a copy reaches outside every allocation";
+      std::memmove(target, source, bytes);
+      return "";
+    });
+    if ((to_side == Side::Host && !is_pinned(to)) || (from_side == Side::Host && !is_pinned(from)))
+      wait_on_host(stream);
+  });
+}
+
+// A copy of a launch's arguments, which the caller may drop at once.
+struct Arguments {
+  struct alignas(128) Slot {
+    uint8_t bytes[128];
+  };
+  std::vector<Slot> slots;
+  std::vector<void*> addresses;
+
+  Arguments(const Entry& entry, void** given) : slots(entry.parameter_count) {
+    size_t total = 0;
+    for (int i = 0; i < entry.parameter_count; ++i) {
+      const size_t bytes = entry.parameter_bytes[i], alignment = std::min<size_t>(bytes, 64);
+      require(bytes <= sizeof(Slot), "a parameter is too large for the emulator");
+      addresses.push_back(std::memcpy(slots[i].bytes, given[i], bytes));
+      total = (total + alignment - 1) / alignment * alignment + bytes;
+    }
+    require(total <= kMaxParameterBytes, "the parameters take more than 4096 bytes");
+  }
+};
+
+}  // namespace
+
+Counters& counters() { return state().counters; }
+void set_seed(uint64_t seed) { state().seed = seed; }
+void drain() {
+  guarded([] { state().streams.drain(); });
+}
+void set_capturing(void* stream, bool capturing) { static_cast<Stream*>(stream)->capturing = capturing; }
+size_t allocated_bytes() { return live_global_bytes(); }
+
+const char* library_path() {
+  Dl_info info;
+  dladdr(kModels.data(), &info);
+  return info.dli_fname;
+}
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+int cuInit(unsigned flags) {
+  const std::lock_guard lock(state().mutex);
+  state().initialised = true;
+  return flags == 0 ? api::kSuccess : kInvalidValue;
+}
+
+int cuDriverGetVersion(int* version) {
+  *version = 12000;
+  return api::kSuccess;
+}
+
+int cuGetErrorName(int code, const char** name) {
+  *name = code == kLaunchFailed ? "a fault in the emulator" : "a refusal by the emulator";
+  return api::kSuccess;
+}
+
+int cuGetErrorString(int, const char** text) {
+  *text = last_error.data();
+  return api::kSuccess;
+}
+
+int cuDeviceGetCount(int* count) {
+  return guarded([&] { *count = kModels.size(); });
+}
+
+int cuDeviceGet(int* device, int index) {
+  return guarded([&] { model_of(*device = index); });
+}
+
+int cuDeviceGetName(char* name, int room, int device) {
+  return guarded([&] { std::snprintf(name, room, "%s", model_of(device).name); });
+}
+
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  return guarded([&] {
+    const std::map<int, int> values = {{api::kAttributeMultiprocessors, kMultiprocessors},
+                                       {api::kAttributeMajor, model_of(device).major},
+                                       {api::kAttributeMinor, 0},
+                                       {api::kAttributeSharedBytesOptIn, model_of(device).shared_bytes}};
+    require(values.contains(attribute), "unknown attribute");
+    *value = values.at(attribute);
+  });
+}
+
+int cuDevicePrimaryCtxRetain(void** context, int device) {
+  return guarded([&] { model_of(device), *context = &state().device_handles[device]; });
+}
+
+int cuCtxPushCurrent_v2(void* context) {
+  return guarded([&] {
+    require(context && context_depth < context_stack.size(), "contexts are pushed and not popped", kInvalidContext);
+    context_stack[context_depth++] = *static_cast<int*>(context);
+  });
+}
+
+int cuCtxPopCurrent_v2(void** context) {
+  return guarded([&] { *context = &state().device_handles[current_device()], --context_depth; });
+}
+
+int cuModuleLoadData(void** module, const void* image) {
+  return guarded([&] {
+    const std::string text = static_cast<const char*>(image);
+    const Model& model = model_of(current_device());
+    const size_t newline = text.find('\n');
+    require(text.substr(0, newline) == model.architecture, "the code is for another architecture", kInvalidImage);
+    HostModule built = compile_for_host(text.substr(newline + 1), model.major == 9);
+    require(built.library != nullptr, built.error.c_str(), kInvalidImage);
+    *module = &state().modules.emplace_back(std::move(built));
+  });
+}
+
+int cuModuleGetFunction(void** function, void* module, const char* name) {
+  return guarded([&] {
+    const auto& built = *static_cast<HostModule*>(module);
+    const auto* entry = static_cast<const Entry*>(dlsym(built.library, (std::string(name) + "_entry").c_str()));
+    require(entry != nullptr, "the module has no such kernel");
+    *function = &state().functions.emplace_back(Function{entry, name + (" in " + built.source_path), current_device()});
+  });
+}
+
+int cuFuncSetAttribute(void* function, int attribute, int value) {
+  return guarded([&] {
+    require(attribute == api::kFunctionMaxDynamicSharedBytes, "unknown attribute");
+    require(value >= 0 && value <= model_of(current_device()).shared_bytes, "the device has less shared memory");
+    static_cast<Function*>(function)->max_shared_bytes = value;
+  });
+}
+
+int cuLaunchKernel(void* handle, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads,
+                   unsigned threads_y, unsigned threads_z, unsigned shared_bytes, void* stream, void** given, void**) {
+  return guarded([&] {
+    const Function& function = *static_cast<Function*>(handle);
+    require(function.device == current_device(), "the kernel belongs to another device");
+    require(blocks_y * blocks_z * threads_y * threads_z == 1 && threads % 32 == 0, "this shape is not emulated");
+    require(blocks >= 1 && blocks <= INT32_MAX, "the number of blocks is out of range");
+    require(threads >= 1 && threads <= std::min(1024, function.entry->max_threads), "too many threads");
+    require(shared_bytes <= function.max_shared_bytes, "more shared memory than the kernel was allowed");
+    const auto arguments = std::make_shared<Arguments>(*function.entry, given);
+    const Launch launch{
+        function.entry, function.device, blocks, threads, shared_bytes, state().seed++, arguments->addresses.data()};
+    ++counters().launches;
+    enqueue(stream, [launch, arguments, &function] {
+      const std::string fault = run(launch);
+      return fault.empty() ? fault : function.description + ", " + fault;
+    });
+  });
+}
+
+int cuTensorMapEncodeTiled(void* map, int type, uint32_t rank, void* data, const uint64_t* sizes,
+                           const uint64_t* strides, const uint32_t* box, const uint32_t* steps, int interleave,
+                           int swizzle, int, int fill) {
+  return guarded([&] {
+    constexpr int kElementBytes[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2};
+    require(model_of(current_device()).major >= 9, "the device has no TMA");
+    require(reinterpret_cast<uintptr_t>(map) % 64 == 0, "a tensor map must be aligned to 64 bytes");
+    require(reinterpret_cast<uintptr_t>(data) % 16 == 0, "a tensor must be aligned to 16 bytes");
+    require(rank >= 1 && rank <= 5, "a tensor's rank must be 1 to 5");
+    require(type >= 0 && type <= 9 && swizzle >= 0 && swizzle <= 3 && !interleave && !fill,
+            "this mode is not emulated");
+    TensorLayout layout{.type = type, .element_bytes = kElementBytes[type], .rank = int(rank)};
+    layout.data = static_cast<const uint8_t*>(data);
+    layout.swizzle = 16u << swizzle;
+    for (uint32_t d = 0; d < rank; ++d) {
+      require(sizes[d] >= 1 && sizes[d] <= UINT32_MAX, "a tensor's size is out of range");
+      require(box[d] >= 1 && box[d] <= 256 && steps[d] == 1, "a box's side must be 1 to 256");
+      layout.sizes[d] = sizes[d];
+      layout.box[d] = box[d];
+      layout.strides[d] = d == 0 ? 0 : strides[d - 1];
+      require(layout.strides[d] % 16 == 0 && layout.strides[d] >> 40 == 0,
+              "a stride must be a multiple of 16 below 2^40");
+    }
+    const unsigned row_bytes = box[0] * layout.element_bytes;
+    require(row_bytes % 16 == 0, "a box's rows must be a multiple of 16 bytes");
+    require(swizzle == 0 || row_bytes <= layout.swizzle, "a box's rows must not be wider than its swizzle");
+    std::memcpy(map, &layout, sizeof layout);
+  });
+}
+
+int cuMemPoolCreate(void** pool, const api::PoolProperties* properties) {
+  return cuDevicePrimaryCtxRetain(pool, properties->location_id);
+}
+
+int cuMemPoolSetAttribute(void*, int attribute, void*) {
+  return guarded([&] { require(attribute == api::kPoolReleaseThreshold, "unknown attribute"); });
+}
+
+int cuMemAllocFromPoolAsync(void** data, size_t bytes, void* pool, void* stream) {
+  return guarded([&] {
+    require(bytes > 0 && *static_cast<int*>(pool) == stream_of(stream).device, "no bytes, or another device's pool");
+    require(bytes <= kMaxAllocationBytes, "out of memory", api::kErrorOutOfMemory);
+    *data = allocate_global(current_device(), bytes);
+  });
+}
+
+int cuMemFreeAsync(void* data, void* stream) {
+  return guarded([&] {
+    state().streams.enqueue_eagerly(stream_of(stream),
+                                    [=] { return free_global(data) ? "" : "a bad address is freed"; });
+  });
+}
+
+int cuMemHostAlloc(void** data, size_t bytes, unsigned) {
+  return guarded([&] {
+    current_device();
+    std::vector<uint8_t> memory(bytes);
+    uint8_t* start = memory.data();
+    state().pinned[start] = std::move(memory);
+    *data = start;
+    ++counters().pinned_allocations;
+  });
+}
+
+int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, void* stream) {
+  return copy(to, Side::Device, from, Side::Host, bytes, stream);
+}
+
+int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, void* stream) {
+  return copy(to, Side::Device, from, Side::Device, bytes, stream);
+}
+
+int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, void* stream) {
+  return copy(to, Side::Host, from, Side::Device, bytes, stream);
+}
+
+int cuMemsetD32Async(void* to, unsigned value, size_t count, void* stream) {
+  return guarded([&] {
+    enqueue(stream, [=, device = current_device()] {
+      auto* words = reinterpret_cast<unsigned*>(find_global(device, to, 4 * count));
+      if (words) std::fill_n(words, count, value);
+      return words ? "" : "a fill reaches outside every allocation";
+    });
+  });
+}
+
+int cuStreamCreate(void** stream, unsigned flags) {
+  return guarded([&] {
+    require(flags == api::kStreamNonBlocking, "blocking streams are not emulated");
+    *stream = &state().streams.create(current_device());
+  });
+}
+
+int cuStreamSynchronize(void* stream) {
+  return guarded([&] { wait_on_host(stream); });
+}
+
+int cuStreamIsCapturing(void* stream, int* status) {
+  return guarded([&] { *status = stream_of(stream).capturing; });
+}
+
+int cuStreamWaitEvent(void* stream, void* event, unsigned) {
+  return guarded([&] { state().streams.wait(stream_of(stream), *static_cast<Event*>(event)); });
+}
+
+int cuEventCreate(void** event, unsigned) {
+  return guarded([&] { current_device(), *event = new Event; });
+}
+
+int cuEventRecord(void* event, void* stream) {
+  return guarded([&] { *static_cast<Event*>(event) = stream_of(stream).end(); });
+}
+
+int cuEventQuery(void* event) {
+  return guarded([&] { require(static_cast<Event*>(event)->has_happened(), "not ready", api::kErrorNotReady); });
+}
+
+int cuEventDestroy_v2(void* event) {
+  return guarded([&] { delete static_cast<Event*>(event); });
+}
+}
+#pragma GCC visibility pop
+
+}  // namespace emulator

@@ -1,0 +1,109 @@
+#include "gpu.h"
+
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+#include "runtime/cuda/driver.h"
+#include "runtime/cuda/memory.h"
+#include "runtime/cuda/nvrtc.h"
+#include "support/check.h"
+
+namespace zellige::test {
+namespace {
+
+namespace cuda = runtime::cuda;
+
+// The bytes from an array's lowest element to its highest.
+struct Span {
+  char* begin = nullptr;
+  size_t bytes = 0;
+};
+
+Span span_of(const ArrayView& array) {
+  char* first = static_cast<char*>(array.data);
+  if (array.size() == 0) return {first, 0};
+  int64_t low = 0, high = 0;
+  for (int axis = 0; axis < array.rank; ++axis) {
+    const int64_t reach = (array.shape[axis] - 1) * array.strides[axis];
+    (reach < 0 ? low : high) += reach;
+  }
+  return {first + low * bytes_of(array.dtype), size_t(high - low + 1) * bytes_of(array.dtype)};
+}
+
+}  // namespace
+
+bool Gpu::is_emulated() { return cuda::environment("ZELLIGE_TEST_GPU") != "1"; }
+
+Gpu::Gpu(const std::string& architecture, uint64_t seed) : device_(Device::cuda()) {
+  if (is_emulated()) {
+    if (const char* previous = std::getenv("ZELLIGE_NVRTC")) previous_nvrtc_ = previous;
+    setenv("ZELLIGE_CUDA_DRIVER", emulator::library_path(), 1);
+    setenv("ZELLIGE_NVRTC", emulator::library_path(), 1);
+    emulator::set_seed(seed << 20);
+    emulator::counters() = {};
+  }
+  for (int i = cuda::device_count() - 1; i >= 0; --i) {
+    if (cuda::properties_of(Device::cuda(i)).target.architecture == architecture) device_.index = i;
+  }
+  ZL_ASSERT(!is_emulated() || cuda::properties_of(device_).target.architecture == architecture, architecture);
+  stream_ = new_stream();
+}
+
+Gpu::~Gpu() {
+  if (!is_emulated()) return;
+  emulator::drain();
+  previous_nvrtc_ ? setenv("ZELLIGE_NVRTC", previous_nvrtc_->c_str(), 1) : unsetenv("ZELLIGE_NVRTC");
+}
+
+Stream Gpu::new_stream() const {
+  Stream stream;
+  cuda::ContextScope(device_)->create_stream(&stream.handle, cuda::kStreamNonBlocking);
+  return stream;
+}
+
+Array Gpu::put(const ArrayView& host) const {
+  const Span span = span_of(host);
+  const size_t skew = reinterpret_cast<uintptr_t>(span.begin) % 16;
+  const std::shared_ptr<void> memory = cuda::allocate(device_, skew + span.bytes, stream_.handle);
+  char* begin = static_cast<char*>(memory.get()) + skew;
+  cuda::upload(device_, begin, span.begin, span.bytes, stream_.handle);
+  ArrayView view = host;
+  view.device = device_;
+  view.data = begin + (static_cast<char*>(host.data) - span.begin);
+  return {view, memory};
+}
+
+void Gpu::fetch(const ArrayView& from, const ArrayView& host) const {
+  const Span source = span_of(from), target = span_of(host);
+  ZL_ASSERT(source.bytes == target.bytes, to_string(from), " and ", to_string(host), " differ in layout");
+  std::vector<char> bytes(source.bytes);
+  cuda::download(device_, bytes.data(), source.begin, source.bytes, stream_.handle);
+  // An input may lie in constant memory.
+  if (!bytes.empty() && std::memcmp(target.begin, bytes.data(), bytes.size()) != 0) {
+    std::memcpy(target.begin, bytes.data(), bytes.size());
+  }
+}
+
+void Gpu::run(const Kernel& kernel, Arguments host_arguments) const {
+  std::vector<Argument> arguments(host_arguments.begin(), host_arguments.end());
+  std::vector<std::pair<Array, ArrayView>> copies;
+  for (Argument& argument : arguments) {
+    if (auto* array = std::get_if<ArrayView>(&argument)) *array = copies.emplace_back(put(*array), *array).first;
+  }
+  kernel(arguments, stream_);
+  for (const auto& [copy, host] : copies) fetch(copy, host);
+}
+
+bool has_nvrtc() {
+  try {
+    const std::string path = cuda::nvrtc_version().path;
+    ZL_ASSERT(path != emulator::library_path(), "a Gpu is alive, so NVRTC is the emulator's");
+    return true;
+  } catch (const DeviceError&) {
+    if (cuda::environment("ZELLIGE_REQUIRE_NVRTC") == "1") throw;
+    return false;
+  }
+}
+
+}  // namespace zellige::test

@@ -1,0 +1,49 @@
+// A GPU for tests: the emulator, or a real one if ZELLIGE_TEST_GPU=1. See docs/testing.md.
+//
+//   Gpu gpu;                        // or Gpu("sm_80", seed)
+//   gpu.run(kernel, arguments);     // as kernel(arguments) on host arrays; a fault throws DeviceError
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "device/control.h"
+#include "zellige/array.h"
+#include "zellige/kernel.h"
+
+namespace zellige::test {
+
+// While an emulated one lives, zellige compiles with the emulator's NVRTC. Only one may live at a time.
+class Gpu {
+ public:
+  // The emulator poses as "sm_90a" or "sm_80". Among real GPUs, the first serves if none has the architecture.
+  explicit Gpu(const std::string& architecture = "sm_90a", uint64_t seed = 1);
+  ~Gpu();
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+
+  static bool is_emulated();
+
+  Device device() const { return device_; }
+  // Not the default stream.
+  const Stream& stream() const { return stream_; }
+  Stream new_stream() const;
+
+  // A copy with the same strides, the same alignment and whatever lies in the gaps.
+  Array put(const ArrayView& host) const;
+  // Waits for the stream and copies back, gaps included. The two have the same shape and strides.
+  void fetch(const ArrayView& from, const ArrayView& host) const;
+  // Puts each array, runs the kernel, and fetches each.
+  void run(const Kernel& kernel, Arguments host_arguments) const;
+
+ private:
+  Device device_;
+  Stream stream_;
+  std::optional<std::string> previous_nvrtc_;
+};
+
+// Whether NVIDIA's own NVRTC can be used; no Gpu may be alive. Throws in its absence if ZELLIGE_REQUIRE_NVRTC=1.
+bool has_nvrtc();
+
+}  // namespace zellige::test
