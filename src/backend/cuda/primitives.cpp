@@ -210,6 +210,21 @@ template <class T> DEVICE bool op_lt(T a, T b) { return a < b; }
 template <class T> DEVICE bool op_le(T a, T b) { return a <= b; }
 template <class T> DEVICE T op_select(bool condition, T a, T b) { return condition ? a : b; }
 
+// Addresses may be computed from any index; only those inside the array are used.
+template <class T> DEVICE T* moved(T* p, u64 elements) { return (T*)(u64(p) + elements * sizeof(T)); }
+template <class T> DEVICE bool inside(T index, i32 size) { return wrapping(index) < u32(size); }
+DEVICE i32 narrowed(i64 origin) { return origin == i32(origin) ? i32(origin) : i32(1u << 31); }
+template <class T> DEVICE u32 clamp_to(T x, i32 high) { return x < 0 ? 0 : x > high ? high : u32(x); }
+DEVICE u32 room_after(i32 origin, i32 size) { return origin < size ? u32(size) - u32(origin) : 0; }
+// The positions along one side of a tile that are valid and inside the array.
+struct Span { u32 first, count; };
+DEVICE Span live_span(i32 origin, u32 valid, i32 size) {
+  const u32 first = origin < 0 ? 0 - u32(origin) : 0, end = op_min(valid, room_after(origin, size));
+  return {first, end > first ? end - first : 0};
+}
+DEVICE bool within(u32 position, Span span) { return position - span.first < span.count; }
+template <class T> DEVICE T half_of(u32 pair, u32 which) { return which ? high_half<T>(pair) : low_half<T>(pair); }
+
 )cuda";
 
 constexpr std::string_view kHopperHelpers = R"cuda(// `swizzle` is 16 (none), 32, 64 or 128 bytes.
@@ -219,6 +234,27 @@ DEVICE u64 matrix_descriptor(u32 address, u32 leading_bytes, u32 stride_bytes, u
 }
 // Moves the start address; adding to the low word alone keeps the arithmetic 32-bit.
 DEVICE u64 advance(u64 descriptor, u32 bytes) { return (descriptor & 0xFFFFFFFF00000000ull) | (u32(descriptor) + (bytes >> 4)); }
+template <int N> DEVICE auto part_of(f32* accumulator) -> f32 (&)[N] { return *reinterpret_cast<f32(*)[N]>(accumulator); }
+
+// Where a byte of a line lies, in a tile that is cut into panels of `Width` bytes.
+template <u32 Width, u32 PanelBytes> DEVICE u32 swizzled(u32 line, u32 byte) {
+  return byte / Width * PanelBytes + line * Width + (byte % Width ^ line / (128 / Width) % (Width / 16) * 16);
+}
+// Whether a box would reach elements of the array that are past the valid ones.
+DEVICE bool overhangs(i32 origin, u32 valid, i32 size, u32 box) { return valid < box && valid < room_after(origin, size); }
+// One warp zeroes all of a Lines x Length tile but the first `length` elements of its first `lines` lines.
+template <class T, u32 Width, u32 PanelBytes, u32 Lines, u32 Length>
+DEVICE void clear_tail(u32 tile, u32 lines, u32 length, u32 lane) {
+  constexpr u32 kChunks = Length * sizeof(T) / 16;
+#pragma unroll 1
+  for (u32 i = lane; i < Lines * kChunks; i += 32) {
+    const u32 line = i / kChunks, byte = i % kChunks * 16, live = line < lines ? length * sizeof(T) : 0;
+    const u32 at = tile + swizzled<Width, PanelBytes>(line, byte);
+    if (live <= byte) store_shared(at, Vector<u32, 4>{});
+#pragma unroll 1
+    for (u32 kept = live - byte; live > byte && kept < 16; kept += sizeof(T)) store_shared(at + kept, T{});
+  }
+}
 
 )cuda";
 

@@ -8,6 +8,8 @@
 // Position    thread_index(), block_index(), block_count(); shared_base(), which is a multiple of 1024
 // Memory      load_shared<T>(at), store_shared(at, v), load_global(p), store_global(p, v), and load_readonly(p) for
 //             what the kernel never writes. T is any type of 1, 2, 4, 8 or 16 bytes, aligned to its size
+// Bounds      moved(p, elements), inside(index, size), narrowed(origin), clamp_to(x, high), live_span(origin, valid,
+//             size), within(position, span)
 // Atomics     atomic_add(f32* or i32*, v), fetch_add(u32*, v)
 // Warps       shuffle(v, lane), shuffle_xor(v, mask), vote_any(b), vote_all(b), sync_warp(); all 32 lanes take part
 // Barriers    sync_block(), which is barrier 0; barrier_sync(id, threads), barrier_arrive(id, threads)
@@ -24,6 +26,7 @@
 //             wgmma_bf16<MnA, MnB>(f32 (&d)[N / 2], u64 a, u64 b, bool accumulate),
 //             wgmma_bf16<MnB>(f32 (&d)[N / 2], const u32* a, u64 b, bool accumulate).
 //             `d` and the four registers at `a` must stay in scope, and untouched, until the wait
+// Panels      swizzled<Width, PanelBytes>(line, byte), overhangs(origin, valid, size, box), clear_tail<...>(...)
 // Registers   registers_grow<N>(), registers_shrink<N>()
 //
 // A kernel is declared as `extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) NAME(...)`, with literal

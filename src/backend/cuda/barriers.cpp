@@ -1,0 +1,95 @@
+// Different threads hold an element at different times, so program order in memory needs barriers: between a write and
+// a later access of the same buffer or array, and between a read and a later write. Rings have their own mbarriers.
+#include <algorithm>
+
+#include "backend/cuda/low.h"
+
+namespace zellige::cuda::low {
+namespace {
+
+using Kind = Statement::Kind;
+
+bool meet(const std::set<int>& a, const std::set<int>& b) {
+  return std::ranges::any_of(a, [&](int item) { return b.contains(item); });
+}
+
+size_t size_of(const Effects& effects) {
+  return effects.buffers.reads.size() + effects.buffers.writes.size() + effects.arrays.reads.size() +
+         effects.arrays.writes.size() + effects.atomics.size();
+}
+
+class BarrierPlacer {
+ public:
+  explicit BarrierPlacer(const Kernel& kernel) : kernel_(kernel) {}
+
+  // `since` is all that may have happened since the last barrier.
+  void place(Block& block, Effects& since) const {
+    for (size_t i = 0; i < block.size(); ++i) {
+      if (conflicts(since, block[i].effects)) block.insert(block.begin() + i, {.kind = Kind::Barrier});
+      step(block[i], since);
+    }
+  }
+
+  // Between grid indices only shared memory needs an order.
+  void place_in_loop(Block& body, Effects& since, bool order_arrays) const {
+    for (size_t known = SIZE_MAX; known != size_of(since);) {
+      known = size_of(since);
+      Effects after = since;
+      place(body, after);
+      if (!order_arrays) after = {.buffers = after.buffers};
+      since.add(after);
+    }
+  }
+
+ private:
+  void step(Statement& statement, Effects& since) const {
+    if (statement.kind == Kind::Barrier) {
+      since = {};
+    } else if (statement.kind == Kind::For) {
+      place_in_loop(statement.blocks[0], since, true);
+    } else if (statement.kind == Kind::If) {
+      Effects other = since;
+      place(statement.blocks[0], since);
+      place(statement.blocks[1], other);
+      since.add(other);
+    } else if (statement.kind == Kind::Release) {
+      // wgmma reads until its wait, which may lie beyond a barrier.
+      if (kernel_.buffers[statement.buffer].layout.swizzle) since.buffers.reads.insert(statement.buffer);
+    } else {
+      since.add({.buffers = statement.effects.buffers,
+                 .arrays = statement.effects.arrays,
+                 .atomics = statement.effects.atomics});
+    }
+  }
+
+  bool overlap(const std::set<int>& some, const std::set<int>& others) const {
+    return std::ranges::any_of(some, [&](int i) {
+      return std::ranges::any_of(others, [&](int j) {
+        const Buffer &a = kernel_.buffers[i], &b = kernel_.buffers[j];
+        return a.ring == kNone && b.ring == kNone && a.offset < b.offset + b.layout.bytes() &&
+               b.offset < a.offset + a.layout.bytes();
+      });
+    });
+  }
+
+  bool conflicts(const Effects& since, const Effects& next) const {
+    return meet(next.buffers.reads, since.buffers.writes) || overlap(next.buffers.writes, since.buffers.reads) ||
+           overlap(next.buffers.writes, since.buffers.writes) || meet(next.arrays.reads, since.arrays.writes) ||
+           meet(next.arrays.reads, since.atomics) || meet(next.arrays.writes, since.arrays.reads) ||
+           meet(next.arrays.writes, since.arrays.writes) || meet(next.arrays.writes, since.atomics) ||
+           meet(next.atomics, since.arrays.reads) || meet(next.atomics, since.arrays.writes);
+  }
+
+  const Kernel& kernel_;
+};
+
+}  // namespace
+
+void place_barriers(Kernel& kernel) {
+  if (kernel.work == Kernel::Work::ThreadPerIndex) return;
+  Effects since;
+  if (kernel.work == Kernel::Work::BlockPerIndex) return BarrierPlacer(kernel).place(kernel.consumer.body, since);
+  BarrierPlacer(kernel).place_in_loop(kernel.consumer.body, since, false);
+}
+
+}  // namespace zellige::cuda::low

@@ -1,0 +1,132 @@
+// The lifetimes of buffers, and their addresses.
+#include <algorithm>
+
+#include "backend/cuda/low.h"
+
+namespace zellige::cuda::low {
+namespace {
+
+using Kind = Statement::Kind;
+
+constexpr int kSwizzleAlignment = 1024;
+
+bool is_stage(const Buffer& buffer) { return static_cast<bool>(buffer.array); }
+
+// A stage's release sinks into the arms of a branch, so that the producer need not wait for the rest of it.
+void release_after_last_use(Block& block, size_t first, int buffer, bool sink, bool fence) {
+  size_t end = block.size();
+  const auto uses = [&](const Accesses& buffers) {
+    return buffers.reads.contains(buffer) || buffers.writes.contains(buffer);
+  };
+  while (end > first && !uses(block[end - 1].effects.buffers)) --end;
+  if (sink && end > first && block[end - 1].kind == Kind::If) {
+    for (Block& arm : block[end - 1].blocks) release_after_last_use(arm, 0, buffer, sink, fence);
+    return;
+  }
+  block.insert(block.begin() + end, {.kind = Kind::Release, .buffer = buffer});
+  if (fence) block.insert(block.begin() + end, {.kind = Kind::ProxyFence});
+}
+
+void place_releases_in(Block& block, const Kernel& kernel, const std::set<int>& read_by_threads) {
+  for (size_t i = 0; i < block.size(); ++i) {
+    for (Block& nested : block[i].blocks) place_releases_in(nested, kernel, read_by_threads);
+    if (block[i].kind != Kind::Take && block[i].kind != Kind::Allocate) continue;
+    const int buffer = block[i].buffer;
+    const bool stage = is_stage(kernel.buffers[buffer]);
+    release_after_last_use(block, i + 1, buffer, stage, stage && read_by_threads.contains(buffer));
+  }
+}
+
+struct Lifetime {
+  int first = 0, last = 0;
+  bool overlaps(const Lifetime& other) const { return first <= other.last && other.first <= last; }
+};
+
+// A buffer is released in the block that took it, or in a branch of that, so program order is enough.
+std::vector<Lifetime> lifetimes(const Kernel& kernel) {
+  std::vector<Lifetime> all(kernel.buffers.size());
+  int now = 0;
+  walk(kernel.consumer.body, [&](const Statement& statement) {
+    ++now;
+    if (statement.kind == Kind::Take || statement.kind == Kind::Allocate) all[statement.buffer].first = now;
+    if (statement.kind == Kind::Release) all[statement.buffer].last = now;
+  });
+  return all;
+}
+
+// Each takes the lowest address that is free throughout its life. Returns the end of the last.
+int allocate_scratch(Kernel& kernel, int begin) {
+  const std::vector<Lifetime> lives = lifetimes(kernel);
+  std::vector<int> placed;  // by offset
+  int end = begin;
+  for (int i = 0; i < kernel.buffers.size(); ++i) {
+    Buffer& buffer = kernel.buffers[i];
+    if (is_stage(buffer)) continue;
+    const int alignment = buffer.layout.swizzle ? kSwizzleAlignment : 16, bytes = buffer.layout.bytes();
+    std::erase_if(placed, [&](int other) { return lives[other].last < lives[i].first; });
+    buffer.offset = round_up(begin, alignment);
+    for (int other : placed) {
+      const Buffer& taken = kernel.buffers[other];
+      if (buffer.offset + bytes <= taken.offset) break;
+      buffer.offset = std::max(buffer.offset, round_up(taken.offset + taken.layout.bytes(), alignment));
+    }
+    placed.insert(
+        std::ranges::upper_bound(placed, buffer.offset, {}, [&](int other) { return kernel.buffers[other].offset; }),
+        i);
+    end = std::max(end, buffer.offset + bytes);
+    if (end > kMaxSharedBytes) break;
+  }
+  return end;
+}
+
+}  // namespace
+
+void place_releases(Kernel& kernel) {
+  std::set<int> read_by_threads;
+  walk(kernel.consumer.body, [&](const Statement& statement) {
+    const std::set<int>& reads = statement.effects.buffers.reads;
+    if (statement.kind == Kind::Compute) read_by_threads.insert(reads.begin(), reads.end());
+  });
+  place_releases_in(kernel.consumer.body, kernel, read_by_threads);
+}
+
+void assign_rings(Kernel& kernel, int stages) {
+  const std::vector<Lifetime> lives = lifetimes(kernel);
+  std::vector<int> latest;  // each ring's last buffer; they come in program order
+  for (int i = 0; i < kernel.buffers.size(); ++i) {
+    Buffer& buffer = kernel.buffers[i];
+    if (!is_stage(buffer)) continue;
+    const auto same = std::ranges::find_if(latest, [&](int other) {
+      return kernel.buffers[other].array == buffer.array && kernel.buffers[other].layout == buffer.layout &&
+             !lives[other].overlaps(lives[i]);
+    });
+    buffer.ring = static_cast<int>(same - latest.begin());
+    if (same == latest.end()) {
+      latest.emplace_back();
+      kernel.rings.push_back({round_up(buffer.layout.bytes(), kSwizzleAlignment)});
+    }
+    latest[buffer.ring] = i;
+    if (buffer.in_loop) kernel.rings[buffer.ring].stages = stages;
+  }
+}
+
+void allocate_shared(Kernel& kernel) {
+  int end = 0;
+  for (Ring& ring : kernel.rings) {
+    ring.offset = end;
+    end = std::min(end + ring.stages * ring.stage_bytes, kMaxSharedBytes);
+  }
+  kernel.staging = end;
+  end = allocate_scratch(kernel, end + kernel.staging_bytes * (kernel.threads / kWarpgroup));
+  if (kernel.has_producer()) {
+    kernel.control = round_up(end, 8);
+    end = kernel.control + kControlBytes;
+    for (Ring& ring : kernel.rings) {
+      ring.barriers = end;
+      end += 2 * ring.stages * 8;
+    }
+  }
+  kernel.launch.shared_bytes = end;
+}
+
+}  // namespace zellige::cuda::low

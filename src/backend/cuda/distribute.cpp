@@ -1,0 +1,146 @@
+// Tiles that meet in an elementwise op, a reduction or a carried value form a family, and a family has one
+// distribution. Nothing is ever converted between register layouts: families meet only at dots and transposes, in
+// shared memory.
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <numeric>
+
+#include "backend/cuda/placement.h"
+#include "support/check.h"
+
+namespace zellige::cuda {
+
+using ir::Op;
+using ir::OpKind;
+using ir::Value;
+
+namespace {
+
+constexpr int kMaxAccumulatorRegisters = 208;
+
+// Disjoint sets of values, by id, and of ops, by their place among the live ones.
+class Families {
+ public:
+  Families(const Facts& facts, const Placement& placement)
+      : facts_(facts), placement_(placement), leaders_(placement.homes.size() + facts.ops().size()) {
+    std::iota(leaders_.begin(), leaders_.end(), 0);
+    for (int i = 0; i < facts.ops().size(); ++i) join_around(*facts.ops()[i], node_of_op(i));
+  }
+
+  int of_value(Value value) { return find(value.id); }
+  int of_op(int place) { return find(node_of_op(place)); }
+
+ private:
+  int node_of_op(int place) const { return static_cast<int>(placement_.homes.size()) + place; }
+
+  int find(int node) {
+    while (leaders_[node] != node) node = leaders_[node] = leaders_[leaders_[node]];
+    return node;
+  }
+
+  // Every thread holds a scalar or a 1 x 1 tile, whatever the distribution.
+  void join(int node, Value value) {
+    if (facts_.extents(value) != Extents{1, 1} && facts_.live().has(value)) leaders_[find(value.id)] = find(node);
+  }
+
+  void join_operand(int node, Value value) {
+    if (placement_.home(value).kind != Home::Kind::Anywhere) join(node, value);
+  }
+
+  void join_around(const Op& op, int node) {
+    if (op.blocks.empty()) {
+      const size_t first = op.kind == OpKind::Dot ? 2 : op.kind == OpKind::Transpose ? 1 : 0;
+      for (size_t i = first; i < op.operands.size(); ++i) join_operand(node, op.operands[i]);
+      for (Value result : op.results) join(node, result);
+      return;
+    }
+    for (int i = 0; i < op.results.size(); ++i) {
+      const Value result = op.results[i];
+      if (!facts_.live().has(result)) continue;
+      for (const ir::Block& block : op.blocks) join_operand(result.id, block.yields[i]);
+      if (op.kind != OpKind::For) continue;
+      join_operand(result.id, op.operands[i + 2]);
+      join(result.id, op.blocks[0].arguments[i + 1]);
+    }
+  }
+
+  const Facts& facts_;
+  const Placement& placement_;
+  std::vector<int> leaders_;
+};
+
+// Roughly, the instructions that one thread spends on an op.
+double cost_of(const Facts& facts, const Placement& placement, const Op& op, const Distribution& distribution) {
+  const RegisterLayout layout(distribution, facts.domain(op));
+  const double size = layout.size();
+  if (op.kind == OpKind::Reduce) {
+    const int axis = op.attributes.axis;
+    const int exchange = layout.parts(axis) > 1 ? 4 + layout.parts(axis) : 0;
+    return size + layout.slots(1 - axis) * (2.0 * layout.lane_masks(axis).size() + exchange);
+  }
+  if (op.kind == OpKind::Dot) {
+    const int depth = facts.extents(op.operands[0])[op.attributes.transpose_a ? 0 : 1];
+    if (placement.tensor_dots.contains(&op)) return size * (size > kMaxAccumulatorRegisters ? 1e6 : 1 + depth / 16.0);
+    return depth * (size + 4.0 * (layout.slots(0) + layout.slots(1)));
+  }
+  if (!distribution.fragment && (ir::reads_memory(op.kind) || ir::writes_memory(op.kind))) {
+    const int adjacent = std::min(layout.extent(1), kWarp);
+    return size * (4 + static_cast<double>(adjacent) / std::min(adjacent, distribution.split[1]));
+  }
+  return size;
+}
+
+// Of equals, the first is the best.
+std::vector<Distribution> candidates(bool fragment, int threads) {
+  std::vector<Distribution> all;
+  const int units = fragment ? threads / kWarpgroup : threads;
+  for (int across = 1; across <= units; across = fragment ? across + 1 : 2 * across) {
+    if (units % across == 0) all.push_back({fragment, {units / across, across}});
+  }
+  if (!fragment) std::ranges::stable_sort(all, {}, [](const Distribution& d) { return std::abs(d.split[1] - kWarp); });
+  return all;
+}
+
+Distribution cheapest(const Facts& facts, const Placement& placement, const std::vector<const Op*>& family) {
+  const bool fragment = std::ranges::any_of(family, [&](const Op* op) { return placement.tensor_dots.contains(op); });
+  return std::ranges::min(candidates(fragment, placement.threads), {}, [&](const Distribution& distribution) {
+    double total = 0;
+    for (const Op* op : family) total += cost_of(facts, placement, *op, distribution);
+    return total;
+  });
+}
+
+Distribution choose(const Facts& facts, Placement& placement, const std::vector<const Op*>& family) {
+  const Distribution distribution = cheapest(facts, placement, family);
+  for (const Op* op : family) {
+    const int registers = RegisterLayout(distribution, facts.domain(*op)).size();
+    if (registers <= kMaxAccumulatorRegisters || !placement.tensor_dots.erase(op)) continue;
+    placement.reasons[op] = concat("its accumulator would take ", registers,
+                                   " registers of each thread, and wgmma can have ", kMaxAccumulatorRegisters);
+    return choose(facts, placement, family);
+  }
+  return distribution;
+}
+
+}  // namespace
+
+void choose_distributions(const Facts& facts, Placement& placement) {
+  Families families(facts, placement);
+  std::map<int, std::vector<const Op*>> members;
+  for (int i = 0; i < facts.ops().size(); ++i) {
+    if (facts.ops()[i]->blocks.empty()) members[families.of_op(i)].push_back(facts.ops()[i]);
+  }
+  std::map<int, Distribution> chosen;
+  for (const auto& [leader, family] : members) {
+    chosen[leader] = choose(facts, placement, family);
+    for (const Op* op : family) placement.distributions[op] = chosen[leader];
+  }
+  const Distribution any = candidates(false, placement.threads).front();
+  for (int id = 0; id < placement.homes.size(); ++id) {
+    const auto found = chosen.find(families.of_value({id}));
+    placement.homes[id].distribution = found == chosen.end() ? any : found->second;
+  }
+}
+
+}  // namespace zellige::cuda

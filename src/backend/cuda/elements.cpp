@@ -1,0 +1,200 @@
+#include "backend/cuda/elements.h"
+
+#include "backend/cuda/primitives.h"
+
+namespace zellige::cuda {
+
+using ir::Op;
+using ir::OpKind;
+using ir::Value;
+
+namespace {
+
+struct Element {
+  std::string inside, address;
+};
+
+Element locate(Emitter& emitter, Value array, const std::vector<std::string>& operands) {
+  std::vector<std::string> checks, steps;
+  for (int axis = 0; axis < emitter.facts.type(array).rank(); ++axis) {
+    checks.push_back(concat("inside(", operands[axis + 1], ", ", emitter.size(array, axis), ")"));
+    steps.push_back(emitter.steps(array, axis, operands[axis + 1]));
+  }
+  const std::string offset = join(steps, " + "), pointer = emitter.pointer(array);
+  return {join(checks, " && "), offset.empty() ? pointer : concat("moved(", pointer, ", ", offset, ")")};
+}
+
+}  // namespace
+
+std::string apply(Emitter& emitter, const Op& op, const std::vector<std::string>& operands) {
+  const std::string_view type = type_name(emitter.facts.type(op.result()).dtype);
+  if (op.kind == OpKind::Cast) return concat("cast<", type, ">(", operands[0], ")");
+  if (op.kind != OpKind::Gather) return concat("op_", ir::name_of(op.kind), "(", join(operands, ", "), ")");
+  const Element element = locate(emitter, op.operands[0], operands);
+  const std::string read = emitter.read(op.operands[0], element.address);
+  return element.inside.empty() ? read : concat(element.inside, " ? ", read, " : ", type, "{}");
+}
+
+std::string scatter(Emitter& emitter, const Op& op, const std::vector<std::string>& operands,
+                    const std::string& condition) {
+  const Element element = locate(emitter, op.operands[0], operands);
+  return concat("if (", join({condition, operands.back(), element.inside}, " && "), ") ",
+                emitter.write(op, element.address, operands[operands.size() - 2]));
+}
+
+ElementLoop::ElementLoop(Emitter& emitter, const RegisterLayout& layout) : emitter_(emitter), layout_(layout) {
+  if (layout.size() <= kMaxElementsPerThread) return;
+  fail<CompileError>("a ", layout.extent(0), " x ", layout.extent(1), " tile gives each of ", emitter.placement.threads,
+                     " threads ", layout.size(), " elements, and the limit is ", kMaxElementsPerThread);
+}
+
+bool ElementLoop::is_inlined(Value value) const {
+  const Home::Kind kind = emitter_.placement.home(value).kind;
+  return kind == Home::Kind::Fused || kind == Home::Kind::Anywhere;
+}
+
+std::string ElementLoop::element(Value value) {
+  const ir::Type& type = emitter_.facts.type(value);
+  if (type.is_scalar()) return emitter_.scalar(value);
+  if (!is_inlined(value)) return element(emitter_.registers(value), emitter_.facts.extents(value));
+  if (const auto found = computed_.find(value); found != computed_.end()) return found->second;
+  const std::string expression = compute(value);
+  const OpKind kind = emitter_.facts.definition(value)->kind;
+  if (kind == OpKind::Broadcast || kind == OpKind::Iota) return computed_[value] = expression;
+  line("const ", type_name(type.dtype), " ", emitter_.name(value), " = ", expression, ";");
+  return computed_[value] = emitter_.name(value);
+}
+
+std::string ElementLoop::element(const Registers& registers, const Extents& extents) {
+  emitter_.effects().variables.reads.insert(registers.variable);
+  const bool whole = extents == layout_.extents();
+  const std::string index = whole ? "i" : extents[0] > 1 ? slot(0) : extents[1] > 1 ? slot(1) : "0";
+  if (!registers.packed) return concat(registers.name, "[", index, "]");
+  return concat("half_of<", type_name(registers.dtype), ">(", registers.name, "[", index, " / 2], ", index, " % 2)");
+}
+
+std::vector<std::string> ElementLoop::operands(const Op& op) {
+  std::vector<std::string> all;
+  all.reserve(op.operands.size());
+  for (Value operand : op.operands) all.push_back(emitter_.facts.type(operand).is_array() ? "" : element(operand));
+  return all;
+}
+
+std::string ElementLoop::compute(Value tile) {
+  const Op& op = *emitter_.facts.definition(tile);
+  switch (op.kind) {
+    case OpKind::Iota:
+      return emitter_.facts.extents(tile) == Extents{1, 1} ? "0" : concat("i32(", position(op.attributes.axis), ")");
+    case OpKind::Broadcast:
+      return element(op.operands[0]);
+    case OpKind::UnpackBits:
+      return unpack_bit(op);
+    default:
+      return apply(emitter_, op, operands(op));
+  }
+}
+
+// Where it can, this shifts by the thread's start and tests a constant bit, so that all elements share the shift.
+std::string ElementLoop::unpack_bit(const Op& op) {
+  const int axis = op.attributes.axis;
+  const std::vector<std::string> words = operands(op);
+  const bool apart = layout_.extent(axis) > 1 && layout_.starts_within_word(axis);
+  const std::string bit = apart ? concat("(", layout_.offset(axis, slot(axis)), ")") : position(axis);
+  std::string word;
+  for (int i = 0; i + 1 < words.size(); ++i) word += concat(bit, " < ", 32 * (i + 1), " ? ", words[i], " : ");
+  const std::string start = apart ? emitter_.thread_constant("first", layout_.start(axis)) : "0";
+  return concat("(u32(", word, words.back(), ") >> ", start, " & 1u << ", bit, " % 32) != 0");
+}
+
+std::string ElementLoop::slot(int axis) {
+  std::string expression = layout_.slot(axis, "i");
+  if (expression == "0" || expression == "i") return expression;
+  const char* name = axis == 0 ? "r" : "c";
+  slots_[axis] = concat(name, " = ", expression);
+  return name;
+}
+
+std::string ElementLoop::position(int axis) {
+  if (layout_.extent(axis) == 1) return "0";
+  const char* name = axis == 0 ? "row" : "col";
+  const std::string start = emitter_.thread_constant("first", layout_.start(axis));
+  const std::string offset = layout_.offset(axis, slot(axis));
+  positions_[axis] = concat(name, " = ", start, offset == "0" ? "" : " + " + offset);
+  return name;
+}
+
+std::string ElementLoop::clamped_position(int axis) {
+  if (exists(axis).empty()) return position(axis);
+  return concat("op_min(", position(axis), ", ", layout_.extent(axis) - 1, "u)");
+}
+
+std::string ElementLoop::exists(int axis) {
+  return layout_.covered(axis) == layout_.extent(axis) ? "" : concat(position(axis), " < ", layout_.extent(axis));
+}
+
+std::string ElementLoop::is_owner() {
+  std::vector<std::string> conditions;
+  for (int axis = 0; axis < 2; ++axis) {
+    const bool shared = layout_.extent(axis) == 1 && layout_.start(axis) != "0";
+    conditions.push_back(shared ? emitter_.thread_constant("first", layout_.start(axis)) + " == 0" : exists(axis));
+  }
+  return join(conditions, " && ");
+}
+
+void ElementLoop::line_if(const std::string& condition, const std::string& text) {
+  line(condition.empty() ? "" : concat("if (", condition, ") "), text);
+}
+
+std::string ElementLoop::pair_of(DType dtype, const std::string& element) {
+  before_.push_back(concat(type_name(dtype), " pair[2];"));
+  line("pair[i % 2] = ", element, ";");
+  return dtype == DType::F32 ? "Vector<f32, 2>{{pair[0], pair[1]}}" : "pack(pair[0], pair[1])";
+}
+
+std::string ElementLoop::pair(Value tile, bool define) {
+  const Facts& facts = emitter_.facts;
+  const DType dtype = facts.type(tile).dtype;
+  if (!define && !is_inlined(tile)) {
+    const Registers& registers = emitter_.registers(tile);
+    if (!registers.packed) return pair_of(dtype, element(tile));
+    emitter_.effects().variables.reads.insert(registers.variable);
+    return concat(registers.name, "[i / 2]");
+  }
+  const Op& op = *facts.definition(tile);
+  if (op.kind != OpKind::Cast || facts.type(op.operands[0]).dtype != DType::F32 || dtype == DType::F32) {
+    return pair_of(dtype, compute(tile));
+  }
+  pair_of(DType::F32, element(op.operands[0]));
+  return concat("pack_", type_name(dtype), "(pair[0], pair[1])");
+}
+
+void ElementLoop::assign(const Registers& to, Value tile, bool define) {
+  if (!to.packed) return assign(to, define || is_inlined(tile) ? compute(tile) : element(tile));
+  emitter_.effects().variables.writes.insert(to.variable);
+  line_if("i % 2", concat(to.name, "[i / 2] = ", pair(tile, define), ";"));
+}
+
+void ElementLoop::assign(const Registers& to, const std::string& element) {
+  emitter_.effects().variables.writes.insert(to.variable);
+  if (!to.packed) return line(to.name, "[i] = ", element, ";");
+  line_if("i % 2", concat(to.name, "[i / 2] = ", pair_of(to.dtype, element), ";"));
+}
+
+void ElementLoop::close(int first, int end) {
+  const std::string indices = join({slots_[0], slots_[1], positions_[0], positions_[1]}, ", ");
+  if (!indices.empty()) body_.insert(body_.begin(), concat("const u32 ", indices, ";"));
+  if (!before_.empty()) emitter_.line("{");
+  for (const std::string& text : before_) emitter_.line(text);
+  emitter_.line(is_unrolled(layout_) ? "#pragma unroll" : "#pragma unroll 1");
+  const std::string head = concat("for (u32 i = ", first, "; i < ", end, "; ++i) ");
+  if (body_.size() == 1) {
+    emitter_.line(head, body_[0]);
+  } else {
+    emitter_.line(head, "{");
+    for (const std::string& text : body_) emitter_.line(text);
+    emitter_.line("}");
+  }
+  if (!before_.empty()) emitter_.line("}");
+}
+
+}  // namespace zellige::cuda

@@ -1,0 +1,77 @@
+// A tile needs no registers of its own if all its uses end in one loop over elements of its shape.
+#include <algorithm>
+#include <unordered_map>
+
+#include "backend/cuda/placement.h"
+
+namespace zellige::cuda {
+
+using ir::Op;
+using ir::OpKind;
+using ir::Value;
+
+namespace {
+
+constexpr int kMaxChain = 200;  // the lowering recurses along a chain
+
+struct Loop {
+  const void* owner = nullptr;  // an op, or a block for its yields
+  int index = 0;                // each carried value has a loop of its own
+  bool operator==(const Loop&) const = default;
+};
+
+class Fuser {
+ public:
+  Fuser(const Facts& facts, Placement& placement) : facts_(facts), placement_(placement) {}
+
+  // Nothing moves past a dot, a loop or a branch, since the order of the source is the pipeline.
+  void fuse(const ir::Block& block) {
+    Stretch stretch = {{&block, {}}};
+    for (auto op = block.ops.rbegin(); op != block.ops.rend(); ++op) {
+      if (!facts_.live().has(*op)) continue;
+      for (const ir::Block& nested : op->blocks) fuse(nested);
+      if (op->kind == OpKind::Dot || !op->blocks.empty()) stretch = {};
+      stretch[&*op] = try_to_fuse(*op, stretch);
+    }
+  }
+
+ private:
+  struct Link {
+    Loop loop;  // that the op is fused into, if any
+    int depth = 0;
+  };
+  using Stretch = std::unordered_map<const void*, Link>;
+
+  bool can_move(const Op& op) const {
+    if (op.kind == OpKind::Gather) return !facts_.is_written(op.operands[0]);
+    return ir::is_elementwise(op.kind) || op.kind == OpKind::Broadcast || op.kind == OpKind::UnpackBits;
+  }
+
+  Link try_to_fuse(const Op& op, const Stretch& stretch) {
+    if (!can_move(op) || !facts_.type(op.result()).is_tile()) return {};
+    Home& home = placement_.homes[op.result().id];
+    if (home.kind != Home::Kind::Registers || home.shared) return {};
+    Link link;
+    for (const Use& use : facts_.uses(op.result())) {
+      const auto user = stretch.find(use.yield ? static_cast<const void*>(use.block) : use.op);
+      const bool carried = !use.op->blocks.empty();
+      if (user == stretch.end() || (use.op->kind == OpKind::Dot && use.index < 2)) return {};
+      if (!carried && facts_.domain(*use.op) != facts_.domain(op)) return {};
+      const Loop loop = user->second.loop.owner ? user->second.loop : Loop{user->first, carried ? use.index : 0};
+      if (link.loop.owner && link.loop != loop) return {};
+      link = {loop, std::max(link.depth, user->second.depth + 1)};
+    }
+    if (link.depth > kMaxChain) return {};
+    home.kind = Home::Kind::Fused;
+    return link;
+  }
+
+  const Facts& facts_;
+  Placement& placement_;
+};
+
+}  // namespace
+
+void choose_fusion(const Facts& facts, Placement& placement) { Fuser(facts, placement).fuse(facts.grid().blocks[0]); }
+
+}  // namespace zellige::cuda

@@ -1,0 +1,89 @@
+#include <algorithm>
+
+#include "backend/cuda/explain.h"
+#include "backend/cuda/lower.h"
+#include "backend/cuda/module.h"
+#include "backend/cuda/primitives.h"
+
+namespace zellige::cuda {
+namespace {
+
+constexpr int kDefaultStages = 4;
+constexpr int kMaxStages = 8;
+constexpr int kStagingBytes = 16 * 1024;
+
+// From the fastest to the smallest.
+std::vector<Budget> budgets(const ir::GridSchedule& schedule) {
+  std::vector<Budget> all;
+  for (int stages = schedule.stages > 0 ? std::min(schedule.stages, kMaxStages) : kDefaultStages; stages > 0;
+       --stages) {
+    for (int staging : {kStagingBytes, kStagingBytes / 2, 0})
+      all.push_back({.stages = stages, .staging_bytes = staging});
+  }
+  all.push_back({.producer = false});
+  all.push_back({.tensor_cores = false, .producer = false});
+  return all;
+}
+
+void choose_launch(low::Kernel& kernel, const Target& target) {
+  KernelLaunch& launch = kernel.launch;
+  launch.threads = kernel.threads;
+  if (kernel.work == low::Kernel::Work::ThreadPerIndex) launch.blocks_per_multiprocessor = 8;
+  if (!kernel.has_producer()) return;
+  // Registers change hands only between whole warpgroups, and a single one has enough as it is.
+  const bool alone = kernel.threads == kWarpgroup;
+  launch.threads += alone ? kWarp : kWarpgroup;
+  launch.blocks_per_multiprocessor = alone && 2 * (launch.shared_bytes + 1024) <= target.shared_bytes ? 2 : 1;
+}
+
+// Throws CompileError if the grid does not fit.
+low::Kernel compile(const Facts& facts, const Placement& placement, const Budget& budget, const Target& target,
+                    const std::string& name) {
+  low::Kernel kernel = lower(facts, placement, budget, name);
+  low::place_releases(kernel);
+  low::assign_rings(kernel, budget.stages);
+  low::place_waits(kernel);
+  low::allocate_shared(kernel);
+  if (kernel.launch.shared_bytes > target.shared_bytes) {
+    fail<CompileError>("the operands of its dots and transposes need ", kernel.launch.shared_bytes,
+                       " bytes of shared memory at once, and a block has ", target.shared_bytes);
+  }
+  low::place_barriers(kernel);
+  low::verify(kernel);
+  choose_launch(kernel, target);
+  return kernel;
+}
+
+void add_grid(const Facts& facts, const Target& target, Module& module, std::set<WgmmaShape>& products) {
+  const std::string name = concat("zl_", facts.program().name, "_", module.launches.size());
+  std::string problem;
+  for (const Budget& budget : budgets(facts.grid().attributes.schedule)) {
+    const Placement placement = place(facts, target, budget);
+    try {
+      const low::Kernel kernel = compile(facts, placement, budget, target, name);
+      module.kernels += concat(module.kernels.empty() ? "" : "\n", low::print_cuda(kernel));
+      module.low_level += low::print(kernel);
+      module.explanation += explain(facts, placement, kernel);
+      module.launches.push_back(kernel.launch);
+      products.insert(kernel.products.begin(), kernel.products.end());
+      return;
+    } catch (const CompileError& error) {
+      problem = error.what();
+      if (placement.tensor_dots.empty()) break;  // no other budget would change anything
+    }
+  }
+  fail<CompileError>("[", facts.program().name, "] the tiles are too large for ", target.architecture, ": ", problem,
+                     ". Use smaller tiles.");
+}
+
+}  // namespace
+
+Module generate(const ir::Program& program, const Target& target) {
+  Module module;
+  std::set<WgmmaShape> products;
+  for (const ir::Op* grid : ir::grids(program)) add_grid(Facts(program, *grid), target, module, products);
+  module.prelude = prelude(target, products);
+  return module;
+}
+
+}  // namespace zellige::cuda

@@ -1,0 +1,120 @@
+#include "backend/cuda/layout.h"
+
+#include <algorithm>
+
+#include "support/check.h"
+
+namespace zellige::cuda {
+namespace {
+
+std::string times(const std::string& term, int factor) { return factor == 1 ? term : concat(term, " * ", factor); }
+
+std::string grouped(const std::string& term) { return term.find(' ') == term.npos ? term : concat("(", term, ")"); }
+
+int pitch(const SharedLayout& layout) {
+  const int word = std::max(bytes_of(layout.dtype), 4);
+  return (ceil_div(layout.room[layout.inner] * bytes_of(layout.dtype), word) | 1) * word;
+}
+
+}  // namespace
+
+std::string describe(const Distribution& distribution) {
+  const auto [down, across] = distribution.split;
+  if (!distribution.fragment) return concat("plain layout, ", down, " x ", across, " threads");
+  if (across == 1) return "fragment split by rows";
+  return down == 1 ? "fragment split by columns" : "fragment split by rows and columns";
+}
+
+RegisterLayout RegisterLayout::reduced(int axis) const {
+  RegisterLayout vector = *this;
+  vector.extents_[axis] = 1;
+  return vector;
+}
+
+int RegisterLayout::group_width() const { return round_up(ceil_div(extent(1), distribution_.split[1]), kWgmmaDepth); }
+
+int RegisterLayout::slots(int axis) const {
+  if (extent(axis) == 1) return 1;
+  if (!distribution_.fragment) return ceil_div(extent(axis), distribution_.split[axis]);
+  return axis == 0 ? 2 * ceil_div(extent(0), kWgmmaRows * distribution_.split[0]) : group_width() / 4;
+}
+
+int RegisterLayout::covered(int axis) const {
+  if (extent(axis) == 1) return 1;
+  const int threads_in_group = axis == 0 ? 32 : 4;
+  return slots(axis) * distribution_.split[axis] * (distribution_.fragment ? threads_in_group : 1);
+}
+
+std::string RegisterLayout::slot(int axis, const std::string& element) const {
+  if (slots(axis) == 1) return "0";
+  if (slots(1 - axis) == 1) return element;
+  if (!distribution_.fragment) return concat(element, axis == 0 ? " / " : " % ", slots(1));
+  const bool one_block = slots(0) == 2;
+  const int block = 2 * slots(1);
+  if (axis == 0) return concat(one_block ? "" : concat(element, " / ", block, " * 2 + "), element, " / 2 % 2");
+  return concat(element, one_block ? "" : concat(" % ", block), " / 4 * 2 + ", element, " % 2");
+}
+
+std::string RegisterLayout::group_index(int axis) const {
+  if (distribution_.split[axis] == 1) return "0";
+  if (distribution_.split[1 - axis] == 1) return "group";
+  return concat("group ", axis == 0 ? "/ " : "% ", distribution_.split[1]);
+}
+
+std::string RegisterLayout::start(int axis) const {
+  if (!distribution_.fragment) {
+    if (distribution_.split[axis] == 1) return "0";
+    if (distribution_.split[1 - axis] == 1) return "thread";
+    return concat("thread ", axis == 0 ? "/ " : "% ", distribution_.split[1]);
+  }
+  const std::string in_group = axis == 0 ? "thread / 32 % 4 * 16 + thread % 32 / 4" : "thread % 4 * 2";
+  if (distribution_.split[axis] == 1) return in_group;
+  return concat(times(group_index(axis), axis == 0 ? kWgmmaRows : group_width()), " + ", in_group);
+}
+
+std::string RegisterLayout::offset(int axis, const std::string& slot) const {
+  if (slots(axis) == 1) return "0";
+  if (!distribution_.fragment) return times(slot, distribution_.split[axis]);
+  if (axis == 1) return concat(slot, " / 2 * 8 + ", slot, " % 2");
+  if (slots(0) == 2) return times(slot, 8);
+  return concat(slot, " / 2 * ", kWgmmaRows * distribution_.split[0], " + ", slot, " % 2 * 8");
+}
+
+bool RegisterLayout::starts_within_word(int axis) const {
+  if (distribution_.fragment) return axis == 1 && distribution_.split[1] == 1;
+  return 32 % distribution_.split[axis] == 0;
+}
+
+std::vector<int> RegisterLayout::lane_masks(int axis) const {
+  const int across = distribution_.fragment ? 4 : distribution_.split[1];
+  std::vector<int> masks;
+  for (int mask = 1; mask < kWarp; mask *= 2) {
+    if ((mask < across) == (axis == 1)) masks.push_back(mask);
+  }
+  return masks;
+}
+
+int RegisterLayout::parts(int axis) const {
+  if (distribution_.fragment) return distribution_.split[axis] * (axis == 0 ? 4 : 1);
+  return distribution_.split[axis] >> lane_masks(axis).size();
+}
+
+std::string RegisterLayout::part(int axis) const {
+  if (!distribution_.fragment) return concat(start(axis), " / ", 1 << lane_masks(axis).size());
+  return axis == 0 ? concat(times(group_index(0), 4), " + thread / 32 % 4") : group_index(1);
+}
+
+int SharedLayout::bytes() const {
+  return swizzle ? ceil_div(room[inner], panel_elements()) * panel_bytes() : room[outer()] * pitch(*this);
+}
+
+std::string SharedLayout::offset(const std::string& row, const std::string& col) const {
+  const std::string& line = inner == 1 ? row : col;
+  const std::string byte = times(grouped(inner == 1 ? col : row), bytes_of(dtype));
+  if (swizzle) return concat("swizzled<", swizzle, ", ", panel_bytes(), ">(", line, ", ", byte, ")");
+  return concat(times(grouped(line), pitch(*this)), " + ", byte);
+}
+
+int swizzle_dividing(int bytes) { return std::min(bytes & -bytes, 128); }
+
+}  // namespace zellige::cuda

@@ -1,0 +1,104 @@
+// Where a tile's elements live: dealt out among the threads' registers, or in shared memory.
+//
+// A register layout treats the two axes separately. Each thread holds some of the rows and some of the columns, and
+// every element where they cross. Along one axis, slot s of a thread is position start(thread) + offset(s). Here is a
+// 3 x 8 tile among 2 x 4 threads, with the thread that holds each element:
+//
+//            col 0 1 2 3 4 5 6 7
+//     row 0      0 1 2 3 0 1 2 3        rows: start = thread / 4, offset = 2 * slot
+//     row 1      4 5 6 7 4 5 6 7        cols: start = thread % 4, offset = 4 * slot
+//     row 2      0 1 2 3 0 1 2 3
+//     padding    4 5 6 7 4 5 6 7        holds anything; reductions, dots and stores leave it out
+//
+// An axis of size 1 is not dealt out: a 3 x 1 vector keeps the rows above, and threads 0 to 3 all hold row 0. So among
+// tiles of one distribution, a broadcast moves nothing, and a reduction ends with every thread that needs the result
+// holding it. The accumulator of wgmma has this form too, with other starts and offsets, so everything but the
+// instruction itself is shared between the tensor-core path and the plain one.
+//
+// The functions that return strings return C++ over `thread`, and over `group`, which is thread / 128.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "zellige/dtype.h"
+
+namespace zellige::cuda {
+
+inline constexpr int kWarp = 32;
+inline constexpr int kWarpgroup = 128;
+inline constexpr int kWgmmaRows = 64;
+inline constexpr int kWgmmaDepth = 16;
+inline constexpr int kMaxBoxSide = 256;
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+using Extents = std::array<int, 2>;  // rows, cols
+
+// How a block's threads are arranged over tiles of any shape.
+struct Distribution {
+  bool fragment = false;   // wgmma's accumulator; otherwise strided, as above
+  Extents split = {1, 1};  // warpgroups of a fragment, or threads, along each axis. Strided columns are a power of two
+  bool operator==(const Distribution&) const = default;
+};
+
+std::string describe(const Distribution& distribution);
+
+class RegisterLayout {
+ public:
+  RegisterLayout(Distribution distribution, Extents extents) : distribution_(distribution), extents_(extents) {}
+
+  const Distribution& distribution() const { return distribution_; }
+  const Extents& extents() const { return extents_; }
+  int extent(int axis) const { return extents_[axis]; }
+  RegisterLayout reduced(int axis) const;
+
+  int slots(int axis) const;
+  int size() const { return slots(0) * slots(1); }
+  int covered(int axis) const;  // the extent with its padding
+  // Elements 2j and 2j + 1 are neighbours in a row.
+  bool has_pairs() const { return distribution_.fragment && extent(1) > 1; }
+  // The adjacent columns that one warpgroup holds of a fragment.
+  int group_width() const;
+
+  std::string slot(int axis, const std::string& element) const;
+  std::string start(int axis) const;
+  std::string offset(int axis, const std::string& slot) const;
+  // Whether start + offset always lies in the same run of 32 positions as the offset does.
+  bool starts_within_word(int axis) const;
+  // A warpgroup's place along an axis of a fragment.
+  std::string group_index(int axis) const;
+
+  // The threads that differ only along an axis: those of a warp by these lane bits, in `parts` warps.
+  std::vector<int> lane_masks(int axis) const;
+  int parts(int axis) const;
+  std::string part(int axis) const;
+
+ private:
+  Distribution distribution_;
+  Extents extents_;
+};
+
+// With a swizzle, the form that TMA writes and wgmma reads: the inner axis is cut into panels of `swizzle` bytes, and
+// each panel holds all its lines in turn. Without, plain rows at a pitch that spreads a column over the banks.
+struct SharedLayout {
+  DType dtype = DType::F32;
+  Extents room = {1, 1};  // at least the tile's extents
+  int inner = 1;          // the axis along which neighbours are adjacent
+  int swizzle = 0;        // 0, 32, 64 or 128
+
+  int outer() const { return 1 - inner; }
+  int panel_elements() const { return swizzle / bytes_of(dtype); }
+  int panel_bytes() const { return room[outer()] * swizzle; }
+  int bytes() const;
+  // The bytes from the buffer's start to an element.
+  std::string offset(const std::string& row, const std::string& col) const;
+  bool operator==(const SharedLayout&) const = default;
+};
+
+// The widest swizzle whose panels tile `bytes`, which is a multiple of 32.
+int swizzle_dividing(int bytes);
+
+}  // namespace zellige::cuda

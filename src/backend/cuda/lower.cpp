@@ -1,0 +1,280 @@
+// Roles, loops, branches and elementwise ops.
+#include "backend/cuda/lower.h"
+
+#include <algorithm>
+
+#include "backend/cuda/elements.h"
+
+namespace zellige::cuda {
+
+using ir::Op;
+using ir::OpKind;
+using ir::Value;
+using Kind = low::Statement::Kind;
+
+namespace {
+
+// Writes the ops of one slice: the consumers' or the producer's.
+class RoleLowering {
+ public:
+  RoleLowering(Emitter& emitter, Slice slice, bool producer)
+      : emitter_(emitter), facts_(emitter.facts), slice_(std::move(slice)), producer_(producer) {}
+
+  void lower_ops(const ir::Block& block) {
+    for (const Op& op : block.ops) {
+      if (slice_.has(op)) lower_op(op);
+    }
+  }
+
+ private:
+  bool is_tile(Value value) const { return facts_.type(value).is_tile(); }
+  std::string_view type_of(Value value) const { return type_name(facts_.type(value).dtype); }
+
+  void lower_op(const Op& op) {
+    switch (op.kind) {
+      case OpKind::Constant:
+      case OpKind::Size:
+        return;
+      case OpKind::For:
+        return lower_for(op);
+      case OpKind::If:
+        return lower_if(op);
+      case OpKind::Load:
+        return producer_ ? lower_fill(emitter_, op) : lower_load(emitter_, op);
+      case OpKind::Store:
+      case OpKind::AtomicAdd:
+        return emitter_.placement.staged_stores.contains(&op) ? lower_staged_store(emitter_, op)
+                                                              : lower_store(emitter_, op);
+      case OpKind::Scatter:
+      case OpKind::ScatterAdd:
+        return lower_scatter(op);
+      case OpKind::Dot:
+        lower_dot(emitter_, op);
+        break;
+      case OpKind::Reduce:
+        lower_reduce(emitter_, op);
+        break;
+      case OpKind::Transpose:
+        lower_transpose(emitter_, op);
+        break;
+      default:
+        lower_elementwise(op);
+    }
+    share(emitter_, op.result());
+  }
+
+  std::vector<std::string> scalar_operands(const Op& op) {
+    std::vector<std::string> all;
+    all.reserve(op.operands.size());
+    for (Value operand : op.operands) all.push_back(facts_.type(operand).is_array() ? "" : emitter_.scalar(operand));
+    return all;
+  }
+
+  void lower_elementwise(const Op& op) {
+    const Value result = op.result();
+    if (!is_tile(result)) {
+      const std::string expression = apply(emitter_, op, scalar_operands(op));
+      emitter_.line("const ", type_of(result), " ", emitter_.name(result), " = ", expression, ";");
+      emitter_.finish();
+    } else if (emitter_.placement.home(result).kind == Home::Kind::Registers) {
+      ElementLoop loop(emitter_, emitter_.layout(result));
+      loop.assign(emitter_.declare(result), result, true);
+      loop.close();
+      emitter_.finish(facts_.describe(op));
+    }
+  }
+
+  void lower_scatter(const Op& op) {
+    if (std::ranges::any_of(op.operands, [&](Value operand) { return is_tile(operand); })) {
+      ElementLoop loop(emitter_, emitter_.layout(op));
+      const std::vector<std::string> operands = loop.operands(op);
+      loop.line(scatter(emitter_, op, operands, loop.is_owner()));
+      loop.close();
+    } else {
+      emitter_.line(
+          scatter(emitter_, op, scalar_operands(op), emitter_.placement.thread_per_index ? "" : "thread == 0"));
+    }
+    emitter_.finish(facts_.describe(op));
+  }
+
+  // The places of the results that this role needs.
+  std::vector<int> needed(const Op& op) const {
+    std::vector<int> places;
+    for (int i = 0; i < op.results.size(); ++i) {
+      if (slice_.has(op.results[i])) places.push_back(i);
+    }
+    return places;
+  }
+
+  void declare(Value value) {
+    if (is_tile(value)) {
+      emitter_.declare(value);
+    } else {
+      emitter_.line(type_of(value), " ", emitter_.name(value), ";");
+    }
+  }
+
+  void copy(const Registers& to, const RegisterLayout& layout, Value from) {
+    ElementLoop loop(emitter_, layout);
+    loop.assign(to, from);
+    loop.close();
+    emitter_.finish(concat(to.name, " takes %", facts_.number(from)));
+  }
+
+  void assign(Value to, Value from) {
+    if (is_tile(to)) return copy(emitter_.registers(to), emitter_.layout(to), from);
+    emitter_.line(emitter_.name(to), " = ", emitter_.scalar(from), ";");
+    emitter_.finish();
+  }
+
+  template <class Body>
+  low::Block nested(Body body) {
+    low::Block block;
+    low::Block* outer = emitter_.switch_to(&block);
+    body();
+    emitter_.switch_to(outer);
+    return block;
+  }
+
+  low::Statement& finish_nest(Kind kind, std::vector<low::Block> blocks) {
+    low::Statement& statement = emitter_.finish("", kind);
+    for (const low::Block& block : blocks) {
+      for (const low::Statement& inner : block) statement.effects.add(inner.effects);
+    }
+    statement.blocks = std::move(blocks);
+    return statement;
+  }
+
+  void lower_if(const Op& op) {
+    const std::vector<int> places = needed(op);
+    for (int i : places) declare(op.results[i]);
+    if (!places.empty()) emitter_.finish();
+    std::vector<low::Block> arms;
+    arms.reserve(2);
+    for (const ir::Block& arm : op.blocks) {
+      arms.push_back(nested([&] {
+        lower_ops(arm);
+        for (int i : places) assign(op.results[i], arm.yields[i]);
+      }));
+    }
+    emitter_.line("if (", emitter_.scalar(op.operands[0]), ")");
+    finish_nest(Kind::If, std::move(arms));
+    for (int i : places) share(emitter_, op.results[i]);
+  }
+
+  void lower_for(const Op& op) {
+    const ir::Block& body = op.blocks[0];
+    const std::vector<int> places = needed(op);
+    std::set<int> carried;
+    for (int i : places) {
+      const Value argument = body.arguments[i + 1];
+      declare(argument);
+      assign(argument, op.operands[i + 2]);
+      if (is_tile(argument)) carried.insert(emitter_.registers(argument).variable);
+    }
+    std::vector<low::Block> blocks;
+    blocks.push_back(nested([&] {
+      for (int i : places) share(emitter_, body.arguments[i + 1]);
+      lower_ops(body);
+      carry(body, places);
+    }));
+    const std::string counter = emitter_.name(body.arguments[0]);
+    const std::string begin = emitter_.scalar(op.operands[0]), end = emitter_.scalar(op.operands[1]);
+    emitter_.line("for (", type_of(body.arguments[0]), " ", counter, " = ", begin, "; ", counter, " < ", end, "; ++",
+                  counter, ")");
+    low::Statement& loop = finish_nest(Kind::For, std::move(blocks));
+    loop.carried = std::move(carried);
+    loop.not_first = concat(counter, " > ", begin);
+    loop.not_empty = concat(end, " > ", begin);
+    for (int i : places) {
+      const Value result = op.results[i], argument = body.arguments[i + 1];
+      if (is_tile(result)) {
+        emitter_.bind(result, emitter_.registers(argument));
+        share(emitter_, result);
+      } else {
+        emitter_.line("const ", type_of(result), " ", emitter_.name(result), " = ", emitter_.name(argument), ";");
+        emitter_.finish();
+      }
+    }
+  }
+
+  bool reads(Value value, int variable, std::set<Value>& seen) const {
+    if (!is_tile(value) || !seen.insert(value).second) return false;
+    const Home::Kind kind = emitter_.placement.home(value).kind;
+    if (kind == Home::Kind::Registers) return emitter_.registers(value).variable == variable;
+    return std::ranges::any_of(facts_.definition(value)->operands, [&](Value v) { return reads(v, variable, seen); });
+  }
+
+  // All carried values change at once, so one that a later yield still reads waits in a temporary. Tiles go straight to
+  // their place where they can: that is what lets a dot's left operand be replaced without a second set of registers.
+  void carry(const ir::Block& body, const std::vector<int>& places) {
+    low::Lines scalars;
+    std::vector<std::pair<Value, Registers>> delayed;
+    for (int i : places) {
+      const Value to = body.arguments[i + 1], from = body.yields[i];
+      if (!is_tile(to)) {
+        emitter_.line("const ", type_of(to), " next_", emitter_.name(to), " = ", emitter_.scalar(from), ";");
+        emitter_.finish();
+        scalars.push_back(concat(emitter_.name(to), " = next_", emitter_.name(to), ";"));
+        continue;
+      }
+      const Registers registers = emitter_.registers(to);
+      const bool held = emitter_.placement.home(from).kind == Home::Kind::Registers;
+      if (held && emitter_.registers(from).variable == registers.variable) continue;
+      std::set<Value> seen;
+      if (std::ranges::any_of(places,
+                              [&](int j) { return j > i && reads(body.yields[j], registers.variable, seen); })) {
+        delayed.emplace_back(to, emitter_.declare("next_" + registers.name, registers.dtype, emitter_.layout(to)));
+        copy(delayed.back().second, emitter_.layout(to), from);
+      } else {
+        assign(to, from);
+      }
+    }
+    for (const auto& [to, temporary] : delayed) {
+      ElementLoop loop(emitter_, emitter_.layout(to));
+      loop.assign(emitter_.registers(to), loop.element(temporary, facts_.extents(to)));
+      loop.close();
+      emitter_.finish(concat(emitter_.name(to), " takes ", temporary.name));
+    }
+    for (const std::string& text : scalars) emitter_.line(text);
+    if (!scalars.empty()) emitter_.finish();
+  }
+
+  Emitter& emitter_;
+  const Facts& facts_;
+  Slice slice_;
+  bool producer_;
+};
+
+low::Kernel::Work choose_work(const Facts& facts, const Placement& placement) {
+  using enum low::Kernel::Work;
+  if (placement.thread_per_index) return ThreadPerIndex;
+  if (placement.ring_loads.empty()) return BlockPerIndex;
+  return facts.grid().attributes.schedule.dynamic ? Published : Strided;
+}
+
+}  // namespace
+
+low::Kernel lower(const Facts& facts, const Placement& placement, const Budget& budget, const std::string& name) {
+  low::Kernel kernel;
+  Emitter emitter(facts, placement, budget, kernel);
+  const ir::Block& body = facts.grid().blocks[0];
+  kernel.launch.name = name;
+  kernel.work = choose_work(facts, placement);
+  kernel.index = emitter.name(body.arguments[0]);
+  kernel.threads = placement.threads;
+  if (kernel.work != low::Kernel::Work::BlockPerIndex) emitter.parameter({Parameter::Kind::Count}, "i32", "count");
+  if (kernel.work == low::Kernel::Work::Published) emitter.parameter({Parameter::Kind::WorkCounter}, "u32*", "drawn");
+
+  OpSet roots = placement.ring_loads;
+  for (const Op* op : facts.ops()) {
+    if (ir::writes_memory(op->kind)) roots.insert(op);
+  }
+  emitter.begin_role(kernel.consumer);
+  RoleLowering(emitter, facts.slice(roots, placement.ring_loads), false).lower_ops(body);
+  emitter.begin_role(kernel.producer);
+  RoleLowering(emitter, facts.slice(placement.ring_loads), true).lower_ops(body);
+  return kernel;
+}
+
+}  // namespace zellige::cuda

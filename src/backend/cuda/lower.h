@@ -1,0 +1,46 @@
+// From one grid and its placement to the low-level form, before the passes of low.h.
+#pragma once
+
+#include <string>
+
+#include "backend/cuda/emitter.h"
+
+namespace zellige::cuda {
+
+low::Kernel lower(const Facts& facts, const Placement& placement, const Budget& budget, const std::string& name);
+
+// The ops with files of their own.
+void lower_load(Emitter& emitter, const ir::Op& load);
+void lower_store(Emitter& emitter, const ir::Op& store);
+void lower_fill(Emitter& emitter, const ir::Op& load);  // the producer's side of a ring load
+void lower_staged_store(Emitter& emitter, const ir::Op& store);
+void lower_dot(Emitter& emitter, const ir::Op& dot);
+void lower_reduce(Emitter& emitter, const ir::Op& reduce);
+void lower_transpose(Emitter& emitter, const ir::Op& transpose);
+
+// Makes a tile's copy in shared memory, if it is to have one.
+void share(Emitter& emitter, ir::Value tile);
+
+// The part of an array that a tile access touches. The constructor adds its declarations to the open statement.
+class Window {
+ public:
+  Window(Emitter& emitter, const ir::Op& access);
+
+  std::string is_live(const std::string& row, const std::string& col) const;
+  std::string address(const std::string& row, const std::string& col) const;
+
+ private:
+  Emitter& emitter_;
+  const ir::Op& op_;
+  std::string name_;
+};
+
+// How many leading rows or columns an access calls valid, as a u32.
+std::string valid_count(Emitter& emitter, const ir::Op& access, int axis);
+// The origin along one of the array's axes, as an i32.
+std::string coordinate(Emitter& emitter, const ir::Op& access, int array_axis);
+
+// Opens a loop in which `threads` threads, counted by `thread`, take the `row` and `col` of a box in turn.
+void open_box_loop(Emitter& emitter, const std::string& thread, int threads, const Extents& box, int inner);
+
+}  // namespace zellige::cuda

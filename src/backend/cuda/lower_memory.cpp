@@ -1,0 +1,180 @@
+// Tiles on their way between global memory, shared memory and registers, moved by the threads that compute.
+#include "backend/cuda/elements.h"
+#include "backend/cuda/lower.h"
+
+namespace zellige::cuda {
+
+using ir::Op;
+using ir::Value;
+using Kind = low::Statement::Kind;
+
+namespace {
+
+// wgmma contracts 16 at a time, so a tile that it reads is padded with zeros to that.
+Extents zero_padded(const Emitter& emitter, Value tile) {
+  const Extents extents = emitter.facts.extents(tile);
+  if (!emitter.placement.home(tile).shared->swizzle) return extents;
+  return {round_up(extents[0], kWgmmaDepth), round_up(extents[1], kWgmmaDepth)};
+}
+
+int allocate(Emitter& emitter, Value tile) {
+  const int buffer = emitter.new_buffer(tile);
+  emitter.add(Kind::Allocate, buffer);
+  emitter.effects().buffers.writes.insert(buffer);
+  return buffer;
+}
+
+void publish(Emitter& emitter, int buffer, std::string summary) {
+  emitter.finish(std::move(summary));
+  if (emitter.kernel.buffers[buffer].layout.swizzle) emitter.add(Kind::ProxyFence);
+}
+
+std::string read_element(Emitter& emitter, const Op& load, const Window& window, const std::string& row,
+                         const std::string& col) {
+  return concat(window.is_live(row, col), " ? ", emitter.read(load.operands[0], window.address(row, col)), " : ",
+                type_name(emitter.facts.type(load.result()).dtype), "{}");
+}
+
+void load_into_shared(Emitter& emitter, const Op& load) {
+  const int buffer = allocate(emitter, load.result());
+  const Window window(emitter, load);
+  const int unit_axis = emitter.facts.type(load.operands[0]).unit_axis;
+  const int inner = unit_axis != ir::kNoAxis && load.attributes.row_axis == unit_axis ? 0 : 1;
+  open_box_loop(emitter, "thread", emitter.placement.threads, zero_padded(emitter, load.result()), inner);
+  emitter.line("store_shared(", emitter.address(buffer, "row", "col"), ", ",
+               read_element(emitter, load, window, "row", "col"), ");");
+  emitter.line("}");
+  publish(emitter, buffer, emitter.facts.describe(load));
+}
+
+void read_from_shared(Emitter& emitter, const Op& op, int buffer, bool transposed) {
+  ElementLoop loop(emitter, emitter.layout(op.result()));
+  const Registers& result = emitter.declare(op.result());
+  const std::string row = loop.clamped_position(transposed ? 1 : 0), col = loop.clamped_position(transposed ? 0 : 1);
+  loop.assign(result, emitter.read_buffer(buffer, row, col));
+  loop.close();
+  emitter.finish(emitter.facts.describe(op));
+}
+
+void take_from_ring(Emitter& emitter, const Op& load) {
+  const int buffer = emitter.new_buffer(load.result());
+  emitter.kernel.buffers[buffer].array = load.operands[0];
+  emitter.kernel.buffers[buffer].in_loop = emitter.facts.in_loop(load);
+  emitter.finish(emitter.facts.describe(load), Kind::Take).buffer = buffer;
+  if (emitter.placement.home(load.result()).kind == Home::Kind::Registers)
+    read_from_shared(emitter, load, buffer, false);
+}
+
+}  // namespace
+
+std::string valid_count(Emitter& emitter, const Op& access, int axis) {
+  const ir::TileAccess parts(access);
+  const Value valid = axis == 0 ? parts.valid_rows : parts.valid_cols;
+  const int64_t extent = emitter.facts.domain(access)[axis];
+  if (const auto known = emitter.facts.constant(valid)) return concat(std::clamp<int64_t>(*known, 0, extent));
+  return concat("clamp_to(", emitter.scalar(valid), ", ", extent, ")");
+}
+
+std::string coordinate(Emitter& emitter, const Op& access, int array_axis) {
+  const Value origin = ir::TileAccess(access).origin[array_axis];
+  const std::string text = emitter.scalar(origin);
+  return emitter.facts.type(origin).dtype == DType::I32 ? text : concat("narrowed(", text, ")");
+}
+
+void open_box_loop(Emitter& emitter, const std::string& thread, int threads, const Extents& box, int inner) {
+  emitter.line("#pragma unroll 4");
+  emitter.line("for (u32 i = ", thread, "; i < ", box[0] * box[1], "; i += ", threads, ") {");
+  emitter.line("const u32 row = i ", inner == 1 ? "/ " : "% ", box[inner], ", col = i ", inner == 1 ? "% " : "/ ",
+               box[inner], ";");
+}
+
+Window::Window(Emitter& emitter, const Op& access) : emitter_(emitter), op_(access), name_(emitter.fresh_name("w")) {
+  const Value array = access.operands[0];
+  const Extents axes = {access.attributes.row_axis, access.attributes.col_axis};
+  std::vector<std::string> checks, steps;
+  for (int axis = 0; axis < emitter.facts.type(array).rank(); ++axis) {
+    const std::string origin = coordinate(emitter, access, axis);
+    steps.push_back(emitter.steps(array, axis, origin));
+    if (axis != axes[0] && axis != axes[1])
+      checks.push_back(concat("inside(", origin, ", ", emitter.size(array, axis), ")"));
+  }
+  for (int side = 0; side < 2; ++side) {
+    std::string valid = valid_count(emitter, access, side);
+    if (side == 0 && !checks.empty()) valid = concat(join(checks, " && "), " ? ", valid, " : 0");
+    const bool runs = axes[side] != ir::kNoAxis;
+    emitter.line("const Span ", name_, side == 0 ? "_rows" : "_cols", " = live_span(",
+                 runs ? coordinate(emitter, access, axes[side]) : "0", ", ", valid, ", ",
+                 runs ? emitter.size(array, axes[side]) : "1", ");");
+  }
+  const std::string offset = join(steps, " + ");
+  emitter.line("const auto ", name_, " = moved(", emitter.pointer(array), ", ", offset.empty() ? "0" : offset, ");");
+}
+
+std::string Window::is_live(const std::string& row, const std::string& col) const {
+  return concat("within(", row, ", ", name_, "_rows) && within(", col, ", ", name_, "_cols)");
+}
+
+std::string Window::address(const std::string& row, const std::string& col) const {
+  const Value array = op_.operands[0];
+  const std::string offset =
+      join({emitter_.steps(array, op_.attributes.row_axis, row), emitter_.steps(array, op_.attributes.col_axis, col)},
+           " + ");
+  return offset.empty() ? name_ : concat("moved(", name_, ", ", offset, ")");
+}
+
+void lower_load(Emitter& emitter, const Op& load) {
+  const Value tile = load.result();
+  if (emitter.placement.ring_loads.contains(&load)) return take_from_ring(emitter, load);
+  if (emitter.placement.home(tile).kind == Home::Kind::OnlyShared) return load_into_shared(emitter, load);
+  ElementLoop loop(emitter, emitter.layout(tile));
+  const Window window(emitter, load);
+  const Registers& result = emitter.declare(tile);
+  const std::string row = loop.position(0), col = loop.position(1);
+  loop.assign(result, read_element(emitter, load, window, row, col));
+  loop.close();
+  emitter.finish(emitter.facts.describe(load));
+  share(emitter, tile);
+}
+
+void lower_store(Emitter& emitter, const Op& store) {
+  ElementLoop loop(emitter, emitter.layout(store));
+  const Window window(emitter, store);
+  const std::string element = loop.element(ir::TileAccess(store).tile);
+  const std::string row = loop.position(0), col = loop.position(1);
+  loop.line_if(join({loop.is_owner(), window.is_live(row, col)}, " && "),
+               emitter.write(store, window.address(row, col), element));
+  loop.close();
+  emitter.finish(emitter.facts.describe(store));
+}
+
+void lower_transpose(Emitter& emitter, const Op& transpose) {
+  read_from_shared(emitter, transpose, emitter.buffer(transpose.operands[0]), true);
+}
+
+void share(Emitter& emitter, Value tile) {
+  const Home& home = emitter.placement.home(tile);
+  if (!home.shared) return;
+  const RegisterLayout layout = emitter.layout(tile);
+  ElementLoop loop(emitter, layout);
+  const int buffer = allocate(emitter, tile);
+  const bool define = home.kind == Home::Kind::OnlyShared;
+  const std::string row = loop.position(0), col = loop.position(1);
+  if (home.shared->swizzle && layout.has_pairs() && layout.extent(1) % 2 == 0) {
+    const std::string pair = loop.pair(tile, define);
+    loop.line_if(join({"i % 2", loop.is_owner()}, " && "),
+                 concat("store_shared(", emitter.address(buffer, row, "col - 1"), ", ", pair, ");"));
+  } else {
+    const std::string element = define ? loop.compute(tile) : loop.element(tile);
+    loop.line_if(loop.is_owner(), concat("store_shared(", emitter.address(buffer, row, col), ", ", element, ");"));
+  }
+  loop.close();
+  if (const Extents padded = zero_padded(emitter, tile); padded != layout.extents()) {
+    open_box_loop(emitter, "thread", emitter.placement.threads, padded, 1);
+    emitter.line("if (row >= ", layout.extent(0), " || col >= ", layout.extent(1), ") store_shared(",
+                 emitter.address(buffer, "row", "col"), ", u16(0));");
+    emitter.line("}");
+  }
+  publish(emitter, buffer, concat("%", emitter.facts.number(tile), " goes to shared memory"));
+}
+
+}  // namespace zellige::cuda

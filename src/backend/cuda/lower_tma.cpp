@@ -1,0 +1,201 @@
+// Tiles moved by TMA. It clips a box only at the array's end, so an access whose valid extent ends sooner takes a
+// slower path at run time: a load's tail is cleared after it lands, and a store goes element by element.
+#include <algorithm>
+
+#include "backend/cuda/elements.h"
+#include "backend/cuda/lower.h"
+
+namespace zellige::cuda {
+
+using ir::Op;
+using ir::OpKind;
+using ir::Value;
+using Kind = low::Statement::Kind;
+
+namespace {
+
+// An access as boxes of one panel by some lines.
+class Boxes {
+ public:
+  Boxes(Emitter& emitter, const Op& access, const SharedLayout& shared, int lines)
+      : emitter_(emitter),
+        op_(access),
+        array_(access.operands[0]),
+        axes_{access.attributes.row_axis, access.attributes.col_axis} {
+    map_ = {{axes_[shared.inner], axes_[shared.outer()]}, {shared.panel_elements(), lines}, shared.swizzle};
+    for (int axis = emitter.facts.type(array_).rank() - 1; axis >= 0; --axis) {
+      if (axis == axes_[0] || axis == axes_[1]) continue;
+      map_.axes.push_back(axis);
+      map_.box.push_back(1);
+    }
+  }
+
+  // The tensor map and the coordinates of the box at a position in the tile.
+  std::string at(const std::string& inner, const std::string& outer) const {
+    std::string text = emitter_.tensor_map(array_, map_);
+    for (int i = 0; i < map_.axes.size(); ++i) {
+      const std::string origin = coordinate(emitter_, op_, map_.axes[i]);
+      const std::string shift = i == 0 ? inner : i == 1 ? outer : "0";
+      text += ", " + (shift == "0" ? origin : concat("op_add<i32>(", origin, ", ", shift, ")"));
+    }
+    return text;
+  }
+
+  // Whether the array has elements past the valid ones within `reach` of the origin; empty if it never has.
+  std::string overhang(const Extents& reach) const {
+    const ir::TileAccess access(op_);
+    std::vector<std::string> conditions;
+    for (int side = 0; side < 2; ++side) {
+      const auto valid = emitter_.facts.constant(side == 0 ? access.valid_rows : access.valid_cols);
+      const int64_t least = std::clamp<int64_t>(valid.value_or(0), 0, emitter_.facts.domain(op_)[side]);
+      const int64_t size = emitter_.facts.type(array_).shape[axes_[side]];
+      const bool from_start = emitter_.facts.constant(access.origin[axes_[side]]) == 0;
+      if (least == reach[side] || (from_start && size != ir::kDynamic && size <= least)) continue;
+      conditions.push_back(concat("overhangs(", coordinate(emitter_, op_, axes_[side]), ", ",
+                                  valid_count(emitter_, op_, side), ", ", emitter_.size(array_, axes_[side]), ", ",
+                                  reach[side], ")"));
+    }
+    return join(conditions, " || ");
+  }
+
+ private:
+  Emitter& emitter_;
+  const Op& op_;
+  Value array_;
+  Extents axes_;
+  TensorMapLayout map_;
+};
+
+// Stores take no negative coordinates, and clip a row only at a multiple of 16 bytes.
+std::string can_store_boxes(Emitter& emitter, const Op& store, const Boxes& boxes, const RegisterLayout& layout) {
+  const ir::Type& array = emitter.facts.type(store.operands[0]);
+  const std::string overhang = boxes.overhang({layout.covered(0), layout.covered(1)});
+  std::vector<std::string> conditions = {overhang.empty() ? "" : concat("!(", overhang, ")")};
+  for (int axis = 0; axis < array.rank(); ++axis) {
+    const std::string origin = coordinate(emitter, store, axis);
+    if (origin != "0")
+      conditions.push_back(concat("inside(", origin, ", ", emitter.size(store.operands[0], axis), ")"));
+  }
+  conditions.push_back(
+      concat(emitter.size(store.operands[0], array.unit_axis), " % ", 16 / bytes_of(array.dtype), " == 0"));
+  return join(conditions, " && ");
+}
+
+// The part of each warpgroup's fragment that one use of the staging buffer takes: 64 rows, and some panels.
+struct Round {
+  int block = 0;
+  int first_col = 0;
+  SharedLayout staging;
+};
+
+void write_staging(Emitter& emitter, const Op& store, const Round& round) {
+  const RegisterLayout layout = emitter.layout(store);
+  const RegisterLayout alone({true, {1, 1}}, layout.extents());
+  ElementLoop loop(emitter, layout);
+  const std::string pair = loop.pair(ir::TileAccess(store).tile);
+  const int first = (round.block * layout.group_width() + round.first_col) / 2;
+  const std::string row = concat(emitter.thread_constant("first", alone.start(0)), " + i / 2 % 2 * 8");
+  const std::string col = concat(emitter.thread_constant("first", alone.start(1)), " + (i - ", first, ") / 4 * 8");
+  loop.line_if("i % 2", concat("store_shared(staging + ", round.staging.offset(row, col), ", ", pair, ");"));
+  loop.close(first, first + round.staging.room[1] / 2);
+  emitter.finish(emitter.facts.describe(store));
+}
+
+std::string plus(const std::string& index, int scale, int constant) {
+  if (index == "0") return concat(constant);
+  return concat(index, " * ", scale, constant ? concat(" + ", constant) : "");
+}
+
+void send_staging(Emitter& emitter, const Op& store, const Round& round) {
+  const RegisterLayout layout = emitter.layout(store);
+  const SharedLayout& staging = round.staging;
+  const Boxes boxes(emitter, store, staging, kWgmmaRows);
+  const std::string row =
+      plus(layout.group_index(0), kWgmmaRows, round.block * kWgmmaRows * layout.distribution().split[0]);
+  const auto col = [&](int more) { return plus(layout.group_index(1), layout.group_width(), round.first_col + more); };
+  emitter.line("if (", can_store_boxes(emitter, store, boxes, layout), ") {");
+  emitter.line("if (thread % 128 == 0) {");
+  for (int panel = 0; panel * staging.panel_elements() < staging.room[1]; ++panel) {
+    emitter.line(store.kind == OpKind::Store ? "tma_store(" : "tma_add(",
+                 boxes.at(col(panel * staging.panel_elements()), row), ", staging + ", panel * staging.panel_bytes(),
+                 ");");
+  }
+  emitter.line("bulk_commit();");
+  emitter.line("}");
+  emitter.line("} else {");
+  const Window window(emitter, store);
+  open_box_loop(emitter, "thread % 128", kWarpgroup, staging.room, 1);
+  emitter.line("const u32 tile_row = ", row, " + row, tile_col = ", col(0), " + col;");
+  const std::string element =
+      concat("load_shared<", type_name(staging.dtype), ">(staging + ", staging.offset("row", "col"), ")");
+  emitter.line("if (", window.is_live("tile_row", "tile_col"), ") ",
+               emitter.write(store, window.address("tile_row", "tile_col"), element));
+  emitter.line("}");
+  emitter.line("}");
+  emitter.effects() = {};  // a store is staged only if nothing needs to be ordered with it
+  emitter.finish("", Kind::StartStore);
+}
+
+}  // namespace
+
+void lower_fill(Emitter& emitter, const Op& load) {
+  const int buffer = emitter.buffer(load.result());
+  const std::string name = emitter.kernel.buffers[buffer].name;
+  const SharedLayout shared = emitter.kernel.buffers[buffer].layout;
+  const Extents extents = emitter.facts.domain(load);
+  const Extents reach = {round_up(extents[0], kWgmmaDepth), round_up(extents[1], kWgmmaDepth)};
+  const int lines = box_lines(reach[shared.outer()]);
+  const int panels = ceil_div(reach[shared.inner], shared.panel_elements());
+  const Boxes boxes(emitter, load, shared, lines);
+  const std::string overhang = boxes.overhang(reach);
+
+  const std::string barrier = name + (overhang.empty() ? "_full" : "_barrier");
+  if (!overhang.empty()) {
+    emitter.line("const bool ", name, "_has_tail = ", overhang, ";");
+    emitter.line("const u32 ", barrier, " = ", name, "_has_tail ? landed : ", name, "_full;");
+  }
+  emitter.line("if (lane == 0) {");
+  emitter.line("mbarrier_arrive_expect(", barrier, ", ",
+               panels * round_up(reach[shared.outer()], lines) * shared.swizzle, ");");
+  for (int panel = 0; panel < panels; ++panel) {
+    for (int line = 0; line < reach[shared.outer()]; line += lines) {
+      emitter.line("tma_load(", name, " + ", panel * shared.panel_bytes() + line * shared.swizzle, ", ",
+                   boxes.at(concat(panel * shared.panel_elements()), concat(line)), ", ", barrier, ");");
+    }
+  }
+  emitter.line("}");
+  if (!overhang.empty()) {
+    emitter.line("if (", name, "_has_tail) {");
+    emitter.line("mbarrier_wait(landed, tails++ % 2);");
+    emitter.line("clear_tail<", type_name(shared.dtype), ", ", shared.swizzle, ", ", shared.panel_bytes(), ", ",
+                 reach[shared.outer()], ", ", reach[shared.inner], ">(", name, ", ",
+                 valid_count(emitter, load, shared.outer()), ", ", valid_count(emitter, load, shared.inner),
+                 ", lane);");
+    emitter.line("fence_proxy_async();");
+    emitter.line("sync_warp();");
+    emitter.line("if (lane == 0) mbarrier_arrive(", name, "_full);");
+    emitter.line("}");
+  }
+  emitter.finish(emitter.facts.describe(load), Kind::Fill).buffer = buffer;
+}
+
+void lower_staged_store(Emitter& emitter, const Op& store) {
+  const RegisterLayout layout = emitter.layout(store);
+  const DType dtype = emitter.facts.type(store.operands[0]).dtype;
+  const int width = layout.group_width(), most = emitter.budget.staging_bytes / (kWgmmaRows * bytes_of(dtype));
+  for (int block = 0; block < layout.slots(0) / 2; ++block) {
+    for (int col = 0; col < width; col += most) {
+      const Round round{
+          block, col, {dtype, {kWgmmaRows, std::min(most, width - col)}, 1, swizzle_dividing(width * bytes_of(dtype))}};
+      emitter.kernel.staging_bytes = std::max(emitter.kernel.staging_bytes, round.staging.bytes());
+      emitter.add(Kind::AwaitStores);
+      emitter.add(Kind::GroupBarrier);
+      write_staging(emitter, store, round);
+      emitter.add(Kind::ProxyFence);
+      emitter.add(Kind::GroupBarrier);
+      send_staging(emitter, store, round);
+    }
+  }
+}
+
+}  // namespace zellige::cuda

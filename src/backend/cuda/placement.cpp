@@ -1,0 +1,237 @@
+#include "backend/cuda/placement.h"
+
+#include <algorithm>
+
+#include "support/check.h"
+
+namespace zellige::cuda {
+
+using ir::Op;
+using ir::OpKind;
+using ir::Value;
+
+namespace {
+
+constexpr int kMaxWarpgroups = 4;
+constexpr int kMaxTensorWarpgroups = 3;  // with a producer, a fourth would leave each thread 112 registers
+constexpr int kMaxTensorMapRank = 5;
+constexpr int kTmaAlignment = 16;
+constexpr int kMaxAnywhereOps = 8;
+
+bool is_half(DType dtype) { return dtype == DType::BF16 || dtype == DType::F16; }
+
+// The array axis along which a tile's axis runs.
+int array_axis(const Op& access, int axis) {
+  return axis == 0 ? access.attributes.row_axis : access.attributes.col_axis;
+}
+
+class Placer {
+ public:
+  Placer(const Facts& facts, const Target& target, const Budget& budget)
+      : facts_(facts), target_(target), budget_(budget) {
+    placement_.homes.resize(facts.program().types.size());
+  }
+
+  Placement run() {
+    find_cheap_values();
+    decide({OpKind::Dot}, &Placer::why_no_tensor_cores, placement_.tensor_dots);
+    count_threads();
+    choose_distributions(facts_, placement_);
+    for (const Op* dot : placement_.tensor_dots) {
+      if (can_stay_in_registers(*dot)) placement_.register_operands.insert(dot);
+    }
+    decide({OpKind::Load}, &Placer::why_no_ring, placement_.ring_loads);
+    decide({OpKind::Store, OpKind::AtomicAdd}, &Placer::why_no_staging, placement_.staged_stores);
+    for (int id = 0; id < placement_.homes.size(); ++id) lay_out_shared({id});
+    choose_fusion(facts_, placement_);
+    return std::move(placement_);
+  }
+
+ private:
+  void decide(std::initializer_list<OpKind> kinds, std::string (Placer::*why_not)(const Op&) const, OpSet& chosen) {
+    for (const Op* op : facts_.ops()) {
+      if (std::ranges::find(kinds, op->kind) == kinds.end()) continue;
+      std::string reason = (this->*why_not)(*op);
+      if (reason.empty()) {
+        chosen.insert(op);
+      } else {
+        placement_.reasons[op] = std::move(reason);
+      }
+    }
+  }
+
+  // These tie no layouts together and hold no registers.
+  void find_cheap_values() {
+    std::vector<int> cost(placement_.homes.size());
+    for (const Op* op : facts_.ops()) {
+      const bool simple = op->kind == OpKind::Iota || op->kind == OpKind::Broadcast || ir::is_elementwise(op->kind);
+      const bool slow =
+          (op->kind >= OpKind::Sqrt && op->kind <= OpKind::Erf) || (op->kind >= OpKind::Div && op->kind <= OpKind::Rem);
+      if (!simple || slow || !facts_.type(op->result()).is_tile()) continue;
+      int total = 1;
+      for (Value operand : op->operands) {
+        if (facts_.type(operand).is_tile()) total += cost[operand.id] ? cost[operand.id] : kMaxAnywhereOps;
+      }
+      if (total > kMaxAnywhereOps) continue;
+      cost[op->result().id] = total;
+      placement_.homes[op->result().id].kind = Home::Kind::Anywhere;
+    }
+  }
+
+  std::string why_no_tensor_cores(const Op& dot) const {
+    const ir::Type &a = facts_.type(dot.operands[0]), &b = facts_.type(dot.operands[1]);
+    if (target_.architecture != "sm_90a") return concat(target_.architecture, " has no wgmma");
+    if (a.dtype != b.dtype || !is_half(a.dtype)) return "wgmma needs two bfloat16 or two float16 operands";
+    if (std::min({a.rows(), a.cols(), b.rows(), b.cols()}) == 1) return "an operand is a vector";
+    return budget_.tensor_cores ? "" : "the padding that wgmma needs does not fit";
+  }
+
+  void count_threads() {
+    int largest = 0;
+    for (const Op* op : facts_.ops()) {
+      for (const auto* values : {&op->operands, &op->results}) {
+        for (Value value : *values) {
+          const ir::Type& type = facts_.type(value);
+          if (type.is_tile() && facts_.live().has(value)) largest = std::max(largest, type.rows() * type.cols());
+        }
+      }
+    }
+    const int asked = facts_.grid().attributes.schedule.warpgroups;
+    if (largest == 0) {
+      placement_.thread_per_index = true;
+      placement_.threads = kWarpgroup;
+    } else if (!placement_.tensor_dots.empty()) {
+      const bool large = std::ranges::any_of(placement_.tensor_dots, [&](const Op* dot) {
+        return facts_.domain(*dot)[0] > kWgmmaRows || facts_.domain(*dot)[1] > 256;
+      });
+      placement_.threads = kWarpgroup * (asked > 0 ? std::min(asked, kMaxTensorWarpgroups) : large ? 2 : 1);
+    } else if (asked > 0) {
+      placement_.threads = kWarpgroup * std::min(asked, kMaxWarpgroups);
+    } else {
+      placement_.threads = largest <= 128 ? kWarp : largest <= 4096 ? kWarpgroup : 2 * kWarpgroup;
+    }
+  }
+
+  bool can_stay_in_registers(const Op& dot) const {
+    const Home& a = placement_.home(dot.operands[0]);
+    const Op* source = facts_.definition(dot.operands[0]);
+    const Distribution& result = placement_.distributions.at(&dot);
+    return !dot.attributes.transpose_a && a.kind == Home::Kind::Registers && a.distribution == result &&
+           result.split[1] == 1 && !(source && source->kind == OpKind::Load);
+  }
+
+  std::string why_no_tma(const Op& op) const {
+    const ir::TileAccess access(op);
+    const ir::Type& array = facts_.type(access.array);
+    if (std::min(facts_.domain(op)[0], facts_.domain(op)[1]) == 1) return "it is a vector";
+    if (!array.aligned)
+      return "the array needs an axis of stride 1, and a base and strides that are multiples of 16 bytes";
+    if (array.rank() > kMaxTensorMapRank) return concat("the array has more than ", kMaxTensorMapRank, " axes");
+    if (array_axis(op, 0) != array.unit_axis && array_axis(op, 1) != array.unit_axis) {
+      return "neither side of the tile has stride 1";
+    }
+    if (!facts_.is_multiple(access.origin[array.unit_axis], kTmaAlignment / bytes_of(array.dtype))) {
+      return "the origin along the axis of stride 1 may not be a multiple of 16 bytes";
+    }
+    return "";
+  }
+
+  std::string why_no_ring(const Op& load) const {
+    if (placement_.tensor_dots.empty()) return "the grid uses no tensor cores";
+    if (std::string reason = why_no_tma(load); !reason.empty()) return reason;
+    if (facts_.is_written(load.operands[0])) return "the grid writes the array";
+    for (const Op* op : facts_.slice({&load}).ops) {
+      if (op->kind == OpKind::Gather && facts_.is_written(op->operands[0])) {
+        return "its origin or a condition around it depends on memory that the grid writes";
+      }
+    }
+    const bool feeds_dot = std::ranges::any_of(facts_.uses(load.result()), [&](const Use& use) {
+      return placement_.tensor_dots.contains(use.op) && reads_shared(placement_, use);
+    });
+    if (!feeds_dot && !facts_.in_loop(load)) return "it is outside loops and feeds no wgmma";
+    return budget_.producer ? "" : "rings do not fit in shared memory";
+  }
+
+  std::string why_no_staging(const Op& store) const {
+    const Value array = store.operands[0];
+    const ir::Type& type = facts_.type(array);
+    if (!placement_.distributions.at(&store).fragment) return "it is no fragment";
+    if (std::string reason = why_no_tma(store); !reason.empty()) return reason;
+    if (array_axis(store, 1) != type.unit_axis) return "its rows do not have stride 1";
+    if (!is_half(type.dtype) && type.dtype != DType::F32) return "its dtype is not float32, bfloat16 or float16";
+    // TMA writes land in no particular order.
+    const auto& accesses = facts_.accesses(array);
+    const bool only_adds = std::ranges::all_of(accesses, [](const Op* op) { return op->kind == OpKind::AtomicAdd; });
+    if (!only_adds && (accesses.size() > 1 || facts_.in_loop(store))) {
+      return "it must stay in order with other accesses to the array";
+    }
+    return budget_.staging_bytes > 0 ? "" : "a staging buffer does not fit in shared memory";
+  }
+
+  void lay_out_shared(Value value) {
+    if (!facts_.live().has(value) || !facts_.type(value).is_tile()) return;
+    const Op* source = facts_.definition(value);
+    const auto& uses = facts_.uses(value);
+    const auto shared_uses = std::ranges::count_if(uses, [&](const Use& use) { return reads_shared(placement_, use); });
+    const bool from_ring = placement_.ring_loads.contains(source);
+    if (shared_uses == 0 && !from_ring) return;
+
+    SharedLayout layout{facts_.type(value).dtype, facts_.extents(value)};
+    const bool feeds_wgmma = std::ranges::any_of(uses, [&](const Use& use) { return is_wgmma_operand(use); });
+    if (from_ring || feeds_wgmma) swizzle(value, from_ring ? source : nullptr, layout);
+    Home& home = placement_.homes[value.id];
+    home.shared = layout;
+    const bool needs_registers = !source || !source->blocks.empty() || source->kind == OpKind::Dot ||
+                                 source->kind == OpKind::Reduce || source->kind == OpKind::Transpose;
+    if (shared_uses == uses.size() && !needs_registers && home.kind == Home::Kind::Registers) {
+      home.kind = Home::Kind::OnlyShared;
+    }
+  }
+
+  bool is_wgmma_operand(const Use& use) const {
+    return placement_.tensor_dots.contains(use.op) && reads_shared(placement_, use);
+  }
+
+  // Makes room for all that TMA writes and wgmma reads, and picks panels at which each warpgroup's columns can start.
+  void swizzle(Value value, const Op* ring_load, SharedLayout& layout) const {
+    for (int& side : layout.room) side = round_up(side, kWgmmaDepth);
+    if (ring_load) {
+      layout.inner = array_axis(*ring_load, 1) == facts_.type(ring_load->operands[0]).unit_axis ? 1 : 0;
+      int& lines = layout.room[layout.outer()];
+      lines = round_up(lines, box_lines(lines));
+    }
+    const int line_bytes = layout.room[layout.inner] * bytes_of(layout.dtype);
+    layout.swizzle = line_bytes <= 32 ? 32 : swizzle_dividing(round_up(line_bytes, 64));
+    for (const Use& use : facts_.uses(value)) {
+      if (!is_wgmma_operand(use)) continue;
+      const RegisterLayout result(placement_.distributions.at(use.op), facts_.domain(*use.op));
+      const bool transposed = use.index == 0 ? use.op->attributes.transpose_a : use.op->attributes.transpose_b;
+      const int kept = transposed ? 1 - use.index : use.index;
+      layout.room[kept] = std::max(layout.room[kept], result.covered(use.index));
+      if (use.index == 1 && kept == layout.inner && result.distribution().split[1] > 1) {
+        layout.swizzle = std::min(layout.swizzle, swizzle_dividing(2 * result.group_width()));
+      }
+    }
+  }
+
+  const Facts& facts_;
+  const Target& target_;
+  const Budget& budget_;
+  Placement placement_;
+};
+
+}  // namespace
+
+Placement place(const Facts& facts, const Target& target, const Budget& budget) {
+  return Placer(facts, target, budget).run();
+}
+
+bool reads_shared(const Placement& placement, const Use& use) {
+  if (use.op->kind == OpKind::Transpose) return true;
+  return use.op->kind == OpKind::Dot &&
+         (use.index == 1 || (use.index == 0 && !placement.register_operands.contains(use.op)));
+}
+
+int box_lines(int lines) { return round_up(ceil_div(lines, ceil_div(lines, kMaxBoxSide)), kWgmmaDepth); }
+
+}  // namespace zellige::cuda

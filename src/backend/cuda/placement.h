@@ -1,0 +1,63 @@
+// The decisions about one grid: how many threads, where each tile lives, and which path each load, dot and store takes.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "backend/cuda/facts.h"
+#include "backend/cuda/layout.h"
+#include "backend/cuda/module.h"
+
+namespace zellige::cuda {
+
+// What one attempt to fit a grid into the target may use.
+struct Budget {
+  bool tensor_cores = true;
+  bool producer = true;
+  int stages = 2;
+  int staging_bytes = 0;  // for each warpgroup's stores
+};
+
+struct Home {
+  enum class Kind : uint8_t {
+    Registers,
+    Fused,      // computed element by element inside the one loop that uses it
+    Anywhere,   // a cheap function of scalars and positions, computed again by each loop that uses it
+    OnlyShared  // nothing reads it but from `shared`
+  };
+  Kind kind = Kind::Registers;
+  Distribution distribution;
+  std::optional<SharedLayout> shared;  // a copy for dots and transposes, made where the tile is defined
+};
+
+struct Placement {
+  int threads = 0;                // that compute; a producer comes on top
+  bool thread_per_index = false;  // there is no tile, so each thread takes grid indices of its own
+  std::vector<Home> homes;        // by value id
+  std::unordered_map<const ir::Op*, Distribution> distributions;  // of each op's domain
+
+  OpSet tensor_dots;
+  OpSet register_operands;  // the tensor dots whose left operand stays in registers
+  OpSet ring_loads;         // the producer's
+  OpSet staged_stores;
+  std::unordered_map<const ir::Op*, std::string> reasons;  // why a load, dot or store is in none of these
+
+  const Home& home(ir::Value value) const { return homes[value.id]; }
+  int warpgroups() const { return threads / kWarpgroup; }
+};
+
+Placement place(const Facts& facts, const Target& target, const Budget& budget);
+
+// Whether a use reads the tile's copy in shared memory.
+bool reads_shared(const Placement& placement, const Use& use);
+
+// The lines of one TMA box of a load. All its boxes have the same number.
+int box_lines(int lines);
+
+// The steps of `place` that have files of their own.
+void choose_distributions(const Facts& facts, Placement& placement);
+void choose_fusion(const Facts& facts, Placement& placement);
+
+}  // namespace zellige::cuda

@@ -1,0 +1,238 @@
+#include <algorithm>
+
+#include "backend/cuda/low.h"
+#include "support/check.h"
+
+namespace zellige::cuda::low {
+namespace {
+
+using Kind = Statement::Kind;
+using Work = Kernel::Work;
+
+// Each thread starts with its share of the 65,536 registers, 168 or 128, and the producer's warpgroup hands most over.
+struct RegisterSplit {
+  int producer, consumer;
+};
+constexpr RegisterSplit kTwoGroups = {40, 232}, kThreeGroups = {32, 160};
+
+class Printer {
+ public:
+  explicit Printer(const Kernel& kernel) : kernel_(kernel) {}
+
+  std::string run() {
+    text_ = concat("extern \"C\" __global__ void __launch_bounds__(", kernel_.launch.threads, ", 1) ",
+                   kernel_.launch.name, "(");
+    for (const std::string& parameter : kernel_.parameters) {
+      text_ += concat(&parameter == &kernel_.parameters.front() ? "\n    " : ",\n    ", parameter);
+    }
+    line(") {");
+    line("const u32 thread = thread_index();");
+    if (kernel_.launch.shared_bytes) line("const u32 shared = shared_base();");
+    if (!kernel_.products.empty()) {
+      line("const u32 group = shuffle(thread / 128, 0);  // tells the compiler that it is uniform");
+    }
+    if (kernel_.has_producer()) {
+      print_roles();
+    } else {
+      print_consumer();
+    }
+    line("}");
+    return std::move(text_);
+  }
+
+ private:
+  // Indents by the braces.
+  template <class... Parts>
+  void line(const Parts&... parts) {
+    const std::string text = concat(parts...);
+    if (text.starts_with('}')) --depth_;
+    text_ += concat(std::string(2 * depth_, ' '), text, "\n");
+    if (text.ends_with('{')) ++depth_;
+  }
+
+  void lines(const Lines& all) {
+    for (const std::string& text : all) line(text);
+  }
+
+  void print_roles() {
+    const int groups = kernel_.threads / kWarpgroup;
+    const RegisterSplit split = groups == 2 ? kTwoGroups : kThreeGroups;
+    print_mbarriers();
+    line("if (group == ", groups, ") {");
+    if (groups > 1) line("registers_shrink<", split.producer, ">();");
+    line("if (thread < ", kernel_.threads + kWarp, ") {");
+    print_producer();
+    line("}");
+    line("} else {");
+    if (groups > 1) line("registers_grow<", split.consumer, ">();");
+    print_consumer();
+    line("}");
+  }
+
+  void print_mbarriers() {
+    const int warps = kernel_.threads / kWarp;
+    const bool published = kernel_.work == Work::Published;
+    for (int i = 0; i < kernel_.rings.size(); ++i) {
+      const Ring& ring = kernel_.rings[i];
+      line("const u32 ring", i, " = shared + ", ring.offset, ", ring", i, "_full = shared + ", ring.barriers, ", ring",
+           i, "_empty = ring", i, "_full + ", 8 * ring.stages, ";");
+      line("u32 ring", i, "_step = 0;");
+    }
+    line("const u32 landed = shared + ", kernel_.control + kLanded, ";  // for loads with a tail to clear");
+    if (published) {
+      line("const u32 work = shared + ", kernel_.control + kWork, ", work_full = shared + ",
+           kernel_.control + kWorkFull, ", work_empty = shared + ", kernel_.control + kWorkEmpty, ";");
+    }
+    const auto initialise = [&](const std::string& name, int stages) {
+      line("for (u32 i = 0; i < ", stages, "; ++i) mbarrier_init(", name, "_full + i * 8, 1), mbarrier_init(", name,
+           "_empty + i * 8, ", warps, ");");
+    };
+    line("if (thread == 0) {");
+    for (int i = 0; i < kernel_.rings.size(); ++i) initialise(concat("ring", i), kernel_.rings[i].stages);
+    if (published) initialise("work", 2);
+    line("mbarrier_init(landed, 1);");
+    line("fence_proxy_async();");
+    line("}");
+    line("sync_block();");
+  }
+
+  void print_producer() {
+    line("// The producer. Its first lane issues the loads; the others only help to clear tails.");
+    line("const u32 lane = thread % 32;");
+    line("[[maybe_unused]] u32 tails = 0;");
+    if (kernel_.work == Work::Strided) return print_work_loop(kernel_.producer);
+    line("for (u32 index = block_index(), round = 0;; ++round) {");
+    line("if (lane == 0) {");
+    line("mbarrier_wait(work_empty + round % 2 * 8, ~(round / 2) & 1);");
+    line("store_shared(work + round % 2 * 4, index);");
+    line("mbarrier_arrive(work_full + round % 2 * 8);");
+    line("}");
+    line("if (index >= u32(count)) break;");
+    print_body(kernel_.producer);
+    line("if (lane == 0) index = block_count() + fetch_add(drawn, 1);");
+    line("index = shuffle(index, 0);");
+    line("}");
+  }
+
+  void print_consumer() {
+    lines(kernel_.consumer.constants);
+    if (kernel_.staging_bytes)
+      line("const u32 staging = shared + ", kernel_.staging, " + group * ", kernel_.staging_bytes, ";");
+    print_work_loop(kernel_.consumer);
+    if (kernel_.staging_bytes) print({.kind = Kind::AwaitStores});
+  }
+
+  void print_work_loop(const Role& role) {
+    switch (kernel_.work) {
+      case Work::BlockPerIndex:
+        line("const u32 index = block_index();");
+        return print_body(role);
+      case Work::ThreadPerIndex:
+        line("for (u32 index = block_index() + thread * block_count(); index < u32(count); index += ", kernel_.threads,
+             " * block_count()) {");
+        break;
+      case Work::Strided:
+        line("for (u32 index = block_index(); index < u32(count); index += block_count()) {");
+        break;
+      case Work::Published:
+        line("for (u32 round = 0;; ++round) {");
+        line("mbarrier_wait(work_full + round % 2 * 8, round / 2 & 1);");
+        line("const u32 index = shuffle(load_shared<u32>(work + round % 2 * 4), 0);");
+        line("sync_warp();");
+        line("if (thread % 32 == 0) mbarrier_arrive(work_empty + round % 2 * 8);");
+        line("if (index >= u32(count)) break;");
+    }
+    print_body(role);
+    line("}");
+  }
+
+  void print_body(const Role& role) {
+    line("const i32 ", kernel_.index, " = index;");
+    print(role.body);
+  }
+
+  void print(const Block& block) {
+    for (const Statement& statement : block) print(statement);
+  }
+
+  void print(const Statement& statement) {
+    if (!statement.summary.empty()) line("// ", statement.summary);
+    switch (statement.kind) {
+      case Kind::For:
+      case Kind::If:
+        return print_nest(statement);
+      case Kind::Fill:
+      case Kind::Take:
+      case Kind::Allocate:
+      case Kind::Release:
+        print_buffer_step(statement);
+        break;
+      case Kind::AwaitDots:
+        line("wgmma_wait<", statement.count, ">();");
+        for (int index : statement.effects.variables.writes) {
+          if (kernel_.variables[index].pinnable) line("pin(", kernel_.variables[index].name, ");");
+        }
+        break;
+      case Kind::AwaitStores:
+        return line("if (thread % 128 == 0) bulk_wait_read();");
+      case Kind::ProxyFence:
+        return line("fence_proxy_async();");
+      case Kind::Barrier:
+        return line(kernel_.has_producer() ? concat("barrier_sync(1, ", kernel_.threads, ");") : "sync_block();");
+      case Kind::GroupBarrier:
+        return line("barrier_sync(2 + group, 128);");
+      case Kind::Compute:
+      case Kind::StartDot:
+      case Kind::StartStore:
+        break;
+    }
+    lines(statement.code);
+  }
+
+  void print_nest(const Statement& statement) {
+    if (statement.kind == Kind::For) line("#pragma unroll 1");
+    line(statement.code[0], " {");
+    print(statement.blocks[0]);
+    if (statement.kind == Kind::If && !statement.blocks[1].empty()) {
+      line("} else {");
+      print(statement.blocks[1]);
+    }
+    line("}");
+  }
+
+  void print_buffer_step(const Statement& statement) {
+    const Buffer& buffer = kernel_.buffers[statement.buffer];
+    if (statement.kind == Kind::Allocate) line("const u32 ", buffer.name, " = shared + ", buffer.offset, ";");
+    if (buffer.ring == kNone) return;
+    const int stages = kernel_.rings[buffer.ring].stages;
+    const std::string ring = concat("ring", buffer.ring), step = ring + "_step";
+    const auto at = [&](const std::string& base, const std::string& when, int bytes) {
+      return stages == 1 ? base : concat(base, " + ", when, " % ", stages, " * ", bytes);
+    };
+    if (statement.kind == Kind::Release) {
+      line("sync_warp();");
+      line("if (thread % 32 == 0", statement.condition.empty() ? "" : " && " + statement.condition,
+           ") mbarrier_arrive(", at(ring + "_empty", concat("(", step, " - ", statement.count + 1, ")"), 8), ");");
+      return;
+    }
+    const std::string lap = stages == 1 ? step : concat(step, " / ", stages);
+    line("const u32 ", buffer.name, " = ", at(ring, step, kernel_.rings[buffer.ring].stage_bytes), ";");
+    if (statement.kind == Kind::Take) {
+      line("mbarrier_wait(", at(ring + "_full", step, 8), ", ", lap, " & 1);");
+    } else {
+      line("const u32 ", buffer.name, "_full = ", at(ring + "_full", step, 8), ";");
+      line("if (lane == 0) mbarrier_wait(", at(ring + "_empty", step, 8), ", ~(", lap, ") & 1);");
+    }
+    line("++", step, ";");
+  }
+
+  const Kernel& kernel_;
+  std::string text_;
+  int depth_ = 0;
+};
+
+}  // namespace
+
+std::string print_cuda(const Kernel& kernel) { return Printer(kernel).run(); }
+
+}  // namespace zellige::cuda::low
