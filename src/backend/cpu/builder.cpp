@@ -19,6 +19,16 @@ int bits_in_element(LLVMTypeRef type) {
 
 void add_incoming(Expr phi, Expr value, LLVMBasicBlockRef from) { LLVMAddIncoming(phi.ref, &value.ref, &from, 1); }
 
+// LLVM's builder folds an operation only if both operands are constants, and no pass that would do more is run.
+Expr without_instruction(LLVMOpcode opcode, Expr a, Expr b) {
+  if (!LLVMIsConstant(b.ref)) return {};
+  if (LLVMIsNull(b.ref)) {
+    if (opcode == LLVMMul || opcode == LLVMAnd) return b;
+    if (opcode == LLVMAdd || opcode == LLVMSub || opcode == LLVMOr) return a;
+  }
+  return (opcode == LLVMMul && b.ref == b.like(1).ref) || (opcode == LLVMAnd && b.ref == b.like(-1).ref) ? a : Expr{};
+}
+
 Builder::LoopBody carrying_nothing(const std::function<void(Expr)>& body) {
   return [&body](Expr counter, const Exprs&) {
     body(counter);
@@ -92,6 +102,10 @@ Expr Builder::binary(LLVMOpcode on_integers, LLVMOpcode on_floats, Expr a, Expr 
   const int lanes = std::max(a.lanes(), b.lanes());
   a = splat(a, lanes);
   b = splat(b, lanes);
+  if (!a.is_float()) {
+    if (const Expr result = without_instruction(on_integers, a, b)) return result;
+    if (const Expr result = without_instruction(on_integers, b, a); result && on_integers != LLVMSub) return result;
+  }
   return wrap(LLVMBuildBinOp(raw(), a.is_float() ? on_floats : on_integers, a.ref, b.ref, ""));
 }
 
@@ -105,6 +119,7 @@ Expr Builder::compare(LLVMIntPredicate on_integers, LLVMRealPredicate on_floats,
 
 Expr Builder::select(Expr condition, Expr if_true, Expr if_false) {
   const int lanes = std::max({condition.lanes(), if_true.lanes(), if_false.lanes()});
+  if (LLVMIsAConstantInt(condition.ref)) return splat(LLVMIsNull(condition.ref) ? if_false : if_true, lanes);
   condition = splat(condition, lanes);
   if_true = splat(if_true, lanes);
   if_false = splat(if_false, lanes);
@@ -162,8 +177,11 @@ Expr Builder::shuffle(Expr a, Expr b, const std::vector<int>& picks) {
 Expr Builder::all(Expr mask) { return equal(wrap(LLVMBuildBitCast(raw(), mask.ref, int_type(mask.lanes()), "")), -1); }
 
 Expr Builder::advance(Expr address, Expr offset) {
+  if (offset.lanes() == 1 && LLVMIsNull(offset.ref)) return address;
   return wrap(LLVMBuildGEP2(raw(), int_type(8), address.ref, &offset.ref, 1, ""));
 }
+
+Expr Builder::opaque(Expr value) { return wrap(LLVMBuildFreeze(raw(), value.ref, "")); }
 
 LLVMValueRef Builder::pointer_to(LLVMTypeRef type, Expr address) {
   return LLVMBuildBitCast(raw(), address.ref, vector_of(LLVMPointerType(type, 0), address.lanes()), "");

@@ -82,7 +82,8 @@ class Builder {
 
   // Memory. Offsets count bytes, and a bool takes one.
   Expr advance(Expr address, Expr offset);
-  Expr advance(Expr address, int64_t offset) { return offset == 0 ? address : advance(address, int64(offset)); }
+  Expr advance(Expr address, int64_t offset) { return advance(address, int64(offset)); }
+  Expr opaque(Expr value);  // the same value, but LLVM's loop optimiser cannot see where it came from
   Expr load(Expr address, DType dtype, int lanes = 1);
   Expr load_invariant(Expr address, LLVMTypeRef type);              // of memory that no one changes during the call
   Expr gather(Expr address, Expr offsets, Expr mask, DType dtype);  // zero where `mask` is false

@@ -16,7 +16,8 @@ GridPlan::GridPlan(const ir::Program& program, const Op& grid, const Target& tar
       parameters(parameters_of(grid)),
       oriented(orient(program, grid, target)),
       fusion(fuse(oriented.program)),
-      buffers(assign_buffers(oriented.program, fusion, target)) {
+      buffers(assign_buffers(oriented.program, fusion, target)),
+      prefetches(plan_prefetches(oriented.program, fusion, buffers)) {
   if (buffers.arena_bytes > kMaxArenaBytes) {
     fail<CompileError>("kernel ", program.name, " keeps ", buffers.arena_bytes >> 20,
                        " MiB of tiles for each thread, and the limit on a CPU is ", kMaxArenaBytes >> 20,
@@ -29,6 +30,7 @@ Context::Context(Builder& builder, const GridPlan& plan, Expr arguments, Expr ar
       target(plan.target),
       program(plan.oriented.program),
       fusion(plan.fusion),
+      prefetches(plan.prefetches),
       buffers_(plan.buffers),
       arguments_(arguments),
       arena_(arena),
@@ -63,7 +65,7 @@ Expr Context::stride(Value array, int axis) const {
 }
 
 View Context::in_arena(int64_t offset, const Layout& layout) const {
-  return {builder.advance(arena_, offset), builder.int64(layout.pitch()), layout.element_bytes};
+  return {arena(offset), builder.int64(layout.pitch()), layout.element_bytes};
 }
 
 View Context::view(Value tile) const {

@@ -9,6 +9,7 @@
 #include "backend/cpu/fusion.h"
 #include "backend/cpu/layout.h"
 #include "backend/cpu/orient.h"
+#include "backend/cpu/prefetch.h"
 
 namespace zellige::cpu {
 
@@ -22,6 +23,7 @@ struct GridPlan {
   OrientedGrid oriented;
   Fusion fusion;
   Buffers buffers;
+  Prefetches prefetches;
 };
 
 // A tile with dense rows, in the arena or in a caller's array.
@@ -50,7 +52,7 @@ class Context {
   void set_view(ir::Value tile, const View& view) { views_[tile] = view; }
   bool shares_bytes(ir::Value written, ir::Value read) const;
   View staging(const Layout& layout) const { return in_arena(buffers_.staging, layout); }
-  Expr readable_address() const { return arena_; }
+  Expr arena(int64_t offset) const { return builder.advance(arena_, offset); }
 
   Expr data(ir::Value array) const { return argument(array, 0, builder.address_type()); }
   Expr size(ir::Value array, int axis) const;    // int64
@@ -60,6 +62,7 @@ class Context {
   const Target& target;
   const ir::Program& program;
   const Fusion& fusion;
+  const Prefetches& prefetches;
 
  private:
   View in_arena(int64_t offset, const Layout& layout) const;

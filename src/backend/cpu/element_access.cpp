@@ -61,7 +61,7 @@ class SpilledVector {
 };
 
 Expr load_or_zero(const Context& context, Expr address, Expr inside, DType dtype) {
-  return select(inside, context.builder.load(select(inside, address, context.readable_address()), dtype), 0);
+  return select(inside, context.builder.load(select(inside, address, context.arena(0)), dtype), 0);
 }
 
 Expr gather_lanes(const Context& context, const Elements& elements, DType dtype, int lanes) {

@@ -15,7 +15,7 @@ using ir::OpKind;
 using ir::Reduction;
 
 constexpr int kMaxUnroll = 4;
-constexpr int kMaxUnrolledInstructions = 64;
+constexpr int kLongOp = 64;  // instructions; too many to unroll
 
 int instructions_in(const Context& context, const Op& op) {
   const int halves = bytes_of(domain_of(context.program, op).dtype) == 8 ? 2 : 1;
@@ -33,7 +33,7 @@ int instructions_in(const Context& context, const Op& op) {
     case Gather:
     case Scatter:
     case ScatterAdd:
-      return kMaxUnrolledInstructions;
+      return kLongOp;
     default:
       return halves;
   }
@@ -45,7 +45,7 @@ int vectors_per_trip(const Context& context, const Step& step) {
   if (domain.rows * domain.vectors() <= 16) return 1;
   int instructions = instructions_in(context, *step.op);
   for (const Op* op : step.fused) instructions += instructions_in(context, *op);
-  int count = std::clamp(kMaxUnrolledInstructions / instructions, 1, kMaxUnroll);
+  int count = std::clamp(2 * context.target.registers / instructions, 1, kMaxUnroll);
   while (domain.vectors() % count != 0) --count;
   return count;
 }

@@ -26,6 +26,7 @@ void emit_dot(const Context& context, const Step& step);
 void emit_transpose(const Context& context, const ir::Op& op);
 
 // In tile_access.cpp.
+View view_in_array(const Context& context, const ir::Op& op);  // whether or not the tile is inside it
 void emit_load(Context& context, const ir::Op& op);
 void emit_store(const Context& context, const Step& step);  // also AtomicAdd
 

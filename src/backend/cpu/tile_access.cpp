@@ -98,6 +98,8 @@ class Window {
 
 }  // namespace
 
+View view_in_array(const Context& context, const Op& op) { return Window(context, op).in_array(); }
+
 void emit_load(Context& context, const Op& op) {
   Builder& builder = context.builder;
   const ir::Value tile = op.result();

@@ -1,0 +1,46 @@
+// A dot leaves memory idle, so it fetches into the cache the tiles that the loads before it will read next time.
+//
+// That is a guess: each such load remembers the last distance that it moved twice in a row, in a loop or from one index
+// of the grid to the next. A wrong guess only wastes bandwidth, since a prefetch never faults.
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "backend/cpu/buffers.h"
+#include "backend/cpu/builder.h"
+
+namespace zellige::cpu {
+
+class Context;
+
+struct WatchedLoad {
+  const ir::Op* load = nullptr;
+  int64_t history = 0;  // an offset in the arena
+};
+
+// The loads that each dot fetches for.
+using Prefetches = std::map<const ir::Op*, std::vector<WatchedLoad>>;
+
+// Adds room for the histories to `buffers`.
+Prefetches plan_prefetches(const ir::Program& program, const Fusion& fusion, Buffers& buffers);
+
+// Spreads one tile over the inner loops of a dot, which run `passes` times with `trips` trips each. A trip fetches a
+// cache line of one row, and the next trip that of the next row.
+class Prefetcher {
+ public:
+  Prefetcher(const Context& context, const WatchedLoad& watched, int passes, int trips);
+
+  // Where the pass starts. It walks from each of these, by `pitch` a trip.
+  Exprs starts(Expr pass) const;
+  Expr pitch() const { return pitch_; }
+
+ private:
+  Expr corner_, pitch_;
+  int trips_;
+  int lines_;   // in a row
+  int strips_;  // of one line by `trips_` rows
+  int strips_per_pass_;
+};
+
+}  // namespace zellige::cpu
