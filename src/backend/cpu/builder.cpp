@@ -47,7 +47,7 @@ Expr Expr::like(double value) const { return builder->float_constant(type(), val
 Builder::Builder(LLVMModuleRef module)
     : module_(module), context_(LLVMGetModuleContext(module)), builder_(LLVMCreateBuilderInContext(context_)) {}
 
-Exprs Builder::begin_function(const std::string& name, std::vector<LLVMTypeRef> parameters) {
+Exprs Builder::begin_function(const std::string& name, std::vector<LLVMTypeRef> parameters, unsigned unaliased) {
   LLVMTypeRef type = LLVMFunctionType(LLVMVoidTypeInContext(context_), parameters.data(), parameters.size(), false);
   function_ = LLVMAddFunction(module_, name.c_str(), type);
   const auto mark = [&](LLVMAttributeIndex place, std::string_view attribute) {
@@ -57,7 +57,7 @@ Exprs Builder::begin_function(const std::string& name, std::vector<LLVMTypeRef> 
   mark(LLVMAttributeFunctionIndex, "nounwind");
   Exprs values;
   for (unsigned i = 0; i < parameters.size(); ++i) {
-    if (parameters[i] == address_type()) mark(i + 1, "noalias");
+    if (i < unaliased) mark(i + 1, "noalias");
     values.push_back(wrap(LLVMGetParam(function_, i)));
   }
   enter(new_block());
@@ -324,6 +324,20 @@ void Builder::when(Expr condition, const std::function<void()>& body) {
     return Exprs{};
   };
   branch(condition, if_true, [] { return Exprs{}; });
+}
+
+void Builder::while_locked(Expr lock, const std::function<void()>& body) {
+  const Expr free = zero(DType::I32);
+  LLVMValueRef pointer = pointer_to(free.type(), lock);
+  LLVMBasicBlockRef waiting = new_block(), holding = new_block();
+  LLVMBuildBr(raw(), waiting);
+  enter(waiting);
+  const Expr was = wrap(
+      LLVMBuildAtomicRMW(raw(), LLVMAtomicRMWBinOpXchg, pointer, free.like(1).ref, LLVMAtomicOrderingAcquire, false));
+  LLVMBuildCondBr(raw(), equal(was, free).ref, holding, waiting);
+  enter(holding);
+  body();
+  LLVMSetOrdering(LLVMBuildStore(raw(), free.ref, pointer), LLVMAtomicOrderingRelease);
 }
 
 }  // namespace zellige::cpu

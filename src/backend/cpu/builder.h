@@ -41,8 +41,9 @@ class Builder {
  public:
   explicit Builder(LLVMModuleRef module);
 
-  // Starts an exported function that returns nothing, and gives its parameters. Its pointers never alias.
-  Exprs begin_function(const std::string& name, std::vector<LLVMTypeRef> parameters);
+  // Starts an exported function that returns nothing, and gives its parameters. The first `unaliased` of them are
+  // addresses of memory that nothing else reaches.
+  Exprs begin_function(const std::string& name, std::vector<LLVMTypeRef> parameters, unsigned unaliased);
   void set_function_attribute(std::string_view key, std::string_view value);
   void end_function();
 
@@ -103,6 +104,7 @@ class Builder {
   void repeat(int64_t end, int64_t step, const std::function<void(Expr counter)>& body);
   Exprs branch(Expr condition, const std::function<Exprs()>& if_true, const std::function<Exprs()>& if_false);
   void when(Expr condition, const std::function<void()>& body);
+  void while_locked(Expr lock, const std::function<void()>& body);  // spins on an int32 that is 0 when free
 
  private:
   LLVMBuilderRef raw() const { return builder_.get(); }

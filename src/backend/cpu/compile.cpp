@@ -60,12 +60,13 @@ class Module {
     LLVMSetInitializer(arena_bytes, builder.int64(plan.buffers.arena_bytes).ref);
     LLVMSetGlobalConstant(arena_bytes, true);
 
-    const Exprs parameters = builder.begin_function(
-        function_symbol(number), {builder.address_type(), builder.address_type(), builder.type_of(DType::I32)});
+    LLVMTypeRef address = builder.address_type();
+    const Exprs parameters =
+        builder.begin_function(function_symbol(number), {address, address, address, builder.type_of(DType::I32)}, 2);
     if (!plan.target.tuned_for.empty()) builder.set_function_attribute("tune-cpu", plan.target.tuned_for);
     builder.set_function_attribute("prefer-vector-width", concat(32 * plan.target.lanes));
-    Context context(builder, plan, parameters[0], parameters[1]);
-    context.set_scalar(context.program.body.arguments[0], parameters[2]);
+    Context context(builder, plan, parameters[0], parameters[1], parameters[2]);
+    context.set_scalar(context.program.body.arguments[0], parameters[3]);
     emit_steps(context, plan.fusion.steps);
     builder.end_function();
   }

@@ -12,12 +12,14 @@ namespace zellige::cpu {
 
 inline constexpr int64_t kMaxArenaBytes = int64_t{1} << 30;
 inline constexpr int kArenaAlignment = 64;
+inline constexpr int kLocks = 1024;
 
 // Each grid becomes one function that runs one index, and one int64_t: the bytes of arena that the function needs.
 //
 // `arguments` holds the grid's parameters in order. A scalar takes one slot, and lies at its start in its own dtype.
-// An array takes its address, then its sizes, then its strides in bytes.
-using GridFunction = void(const int64_t* arguments, void* arena, int32_t index);
+// An array takes its address, then its sizes, then its strides in bytes. All threads of a launch share kLocks `locks`,
+// which start as zeros.
+using GridFunction = void(const int64_t* arguments, void* arena, int32_t* locks, int32_t index);
 std::string function_symbol(int grid);
 std::string arena_symbol(int grid);
 std::vector<ir::Value> parameters_of(const ir::Op& grid);

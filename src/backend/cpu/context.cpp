@@ -25,12 +25,13 @@ GridPlan::GridPlan(const ir::Program& program, const Op& grid, const Target& tar
   }
 }
 
-Context::Context(Builder& builder, const GridPlan& plan, Expr arguments, Expr arena)
+Context::Context(Builder& builder, const GridPlan& plan, Expr arguments, Expr arena, Expr locks)
     : builder(builder),
       target(plan.target),
       program(plan.oriented.program),
       fusion(plan.fusion),
       prefetches(plan.prefetches),
+      locks(locks),
       buffers_(plan.buffers),
       arguments_(arguments),
       arena_(arena),

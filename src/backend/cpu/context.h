@@ -37,7 +37,7 @@ struct View {
 
 class Context {
  public:
-  Context(Builder& builder, const GridPlan& plan, Expr arguments, Expr arena);
+  Context(Builder& builder, const GridPlan& plan, Expr arguments, Expr arena, Expr locks);
 
   const ir::Type& type(ir::Value value) const { return program.type(value); }
   Layout layout(ir::Value tile) const { return {type(tile), target}; }
@@ -63,6 +63,7 @@ class Context {
   const ir::Program& program;
   const Fusion& fusion;
   const Prefetches& prefetches;
+  const Expr locks;
 
  private:
   View in_arena(int64_t offset, const Layout& layout) const;

@@ -30,6 +30,9 @@ View view_in_array(const Context& context, const ir::Op& op);  // whether or not
 void emit_load(Context& context, const ir::Op& op);
 void emit_store(const Context& context, const Step& step);  // also AtomicAdd
 
+// In atomic_add.cpp. Adds a run of float32 or int32 elements to another.
+void emit_locked_add(const Context& context, Expr to, Expr from, Expr bytes, DType dtype);
+
 // In element_access.cpp.
 Expr emit_gather(Point& point, const ir::Op& op);
 void emit_scatter(Point& point, const ir::Op& op);  // also ScatterAdd

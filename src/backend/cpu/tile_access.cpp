@@ -96,6 +96,18 @@ class Window {
   Expr corner_;
 };
 
+// Locks exclude only each other, so every addition to the array must be able to use them.
+bool can_add_under_locks(const Context& context, ir::Value array) {
+  bool can = true;
+  ir::walk(context.program.body, [&](const Op& op) {
+    if (!writes_memory(op.kind) || op.operands[0] != array) return;
+    const bool along_unit_axis =
+        op.attributes.col_axis == context.type(array).unit_axis && op.attributes.col_axis != ir::kNoAxis;
+    can &= op.kind != ir::OpKind::ScatterAdd && (op.kind != ir::OpKind::AtomicAdd || along_unit_axis);
+  });
+  return can;
+}
+
 }  // namespace
 
 View view_in_array(const Context& context, const Op& op) { return Window(context, op).in_array(); }
@@ -149,10 +161,13 @@ void emit_store(const Context& context, const Step& step) {
   }
   for_each_point(context, step,
                  [&](Point& point) { builder.store(destination.at(point.row, point.col), point.read_lanes(tile)); });
+  const DType dtype = context.type(tile).dtype;
+  const bool by_rows = window.has_dense_rows() && (!adds || can_add_under_locks(context, step.op->operands[0]));
   builder.when(~direct, [&] {
-    window.for_each_run(staging, !adds && window.has_dense_rows(), [&](Expr in_array, Expr in_arena, Expr bytes) {
+    window.for_each_run(staging, by_rows, [&](Expr in_array, Expr in_arena, Expr bytes) {
       if (!adds) return builder.copy_bytes(in_array, in_arena, bytes);
-      builder.atomic_add(in_array, builder.load(in_arena, context.type(tile).dtype));
+      if (by_rows) return emit_locked_add(context, in_array, in_arena, bytes, dtype);
+      builder.atomic_add(in_array, builder.load(in_arena, dtype));
     });
   });
 }

@@ -70,18 +70,19 @@ GridRunner::GridRunner(cpu::GridFunction* function, int64_t arena_bytes, const i
 
 void GridRunner::run(const int64_t* arguments, int32_t count) const {
   const int threads = is_forked_child || count == 1 ? 1 : omp_get_max_threads();
+  int32_t locks[cpu::kLocks] = {};
   int32_t done = 0;
   if (threads == 1 || count * seconds_per_index_.load(std::memory_order_relaxed) < kSecondsWorthThreads) {
-    done = run_alone(arguments, count, threads > 1);
+    done = run_alone(arguments, locks, count, threads > 1);
   }
-  if (done < count) run_on_threads(arguments, done, count, threads);
+  if (done < count) run_on_threads(arguments, locks, done, count, threads);
 }
 
-int32_t GridRunner::run_alone(const int64_t* arguments, int32_t count, bool may_stop) const {
+int32_t GridRunner::run_alone(const int64_t* arguments, int32_t* locks, int32_t count, bool may_stop) const {
   void* const arena = arena_of_this_thread(arena_bytes_);
   if (!arena) throw std::bad_alloc();
   if (!may_stop) {
-    for (int32_t index = 0; index < count; ++index) function_(arguments, arena, index);
+    for (int32_t index = 0; index < count; ++index) function_(arguments, arena, locks, index);
     return count;
   }
   const Stopwatch stopwatch;
@@ -89,14 +90,15 @@ int32_t GridRunner::run_alone(const int64_t* arguments, int32_t count, bool may_
   double seconds = 0;
   do {
     const int64_t next_look = std::min<int64_t>(count, int64_t{done} + done / 2 + 1);
-    for (; done < next_look; ++done) function_(arguments, arena, done);
+    for (; done < next_look; ++done) function_(arguments, arena, locks, done);
     seconds = stopwatch.seconds();
   } while (done < count && (seconds < kSecondsWorthThreads || done == count - 1));
   seconds_per_index_.store(seconds / done, std::memory_order_relaxed);
   return done;
 }
 
-void GridRunner::run_on_threads(const int64_t* arguments, int32_t begin, int32_t end, int threads) const {
+void GridRunner::run_on_threads(const int64_t* arguments, int32_t* locks, int32_t begin, int32_t end,
+                                int threads) const {
   const int64_t count = end - begin;
   std::atomic<int64_t> next = begin;
   std::atomic<bool> out_of_memory = false;
@@ -110,11 +112,11 @@ void GridRunner::run_on_threads(const int64_t* arguments, int32_t begin, int32_t
     if (!arena) {
       out_of_memory = true;
     } else if (dynamic_) {
-      for (int64_t index = next++; index < end; index = next++, ++done) function_(arguments, arena, index);
+      for (int64_t index = next++; index < end; index = next++, ++done) function_(arguments, arena, locks, index);
     } else {
       const int64_t first = begin + (count * thread + team - 1) / team;
       const int64_t last = begin + (count * (thread + 1) + team - 1) / team;
-      for (int64_t index = first; index < last; ++index, ++done) function_(arguments, arena, index);
+      for (int64_t index = first; index < last; ++index, ++done) function_(arguments, arena, locks, index);
     }
     if (thread == 0 && done > 0) seconds_per_index_.store(stopwatch.seconds() / done, std::memory_order_relaxed);
   }

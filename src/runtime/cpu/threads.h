@@ -17,8 +17,9 @@ class GridRunner {
   void run(const int64_t* arguments, int32_t count) const;
 
  private:
-  int32_t run_alone(const int64_t* arguments, int32_t count, bool may_stop) const;  // returns how far it got
-  void run_on_threads(const int64_t* arguments, int32_t begin, int32_t end, int threads) const;
+  // Returns how far it got.
+  int32_t run_alone(const int64_t* arguments, int32_t* locks, int32_t count, bool may_stop) const;
+  void run_on_threads(const int64_t* arguments, int32_t* locks, int32_t begin, int32_t end, int threads) const;
 
   cpu::GridFunction* function_;
   int64_t arena_bytes_;

@@ -66,6 +66,29 @@ TEST(CpuLaunch, RunsEachIndexOnceHoweverTheWorkIsShared) {
   }
 }
 
+TEST(CpuLaunch, OverlappingAtomicAddsLoseNothing) {
+  // With a scatter_add beside them, they take atomic instructions in place of locks.
+  for (const std::string other : {"", "scatter_add %sums, %zero, %column, %unit, %yes"}) {
+    const Kernel kernel(ir::parse(fill_in(R"(
+      program add(%sums: array<float32, ?x?, writable>, %n: int32) {
+        grid %n (%i: int32) {
+          %zero: int32 = constant {value=0}
+          %seven: int32 = constant {value=7}
+          %yes: bool = constant {value=1}
+          %unit: float32 = constant {value=1}
+          %column: int32 = mod %i, %seven
+          %ones: float32[2x37] = broadcast %unit
+          atomic_add %sums, %zero, %column, %n, %n, %ones {row_axis=0, col_axis=1}
+          $other
+        }
+      })",
+                                          {{"other", other}})));
+    const Array pages = guarded(DType::F32, {2048});
+    const ArrayView across_a_page(address_of(pages, 1000), DType::F32, {2, 40});
+    on_fresh_thread(2, [&] { expect_as_interpreted(kernel, {across_a_page, 10'000}, pages); });
+  }
+}
+
 TEST(CpuLaunch, ALargeLaunchUsesAsManyThreadsAsOpenMpAllows) {
   on_fresh_thread(33, [] {
     EXPECT_TRUE(counts_rightly(counting_kernel(1), 1, 64, 1000));
