@@ -31,15 +31,14 @@ std::string apply(Emitter& emitter, const Op& op, const std::vector<std::string>
   if (op.kind == OpKind::Cast) return concat("cast<", type, ">(", operands[0], ")");
   if (op.kind != OpKind::Gather) return concat("op_", ir::name_of(op.kind), "(", join(operands, ", "), ")");
   const Element element = locate(emitter, op.operands[0], operands);
-  const std::string read = emitter.read(op.operands[0], element.address);
-  return element.inside.empty() ? read : concat(element.inside, " ? ", read, " : ", type, "{}");
+  return emitter.read(op.operands[0], element.address, element.inside);
 }
 
 std::string scatter(Emitter& emitter, const Op& op, const std::vector<std::string>& operands,
                     const std::string& condition) {
   const Element element = locate(emitter, op.operands[0], operands);
-  return concat("if (", join({condition, operands.back(), element.inside}, " && "), ") ",
-                emitter.write(op, element.address, operands[operands.size() - 2]));
+  return emitter.write(op, element.address, operands[operands.size() - 2],
+                       join({condition, operands.back(), element.inside}, " && "));
 }
 
 ElementLoop::ElementLoop(Emitter& emitter, const RegisterLayout& layout) : emitter_(emitter), layout_(layout) {

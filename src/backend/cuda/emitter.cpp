@@ -104,22 +104,24 @@ std::string Emitter::tensor_map(Value array, const TensorMapLayout& layout) {
                    concat(name(array), "_map", earlier));
 }
 
-std::string Emitter::read(Value array, const std::string& address) {
-  if (!facts.is_written(array)) return concat("load_readonly(", address, ")");
-  effects().arrays.reads.insert(facts.number(array));
-  return concat("load_global(", address, ")");
+std::string Emitter::read(Value array, const std::string& address, const std::string& live) {
+  if (facts.is_written(array)) effects().arrays.reads.insert(facts.number(array));
+  return concat(facts.is_written(array) ? "load_global(" : "load_readonly(", join({address, live}, ", "), ")");
 }
 
-std::string Emitter::write(const ir::Op& op, const std::string& address, const std::string& element) {
+std::string Emitter::write(const ir::Op& op, const std::string& address, const std::string& element,
+                           const std::string& live) {
   const bool atomic = op.kind == OpKind::AtomicAdd || op.kind == OpKind::ScatterAdd;
   (atomic ? effects().atomics : effects().arrays.writes).insert(facts.number(op.operands[0]));
-  return concat(atomic ? "atomic_add(" : "store_global(", address, ", ", element, ");");
+  if (atomic) return concat("if (", live, ") atomic_add(", address, ", ", element, ");");
+  return concat("store_global(", address, ", ", element, ", ", live, ");");
 }
 
 Registers Emitter::declare(const std::string& name, DType dtype, const RegisterLayout& layout) {
   const bool packed = layout.has_pairs() && (dtype == DType::BF16 || dtype == DType::F16);
-  line(packed ? "u32" : type_name(dtype), " ", name, "[", layout.size() / (packed ? 2 : 1), "];");
-  kernel.variables.push_back({name, (packed || dtype == DType::F32) && is_unrolled(layout)});
+  const int size = layout.size() / (packed ? 2 : 1);
+  line(packed ? "u32" : type_name(dtype), " ", name, "[", size, "];");
+  kernel.variables.push_back({name, size, (packed || dtype == DType::F32) && is_unrolled(layout)});
   return {static_cast<int>(kernel.variables.size()) - 1, name, dtype, packed};
 }
 

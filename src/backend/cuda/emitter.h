@@ -57,10 +57,10 @@ class Emitter {
   std::string steps(ir::Value array, int axis, const std::string& index);
   std::string tensor_map(ir::Value array, const TensorMapLayout& layout);
   std::string parameter(const Parameter& parameter, std::string_view type, const std::string& name);
-  // Reads the element at `address`.
-  std::string read(ir::Value array, const std::string& address);
-  // Writes or adds, as `op` does.
-  std::string write(const ir::Op& op, const std::string& address, const std::string& element);
+  // The element at `address` if `live` holds, and otherwise zero.
+  std::string read(ir::Value array, const std::string& address, const std::string& live);
+  // Writes or adds, as `op` does, if `live` holds.
+  std::string write(const ir::Op& op, const std::string& address, const std::string& element, const std::string& live);
 
   // Tiles.
   RegisterLayout layout(ir::Value tile) const { return {placement.home(tile).distribution, facts.extents(tile)}; }

@@ -39,6 +39,8 @@ std::string describe(const Kernel& kernel, const Statement& statement) {
       return "start store";
     case Kind::AwaitStores:
       return "await stores";
+    case Kind::KeepOrder:
+      return "keep order";
     case Kind::ProxyFence:
       return "proxy fence";
     case Kind::Barrier:

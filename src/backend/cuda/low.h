@@ -28,6 +28,7 @@ using Lines = std::vector<std::string>;
 // A tile's registers in each thread.
 struct Variable {
   std::string name;
+  int size = 0;
   bool pinnable = false;  // an array of f32 or u32 that stays out of local memory
 };
 
@@ -78,6 +79,7 @@ struct Statement {
     AwaitDots,     // until at most `count` are in flight; its variables are pinned behind the wait
     StartStore,    // `code` sends the warpgroup's staging buffer to global memory
     AwaitStores,   // until TMA has read the staging buffer
+    KeepOrder,     // ptxas moves a wait up past any arithmetic, but not past a branch; this is one that costs nothing
     ProxyFence,    // this thread's writes to shared memory precede TMA's and wgmma's reads
     Barrier,       // of all the threads that compute
     GroupBarrier,  // of one warpgroup
@@ -127,13 +129,13 @@ struct Kernel {
   std::vector<Ring> rings;
   int staging_bytes = 0;  // for each warpgroup
   int staging = 0;        // offset
-  int control = 0;        // the offset of the producer's own mbarrier, and of the published indices
+  int control = 0;        // the offset of the mbarriers that belong to no ring, and of the published indices
 
   bool has_producer() const { return !rings.empty(); }
 };
 
 // Offsets from Kernel::control.
-inline constexpr int kLanded = 0, kWorkFull = 8, kWorkEmpty = 24, kWork = 40, kControlBytes = 48;
+inline constexpr int kLanded = 0, kIdle = 8, kWorkFull = 16, kWorkEmpty = 32, kWork = 48, kControlBytes = 56;
 
 // Visits every statement in program order, each before those nested in it.
 void walk(const Block& block, const std::function<void(const Statement&)>& visit);

@@ -31,8 +31,7 @@ void publish(Emitter& emitter, int buffer, std::string summary) {
 
 std::string read_element(Emitter& emitter, const Op& load, const Window& window, const std::string& row,
                          const std::string& col) {
-  return concat(window.is_live(row, col), " ? ", emitter.read(load.operands[0], window.address(row, col)), " : ",
-                type_name(emitter.facts.type(load.result()).dtype), "{}");
+  return emitter.read(load.operands[0], window.address(row, col), window.is_live(row, col));
 }
 
 void load_into_shared(Emitter& emitter, const Op& load) {
@@ -141,8 +140,8 @@ void lower_store(Emitter& emitter, const Op& store) {
   const Window window(emitter, store);
   const std::string element = loop.element(ir::TileAccess(store).tile);
   const std::string row = loop.position(0), col = loop.position(1);
-  loop.line_if(join({loop.is_owner(), window.is_live(row, col)}, " && "),
-               emitter.write(store, window.address(row, col), element));
+  loop.line(emitter.write(store, window.address(row, col), element,
+                          join({loop.is_owner(), window.is_live(row, col)}, " && ")));
   loop.close();
   emitter.finish(emitter.facts.describe(store));
 }

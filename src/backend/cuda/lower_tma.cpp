@@ -128,8 +128,8 @@ void send_staging(Emitter& emitter, const Op& store, const Round& round) {
   emitter.line("const u32 tile_row = ", row, " + row, tile_col = ", col(0), " + col;");
   const std::string element =
       concat("load_shared<", type_name(staging.dtype), ">(staging + ", staging.offset("row", "col"), ")");
-  emitter.line("if (", window.is_live("tile_row", "tile_col"), ") ",
-               emitter.write(store, window.address("tile_row", "tile_col"), element));
+  emitter.line(
+      emitter.write(store, window.address("tile_row", "tile_col"), element, window.is_live("tile_row", "tile_col")));
   emitter.line("}");
   emitter.line("}");
   emitter.effects() = {};  // a store is staged only if nothing needs to be ordered with it

@@ -143,10 +143,10 @@ template <class T> using Word = typename WordOf<sizeof(T)>::Type;
 template <class T> DEVICE T from_word(Word<T> w) { if constexpr (kSame<T, bool>) return w != 0; else return bit_cast<T>(w); }
 
 template <class T> DEVICE T load_shared(u32 at) { Word<T> w; read_shared(at, w); return from_word<T>(w); }
-template <class T> DEVICE T load_global(const T* p) { Word<T> w; read_global(p, w); return from_word<T>(w); }
-template <class T> DEVICE T load_readonly(const T* p) { Word<T> w; read_readonly(p, w); return from_word<T>(w); }
+template <class T> DEVICE T load_global(const T* p, bool live = true) { Word<T> w; read_global(p, w, live); return from_word<T>(w); }
+template <class T> DEVICE T load_readonly(const T* p, bool live = true) { Word<T> w; read_readonly(p, w, live); return from_word<T>(w); }
 template <class T> DEVICE void store_shared(u32 at, T v) { write_shared(at, bit_cast<Word<T>>(v)); }
-template <class T> DEVICE void store_global(T* p, T v) { write_global(p, bit_cast<Word<T>>(v)); }
+template <class T> DEVICE void store_global(T* p, T v, bool live = true) { write_global(p, bit_cast<Word<T>>(v), live); }
 
 template <class T, class Move> DEVICE T move_words(T v, Move move) {
   const Word<T> w = bit_cast<Word<T>>(v);
@@ -211,7 +211,7 @@ template <class T> DEVICE bool op_le(T a, T b) { return a <= b; }
 template <class T> DEVICE T op_select(bool condition, T a, T b) { return condition ? a : b; }
 
 // Addresses may be computed from any index; only those inside the array are used.
-template <class T> DEVICE T* moved(T* p, u64 elements) { return (T*)(u64(p) + elements * sizeof(T)); }
+template <class T> DEVICE T* moved(T* p, u64 elements) { return p + i64(elements); }
 template <class T> DEVICE bool inside(T index, i32 size) { return wrapping(index) < u32(size); }
 DEVICE i32 narrowed(i64 origin) { return origin == i32(origin) ? i32(origin) : i32(1u << 31); }
 template <class T> DEVICE u32 clamp_to(T x, i32 high) { return x < 0 ? 0 : x > high ? high : u32(x); }
@@ -279,18 +279,22 @@ std::string memory_instructions(int bytes) {
     return vector ? numbered(constraint + "w.at[", 0, words, "])") : constraint + "w)";
   };
   const std::string held = concat(bytes == 1 ? "u16" : type, " w");
-  const auto read = [&](std::string_view name, std::string_view space, bool shared, std::string_view clobber) {
-    return concat("DEVICE void read_", name, shared ? "(u32 at, " : "(const void* at, ", type, "& v) { ", held,
-                  "; asm volatile(\"ld.", space, suffix, " ", registers(0), ", [%", words, "];\" : ", operands("="),
-                  shared ? " : \"r\"(at)" : " : \"l\"(at)", clobber, "); v = w; }\n");
+  const std::string value_then_address = concat(suffix, " ", registers(0), ", [%", words, "];");
+  const std::string address_then_value = concat(suffix, " [%0], ", registers(1), ";");
+  // A predicate, unlike a branch, lets neighbouring accesses share the arithmetic of their addresses.
+  const std::string if_live = concat("asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %", words + 1, ", 0; @p ");
+  const auto read = [&](std::string_view name, std::string_view space, std::string_view clobber) {
+    return concat("DEVICE void read_", name, "(const void* at, ", type, "& v, bool live) { ", held, "{}; ", if_live,
+                  "ld.", space, value_then_address, " }\" : ", operands("+"), R"( : "l"(at), "r"(i32(live)))", clobber,
+                  "); v = w; }\n");
   };
-  const auto write = [&](std::string_view space, bool shared) {
-    return concat("DEVICE void write_", space, shared ? "(u32 at, " : "(void* at, ", type, " v) { ", held,
-                  " = v; asm volatile(\"st.", space, suffix, " [%0], ", registers(1),
-                  ";\" ::", shared ? "\"r\"(at), " : "\"l\"(at), ", operands(""), " : \"memory\"); }\n");
-  };
-  return read("shared", "shared", true, " : \"memory\"") + read("global", "global", false, " : \"memory\"") +
-         read("readonly", "global.nc", false, "") + write("shared", true) + write("global", false);
+  return concat("DEVICE void read_shared(u32 at, ", type, "& v) { ", held, "; asm volatile(\"ld.shared",
+                value_then_address, "\" : ", operands("="), " : \"r\"(at) : \"memory\"); v = w; }\n",
+                "DEVICE void write_shared(u32 at, ", type, " v) { ", held, " = v; asm volatile(\"st.shared",
+                address_then_value, R"(" ::"r"(at), )", operands(""), " : \"memory\"); }\n",
+                read("global", "global", " : \"memory\""), read("readonly", "global.nc", ""),
+                "DEVICE void write_global(void* at, ", type, " v, bool live) { ", held, " = v; ", if_live, "st.global",
+                address_then_value, R"( }" ::"l"(at), )", operands(""), ", \"r\"(i32(live)) : \"memory\"); }\n");
 }
 
 // The whole box of a load counts towards the barrier's bytes, in bounds or not. An add is atomic for each element.

@@ -7,7 +7,8 @@
 // Pairs       pack_bf16(low, high) and pack_f16 from f32; pack(low, high), low_half<T>(u32), high_half<T>(u32)
 // Position    thread_index(), block_index(), block_count(); shared_base(), which is a multiple of 1024
 // Memory      load_shared<T>(at), store_shared(at, v), load_global(p), store_global(p, v), and load_readonly(p) for
-//             what the kernel never writes. T is any type of 1, 2, 4, 8 or 16 bytes, aligned to its size
+//             what the kernel never writes. T is any type of 1, 2, 4, 8 or 16 bytes, aligned to its size. The
+//             global ones take a last argument `live`; if it is false they touch nothing, and a load gives zero
 // Bounds      moved(p, elements), inside(index, size), narrowed(origin), clamp_to(x, high), live_span(origin, valid,
 //             size), within(position, span)
 // Atomics     atomic_add(f32* or i32*, v), fetch_add(u32*, v)

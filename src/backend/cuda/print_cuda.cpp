@@ -13,7 +13,26 @@ using Work = Kernel::Work;
 struct RegisterSplit {
   int producer, consumer;
 };
-constexpr RegisterSplit kTwoGroups = {40, 232}, kThreeGroups = {32, 160};
+
+// The most registers that the dots of one block name between them.
+int dot_registers(const Kernel& kernel, const Block& block) {
+  Effects dots;
+  int nested = 0, total = 0;
+  for (const Statement& statement : block) {
+    if (statement.kind == Kind::StartDot) dots.add(statement.effects);
+    for (const Block& inner : statement.blocks) nested = std::max(nested, dot_registers(kernel, inner));
+  }
+  for (const std::set<int>* variables : {&dots.variables.reads, &dots.variables.writes}) {
+    for (int variable : *variables) total += kernel.variables[variable].size;
+  }
+  return std::max(nested, total);
+}
+
+RegisterSplit split_registers(const Kernel& kernel) {
+  if (kernel.threads == 3 * kWarpgroup) return {32, 160};
+  const int needed = dot_registers(kernel, kernel.consumer.body);
+  return needed <= 128 ? RegisterSplit{56, 224} : needed <= 208 ? RegisterSplit{40, 232} : RegisterSplit{24, 240};
+}
 
 class Printer {
  public:
@@ -29,7 +48,7 @@ class Printer {
     line("const u32 thread = thread_index();");
     if (kernel_.launch.shared_bytes) line("const u32 shared = shared_base();");
     if (!kernel_.products.empty()) {
-      line("const u32 group = shuffle(thread / 128, 0);  // tells the compiler that it is uniform");
+      line("const u32 warp = shuffle(thread / 32, 0), group = warp / 4;  // tells the compiler that they are uniform");
     }
     if (kernel_.has_producer()) {
       print_roles();
@@ -56,11 +75,11 @@ class Printer {
 
   void print_roles() {
     const int groups = kernel_.threads / kWarpgroup;
-    const RegisterSplit split = groups == 2 ? kTwoGroups : kThreeGroups;
+    const RegisterSplit split = split_registers(kernel_);
     print_mbarriers();
     line("if (group == ", groups, ") {");
     if (groups > 1) line("registers_shrink<", split.producer, ">();");
-    line("if (thread < ", kernel_.threads + kWarp, ") {");
+    line("if (warp == ", kernel_.threads / kWarp, ") {");
     print_producer();
     line("}");
     line("} else {");
@@ -79,6 +98,7 @@ class Printer {
       line("u32 ring", i, "_step = 0;");
     }
     line("const u32 landed = shared + ", kernel_.control + kLanded, ";  // for loads with a tail to clear");
+    line("const u32 idle = shared + ", kernel_.control + kIdle, ";  // nothing ever arrives");
     if (published) {
       line("const u32 work = shared + ", kernel_.control + kWork, ", work_full = shared + ",
            kernel_.control + kWorkFull, ", work_empty = shared + ", kernel_.control + kWorkEmpty, ";");
@@ -90,7 +110,7 @@ class Printer {
     line("if (thread == 0) {");
     for (int i = 0; i < kernel_.rings.size(); ++i) initialise(concat("ring", i), kernel_.rings[i].stages);
     if (published) initialise("work", 2);
-    line("mbarrier_init(landed, 1);");
+    line("mbarrier_init(landed, 1), mbarrier_init(idle, 1);");
     line("fence_proxy_async();");
     line("}");
     line("sync_block();");
@@ -175,6 +195,8 @@ class Printer {
         break;
       case Kind::AwaitStores:
         return line("if (thread % 128 == 0) bulk_wait_read();");
+      case Kind::KeepOrder:
+        return line("mbarrier_wait(idle, 1);  // returns at once, and keeps the work above under the dots in flight");
       case Kind::ProxyFence:
         return line("fence_proxy_async();");
       case Kind::Barrier:

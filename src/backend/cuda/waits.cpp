@@ -78,6 +78,9 @@ class Timeline {
     for (const Flight& flight : flights_) {
       std::erase_if(wait.effects.variables.writes, [&](int variable) { return touches(*flight.dot, variable); });
     }
+    const bool overlaps =
+        !out_.empty() && out_.back().kind == Kind::Compute && !out_.back().effects.variables.writes.empty();
+    if (overlaps && kernel_.has_producer()) out_.push_back({.kind = Kind::KeepOrder});
     out_.push_back(std::move(wait));
     for (const Flight& flight : retired) out_.insert(out_.end(), flight.releases.begin(), flight.releases.end());
   }

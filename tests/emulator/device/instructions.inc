@@ -29,9 +29,9 @@ DEVICE void atomic_add(f32* p, f32 v) { *(f32*)emulator::global(p, 4) += v; }
 
 template <class W> DEVICE void read_shared(u32 at, W& w) { emulator::read_shared(at, &w, sizeof w); }
 template <class W> DEVICE void write_shared(u32 at, W w) { emulator::write_shared(at, &w, sizeof w); }
-template <class W> DEVICE void read_global(const void* at, W& w) { w = *(W*)emulator::global(at, sizeof w); }
-template <class W> DEVICE void read_readonly(const void* at, W& w) { read_global(at, w); }
-template <class W> DEVICE void write_global(void* at, W w) { *(W*)emulator::global(at, sizeof w) = w; }
+template <class W> DEVICE void read_global(const void* at, W& w, bool live) { w = live ? *(W*)emulator::global(at, sizeof w) : W{}; }
+template <class W> DEVICE void read_readonly(const void* at, W& w, bool live) { read_global(at, w, live); }
+template <class W> DEVICE void write_global(void* at, W w, bool live) { if (live) *(W*)emulator::global(at, sizeof w) = w; }
 
 DEVICE f32 op_exp2(f32 x) { return x < -126.f ? 0.f : __builtin_exp2f(x); }
 DEVICE f32 op_log2(f32 x) { return __builtin_log2f(x); }
