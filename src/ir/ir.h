@@ -45,6 +45,12 @@ constexpr bool is_arithmetic(DType dtype) {
   return dtype == Bool || dtype == I32 || dtype == I64 || dtype == F32 || dtype == F64;
 }
 
+// The arithmetic dtype that holds every value of `dtype`.
+constexpr DType computed_as(DType dtype) {
+  if (is_arithmetic(dtype)) return dtype;
+  return is_float(dtype) ? DType::F32 : dtype == DType::U32 ? DType::I64 : DType::I32;
+}
+
 struct Type {
   enum class Kind : uint8_t { Scalar, Tile, Array };
   Kind kind = Kind::Scalar;

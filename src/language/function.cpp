@@ -1,0 +1,131 @@
+#include "language/inliner.h"
+#include "support/check.h"
+
+namespace zellige::lang {
+
+using ir::OpKind;
+
+Inliner::Inliner(const Function& function, const std::vector<Captured>& captures, const std::vector<Expr>& arguments)
+    : program_(Tracer::data_of(function).program), values_(program_.types.size(), Expr(0)) {
+  const std::vector<ir::Value>& parameters = program_.body.arguments;
+  if (arguments.size() + captures.size() != parameters.size())
+    fail<CompileError>("the function takes ", parameters.size() - captures.size(), " arguments, not ",
+                       arguments.size());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const DType dtype = program_.type(parameters[i]).dtype;
+    if (is_float(arguments[i].dtype()) && !is_float(dtype))
+      fail<CompileError>("argument ", i, " of the function is ", name_of(dtype), ", and cannot take a float");
+    values_[parameters[i].id] = cast(arguments[i], dtype);
+  }
+  for (size_t i = 0; i < captures.size(); ++i) values_[parameters[arguments.size() + i].id] = captures[i];
+}
+
+void Inliner::run(const ir::Op& op) {
+  Tracer& tracer = Tracer::current();
+  const DType dtype = program_.type(op.result()).dtype;
+  std::vector<Expr> operands;
+  for (const ir::Value operand : op.operands)
+    if (!program_.type(operand).is_array()) operands.push_back(expr(operand));
+  Captured& result = values_[op.result().id];
+  switch (op.kind) {
+    case OpKind::Constant:
+      result = tracer.constant(op.attributes.value, dtype);
+      break;
+    case OpKind::Size:
+      result = tracer.expr_of(
+          tracer.emit(op.kind, {tracer.value_of(ref(op.operands[0]))}, ir::Type::scalar(dtype), op.attributes));
+      break;
+    case OpKind::Gather:
+      result = ref(op.operands[0]).at(operands);
+      break;
+    default:
+      result = tracer.elementwise(op.kind, operands, dtype);
+  }
+}
+
+Expr Inliner::run_all() {
+  for (const ir::Op& op : program_.body.ops) run(op);
+  return expr(program_.body.yields[0]);
+}
+
+Expr Table::at(const std::vector<Expr>& indices) const {
+  if (indices.size() != array_.rank)
+    fail<CompileError>("the table ", to_string(array_), " needs ", array_.rank, " indices, not ", indices.size());
+  Tracer& tracer = Tracer::current();
+  const Ref table = tracer.capture(array_);
+  std::vector<Expr> wrapped;
+  for (int axis = 0; axis < array_.rank; ++axis) {
+    const Expr& given = indices[axis];
+    if (!is_integer(given.dtype()))
+      fail<CompileError>("a table's index must be an integer, not ", name_of(given.dtype()));
+    const Expr index = Tracer::is_number(given) ? tracer.lift(given, DType::I64) : cast(given, DType::I64);
+    wrapped.push_back(where(index < tracer.integer(0), index + table.size(axis), index));
+  }
+  return table.at(wrapped);
+}
+
+Function Function::trace(const std::vector<DType>& parameters, const Body& body) {
+  Tracer tracer("function", Tracer::Mode::Function);
+  std::vector<Expr> arguments;
+  arguments.reserve(parameters.size());
+  for (const DType dtype : parameters) arguments.push_back(tracer.add_scalar(dtype));
+  return tracer.finish_function(body(arguments), static_cast<int>(parameters.size()));
+}
+
+Expr Function::operator()(const std::vector<Expr>& arguments) const {
+  Tracer& tracer = Tracer::current();
+  if (!tracer.is_function()) fail<CompileError>("a kernel calls a function through its Captures");
+  std::vector<Captured> captures;
+  for (size_t i = 0; i < data_->captures.size(); ++i) {
+    if (const auto* table = std::get_if<ArrayView>(&data_->captures[i])) {
+      captures.emplace_back(tracer.capture(Array(*table, data_->owners[i])));
+    } else {
+      const ir::Value parameter = data_->program.body.arguments[data_->parameters + i];
+      captures.emplace_back(tracer.capture(data_->captures[i], data_->program.type(parameter).dtype));
+    }
+  }
+  return Inliner(*this, captures, arguments).run_all();
+}
+
+DType Function::result_dtype() const { return data_->program.type(data_->program.body.yields[0]).dtype; }
+bool Function::reads(int parameter) const { return data_->reads.at(parameter); }
+const std::string& Function::text() const { return data_->text; }
+const std::vector<Argument>& Function::captures() const { return data_->captures; }
+
+std::vector<Function::TableUse> Function::direct_uses() const {
+  std::vector<TableUse> uses;
+  uses.reserve(data_->direct_uses.size());
+  for (const Data::DirectUse& use : data_->direct_uses)
+    uses.push_back({std::get<ArrayView>(data_->captures[use.capture]), use.axis, use.parameter});
+  return uses;
+}
+
+Function Function::with_tables(const std::function<Array(const Array&)>& replace) const {
+  auto data = std::make_shared<Data>(*data_);
+  for (size_t i = 0; i < data->captures.size(); ++i) {
+    auto* view = std::get_if<ArrayView>(&data->captures[i]);
+    if (view == nullptr) continue;
+    const Array table = replace(Array(*view, data->owners[i]));
+    if (table.dtype != view->dtype || table.rank != view->rank)
+      fail("the table ", to_string(*view), " cannot be replaced by ", to_string(table));
+    *view = table;
+    data->owners[i] = table.owner();
+  }
+  return Function(std::move(data));
+}
+
+Captures::Captures(const Function& function) : function_(function) {
+  Tracer& tracer = Tracer::current();
+  tracer.require_top_level_of_kernel("Captures");
+  const Tracer::FunctionData& data = Tracer::data_of(function);
+  for (const ir::Value capture : std::span(data.program.body.arguments).subspan(data.parameters)) {
+    const ir::Type& type = data.program.type(capture);
+    captures_.push_back(type.is_array() ? Captured(tracer.add_array(type)) : Captured(tracer.add_scalar(type.dtype)));
+  }
+}
+
+Expr Captures::operator()(const std::vector<Expr>& arguments) const {
+  return Inliner(function_, captures_, arguments).run_all();
+}
+
+}  // namespace zellige::lang

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "language/tracer.h"
+
+namespace zellige::lang {
+
+using Captured = std::variant<Ref, Expr>;
+
+// Repeats a function's ops in the current trace.
+class Inliner {
+ public:
+  Inliner(const Function& function, const std::vector<Captured>& captures, const std::vector<Expr>& arguments);
+
+  void run(const ir::Op& op);
+  Expr run_all();
+
+  const Expr& expr(ir::Value value) const { return std::get<Expr>(values_[value.id]); }
+
+ private:
+  const Ref& ref(ir::Value value) const { return std::get<Ref>(values_[value.id]); }
+
+  const ir::Program& program_;
+  std::vector<Captured> values_;
+};
+
+}  // namespace zellige::lang

@@ -1,0 +1,111 @@
+// The ops on whole tiles. Reductions and products are where padding is masked.
+#include <cmath>
+
+#include "ir/evaluate.h"
+#include "language/tracer.h"
+#include "support/check.h"
+
+namespace zellige::lang {
+namespace {
+
+using ir::OpKind;
+using ir::Reduction;
+using ir::Type;
+
+Expr indices(int size, int axis) {
+  Tracer& tracer = Tracer::current();
+  const Type type = Type::tile(DType::I32, axis == 0 ? size : 1, axis == 0 ? 1 : size);
+  return cast(tracer.expr_of(tracer.emit(OpKind::Iota, {}, type, {.axis = axis})), DType::I64);
+}
+
+// Replaces the padding along `axis`, in a branch that interior tiles skip. The result forgets both extents.
+Expr fill_padding(const Expr& tile, int axis, const Expr& filler) {
+  if (!Tracer::has_padding(tile, axis)) return tile;
+  const int size = axis == 0 ? tile.rows() : tile.cols();
+  const Expr valid = Tracer::current().valid(tile, axis);
+  Var filled(whole(tile));
+  when(valid < size, [&] { filled = where(indices(size, axis) < clamp(valid, 0, size), filled, filler); });
+  return filled;
+}
+
+Expr fill_with_zero(const Expr& tile, int axis) {
+  return Tracer::is_zero_padded(tile) ? tile : fill_padding(tile, axis, 0);
+}
+
+Expr reduce(Reduction reduction, const Expr& tile, int axis) {
+  Tracer& tracer = Tracer::current();
+  if (tile.is_scalar() || (axis != 0 && axis != 1)) fail<CompileError>("a reduction needs a tile, and axis 0 or 1");
+  const DType dtype = tile.dtype();
+  Expr source = cast(tile, dtype == DType::Bool ? DType::I32 : ir::computed_as(dtype));
+  if (reduction == Reduction::Sum) {
+    source = fill_with_zero(source, axis);
+  } else if (reduction == Reduction::Min) {
+    source = fill_padding(source, axis, is_float(dtype) ? Expr(INFINITY) : Expr(ir::highest(dtype)));
+  } else {
+    source = fill_padding(source, axis, is_float(dtype) ? Expr(-INFINITY) : Expr(ir::lowest(dtype)));
+  }
+  const Type type = Type::tile(source.dtype(), axis == 0 ? 1 : tile.rows(), axis == 0 ? tile.cols() : 1);
+  Expr result = tracer.expr_of(
+      tracer.emit(OpKind::Reduce, {tracer.value_of(source)}, type, {.axis = axis, .reduction = reduction}));
+  result = tracer.with_valid(result, 1 - axis, tracer.valid(tile, 1 - axis));
+  return reduction == Reduction::Sum ? result : cast(result, dtype);
+}
+
+Expr product(const Expr& a, const Expr& b, const Expr* accumulator) {
+  Tracer& tracer = Tracer::current();
+  if (a.is_scalar() || b.is_scalar()) fail<CompileError>("dot needs tiles; to scale one, use `*`");
+  std::vector<Expr> operands{fill_with_zero(a, 1), fill_with_zero(b, 0)};
+  if (accumulator != nullptr) operands.push_back(full(a.rows(), b.cols(), cast(*accumulator, DType::F32)));
+  Expr result =
+      tracer.expr_of(tracer.emit(OpKind::Dot, tracer.values_of(operands), Type::tile(DType::F32, a.rows(), b.cols())));
+  result = tracer.with_valid(tracer.with_valid(result, 0, tracer.valid(a, 0)), 1, tracer.valid(b, 1));
+  return accumulator != nullptr ? tracer.inherit_padding(result, {*accumulator}) : result;
+}
+
+}  // namespace
+
+Expr full(int rows, int cols, const Expr& value) {
+  if (!value.is_scalar() && value.rows() == rows && value.cols() == cols) return value;
+  Tracer& tracer = Tracer::current();
+  const ir::Value tile =
+      tracer.emit(OpKind::Broadcast, {tracer.value_of(value)}, Type::tile(value.dtype(), rows, cols));
+  return tracer.inherit_padding(tracer.expr_of(tile), {value});
+}
+
+Expr row_indices(int rows) { return indices(rows, 0); }
+Expr col_indices(int cols) { return indices(cols, 1); }
+
+Expr transpose(const Expr& tile) {
+  if (tile.is_scalar()) return tile;
+  Tracer& tracer = Tracer::current();
+  const Type type = Type::tile(tile.dtype(), tile.cols(), tile.rows());
+  Expr result = tracer.expr_of(tracer.emit(OpKind::Transpose, {tracer.value_of(tile)}, type));
+  for (const int axis : {0, 1}) result = tracer.with_valid(result, axis, tracer.valid(tile, 1 - axis));
+  return Tracer::is_zero_padded(tile) ? Tracer::with_zero_padding(result) : result;
+}
+
+Expr dot(const Expr& a, const Expr& b) { return product(a, b, nullptr); }
+Expr dot(const Expr& a, const Expr& b, const Expr& accumulator) { return product(a, b, &accumulator); }
+
+Expr sum(const Expr& tile, int axis) { return reduce(Reduction::Sum, tile, axis); }
+Expr min(const Expr& tile, int axis) { return reduce(Reduction::Min, tile, axis); }
+Expr max(const Expr& tile, int axis) { return reduce(Reduction::Max, tile, axis); }
+Expr nan_max(const Expr& tile, int axis) { return reduce(Reduction::NanMax, tile, axis); }
+
+Expr unpack_bits(const std::vector<Expr>& words, int cols) {
+  if (words.empty()) fail<CompileError>("unpack_bits needs at least one word");
+  Tracer& tracer = Tracer::current();
+  const Type type = Type::tile(DType::Bool, words[0].rows(), cols);
+  const Expr bits = tracer.expr_of(tracer.emit(OpKind::UnpackBits, tracer.values_of(words), type, {.axis = 1}));
+  return tracer.inherit_padding(bits, words);
+}
+
+Expr pack_bits(const Expr& tile) {
+  if (tile.dtype() != DType::Bool || tile.is_scalar() || tile.cols() > 32)
+    fail<CompileError>("pack_bits needs a bool tile of at most 32 columns");
+  return sum(where(tile, 1 << cast(col_indices(tile.cols()), DType::I32), 0), 1);
+}
+
+Expr whole(const Expr& tile) { return Tracer::without_padding(tile); }
+
+}  // namespace zellige::lang

@@ -1,0 +1,255 @@
+#include "language/tracer.h"
+
+#include <atomic>
+
+#include "ir/evaluate.h"
+#include "ir/text.h"
+#include "ir/verify.h"
+#include "passes/passes.h"
+#include "support/check.h"
+
+namespace zellige::lang {
+namespace {
+
+using ir::OpKind;
+using ir::Value;
+
+constexpr size_t kMaxTables = 16;
+// A GPU kernel's parameters are few. A function with more numbers than this is a generated one, and compiles them in.
+constexpr size_t kMaxCapturedNumbers = 128;
+// Captured integers up to this size share one class, in which position arithmetic narrows to 32 bits.
+constexpr int64_t kSmallInteger = 1 << 28;
+
+thread_local Tracer* innermost = nullptr;
+std::atomic<uint64_t> traces{0};
+
+bool same_view(const ArrayView& a, const ArrayView& b) {
+  return a.data == b.data && a.dtype == b.dtype && a.device == b.device && a.rank == b.rank && a.shape == b.shape &&
+         a.strides == b.strides;
+}
+
+void find_uses(Tracer::FunctionData& data) {
+  const ir::Program& program = data.program;
+  const std::vector<Value>& arguments = program.body.arguments;
+  std::vector<int> position(program.types.size(), -1);
+  for (int i = 0; i < arguments.size(); ++i) position[arguments[i].id] = i;
+  data.reads.assign(arguments.size(), false);
+  const auto use = [&](const std::vector<Value>& values) {
+    for (const Value value : values)
+      if (position[value.id] >= 0) data.reads[position[value.id]] = true;
+  };
+  use(program.body.yields);
+
+  // Table::at turns each index x into select(x < 0, x + size, x).
+  const std::vector<const ir::Op*> definitions = ir::definitions(program);
+  for (const ir::Op& op : program.body.ops) {
+    use(op.operands);
+    for (int axis = 0; op.kind == OpKind::Gather && axis + 1 < op.operands.size(); ++axis) {
+      const int index = position[definitions[op.operands[1 + axis].id]->operands[2].id];
+      if (index >= 0 && index < data.parameters)
+        data.direct_uses.push_back({position[op.operands[0].id] - data.parameters, axis, index});
+    }
+  }
+}
+
+}  // namespace
+
+Tracer::Tracer(std::string name, Mode mode) : mode_(mode), id_(++traces), outer_(innermost), open_{&program_.body} {
+  program_.name = std::move(name);
+  innermost = this;
+}
+
+Tracer::~Tracer() { innermost = outer_; }
+
+Tracer* Tracer::current_or_null() { return innermost; }
+
+Tracer& Tracer::current() {
+  if (innermost == nullptr)
+    fail<CompileError>("traced values can be used only while a kernel, mask or score is traced");
+  return *innermost;
+}
+
+Kernel Tracer::finish_kernel() { return Kernel(std::move(program_)); }
+
+Function Tracer::finish_function(const Expr& result, int parameters) {
+  program_.body.yields = {value_of(result)};
+  ir::verify(program_);
+  auto data = std::make_shared<FunctionData>();
+  data->program = passes::remove_dead_code(program_);
+  data->parameters = parameters;
+  data->text = ir::print(data->program);
+  data->captures = std::move(captures_);
+  data->owners = std::move(owners_);
+  find_uses(*data);
+  return Function(std::move(data));
+}
+
+ir::Scalar Tracer::number_of(const Expr& x) {
+  return is_float(x.dtype_) ? ir::Scalar::from_float(x.real_) : ir::Scalar::from_int(x.integer_);
+}
+
+// Constants stand at the top level, where every block sees them, so that equal ones are one value.
+Expr Tracer::constant(ir::Scalar value, DType dtype) {
+  const auto [found, is_new] = constants_.try_emplace({dtype, value.bits});
+  if (is_new) {
+    found->second = new_value(ir::Type::scalar(dtype));
+    program_.body.ops.push_back({OpKind::Constant, {}, {found->second}, {.value = value}, {}});
+  }
+  return expr_of(found->second);
+}
+
+Expr Tracer::lift(const Expr& number, DType dtype) {
+  if (mode_ == Mode::Kernel || dtype == DType::Bool) return lang::constant(number, dtype);
+  const DType from = is_float(number.dtype()) ? DType::F64 : DType::I64;
+  const ir::Scalar value = ir::convert(number_of(number), from, dtype);
+  if (is_float(dtype)) return cast(capture(value.as_float(), dtype == DType::F64 ? dtype : DType::F32), dtype);
+  if (value.as_int() < -kSmallInteger || value.as_int() > kSmallInteger)
+    return cast(capture(value.as_int(), DType::I64), dtype);
+  // The clamp changes nothing, but tells the optimiser the range.
+  const Expr small = capture(value.as_int(), DType::I32);
+  return cast(clamp(small, integer(-kSmallInteger, DType::I32), integer(kSmallInteger, DType::I32)), dtype);
+}
+
+Value Tracer::add_parameter(ir::Type type) { return program_.body.arguments.emplace_back(new_value(std::move(type))); }
+Expr Tracer::add_scalar(DType dtype) { return expr_of(add_parameter(ir::Type::scalar(dtype))); }
+Ref Tracer::add_array(ir::Type type) { return ref_of(add_parameter(std::move(type))); }
+
+Expr Tracer::capture(const Argument& number, DType dtype) {
+  if (captures_.size() >= kMaxCapturedNumbers) {
+    const auto* real = std::get_if<double>(&number);
+    return real != nullptr ? constant(ir::Scalar::from_float(*real), dtype) : integer(std::get<int64_t>(number), dtype);
+  }
+  captures_.push_back(number);
+  owners_.emplace_back();
+  return add_scalar(dtype);
+}
+
+Ref Tracer::capture(const Array& table) {
+  if (!is_function()) fail<CompileError>("a kernel takes its arrays from `input`; a Table is for functions");
+  const size_t first_capture = program_.body.arguments.size() - captures_.size();
+  size_t tables = 0;
+  for (size_t i = 0; i < captures_.size(); ++i) {
+    const auto* seen = std::get_if<ArrayView>(&captures_[i]);
+    if (seen != nullptr && same_view(*seen, table)) return ref_of(program_.body.arguments[first_capture + i]);
+    tables += seen != nullptr;
+  }
+  if (tables == kMaxTables)
+    fail<CompileError>("a function may read at most ", kMaxTables, " tables; stack some into one");
+  captures_.emplace_back(ArrayView(table));
+  owners_.push_back(table.owner());
+  return add_array(ir::Type::array(table.dtype, std::vector<int64_t>(table.rank, ir::kDynamic)));
+}
+
+void Tracer::require_top_level_of_kernel(std::string_view what) const {
+  if (is_function() || open_.size() > 1) fail<CompileError>(what, " must stand in a kernel, outside any grid");
+}
+
+void Tracer::require_own(uint64_t trace) const {
+  if (trace != id_) fail<CompileError>("a traced value is used outside the kernel, mask or score that made it");
+}
+
+Value Tracer::value_of(const Expr& x) {
+  if (is_number(x)) return {lang::constant(x, x.dtype_).id_};
+  require_own(x.trace_);
+  return {x.id_};
+}
+
+Value Tracer::value_of(const Ref& array) const {
+  require_own(array.trace_);
+  return {array.id_};
+}
+
+std::vector<Value> Tracer::values_of(const std::vector<Expr>& all) {
+  std::vector<Value> values;
+  values.reserve(all.size());
+  for (const Expr& x : all) values.push_back(value_of(x));
+  return values;
+}
+
+Expr Tracer::expr_of(Value value) const {
+  const ir::Type& type = program_.type(value);
+  Expr x = 0;
+  x.dtype_ = type.dtype;
+  x.trace_ = id_;
+  x.id_ = value.id;
+  x.rows_ = type.is_tile() ? type.rows() : 0;
+  x.cols_ = type.is_tile() ? type.cols() : 0;
+  return x;
+}
+
+Ref Tracer::ref_of(Value value) const {
+  Ref array;
+  array.dtype_ = program_.type(value).dtype;
+  array.rank_ = program_.type(value).rank();
+  array.trace_ = id_;
+  array.id_ = value.id;
+  return array;
+}
+
+void Tracer::append(ir::Op op) {
+  ir::verify_op(program_, op);
+  open_.back()->ops.push_back(std::move(op));
+}
+
+Value Tracer::emit(OpKind kind, std::vector<Value> operands, ir::Type type, const ir::Attributes& attributes) {
+  const Value result = new_value(std::move(type));
+  append({kind, std::move(operands), {result}, attributes, {}});
+  return result;
+}
+
+Expr Tracer::elementwise(OpKind kind, const std::vector<Expr>& operands, DType dtype) {
+  std::vector<Value> values = values_of(operands);
+  ir::Type type =
+      kind == OpKind::Cast ? ir::broadcast_type(program_, values, dtype) : ir::elementwise_type(program_, kind, values);
+  Expr result = inherit_padding(expr_of(emit(kind, std::move(values), std::move(type))), operands);
+  result.zero_padded_ = kind == OpKind::Cast && operands[0].zero_padded_;
+  return result;
+}
+
+ir::Block Tracer::block(std::vector<Value> arguments, const std::function<std::vector<Value>()>& body) {
+  if (open_.size() > ir::kMaxNesting) fail<CompileError>("blocks may nest at most ", ir::kMaxNesting, " deep");
+  ir::Block result{std::move(arguments), {}, {}};
+  open_.push_back(&result);
+  try {
+    result.yields = body();
+  } catch (...) {
+    open_.pop_back();
+    throw;
+  }
+  open_.pop_back();
+  return result;
+}
+
+Expr Tracer::valid(const Expr& x, int axis) {
+  return has_padding(x, axis) ? expr_of({x.valid_[axis]}) : integer(axis == 0 ? x.rows() : x.cols());
+}
+
+Expr Tracer::with_valid(Expr x, int axis, const Expr& extent) {
+  const Value value = value_of(cast(extent, DType::I64));
+  x.valid_[axis] = value == value_of(integer(axis == 0 ? x.rows() : x.cols())) ? -1 : value.id;
+  return x;
+}
+
+Expr Tracer::with_zero_padding(Expr x) {
+  x.zero_padded_ = true;
+  return x;
+}
+
+Expr Tracer::without_padding(Expr x) {
+  x.valid_[0] = x.valid_[1] = -1;
+  return x;
+}
+
+Expr Tracer::inherit_padding(Expr result, const std::vector<Expr>& operands) {
+  for (const Expr& operand : operands) {
+    for (const int axis : {0, 1}) {
+      const bool is_broadcast = axis == 0 ? operand.rows_ != result.rows_ : operand.cols_ != result.cols_;
+      if (is_broadcast || !has_padding(operand, axis) || operand.valid_[axis] == result.valid_[axis]) continue;
+      const Expr extent = valid(operand, axis);
+      result = with_valid(result, axis, has_padding(result, axis) ? minimum(valid(result, axis), extent) : extent);
+    }
+  }
+  return result;
+}
+
+}  // namespace zellige::lang

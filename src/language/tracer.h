@@ -1,0 +1,102 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "ir/ir.h"
+#include "zellige/function.h"
+
+namespace zellige::lang {
+
+struct Function::Data {
+  ir::Program program;  // takes the parameters, then the captures
+  int parameters = 0;
+  std::string text;
+  std::vector<Argument> captures;
+  std::vector<std::shared_ptr<void>> owners;  // of each capture; null for numbers and borrowed tables
+  std::vector<bool> reads;
+  struct DirectUse {
+    int capture, axis, parameter;
+  };
+  std::vector<DirectUse> direct_uses;
+};
+
+// Builds the IR of one kernel or function, and is the only code that sees inside the language's types. While it lives
+// it is its thread's current tracer.
+class Tracer {
+ public:
+  enum class Mode : uint8_t { Kernel, Function };
+  using FunctionData = Function::Data;
+
+  Tracer(std::string name, Mode mode);
+  Tracer(const Tracer&) = delete;
+  Tracer& operator=(const Tracer&) = delete;
+  ~Tracer();
+
+  static Tracer& current();
+  static Tracer* current_or_null();
+  bool is_function() const { return mode_ == Mode::Function; }
+
+  Kernel finish_kernel();
+  Function finish_function(const Expr& result, int parameters);
+  static const FunctionData& data_of(const Function& function) { return *function.data_; }
+
+  // Plain numbers.
+  static bool is_number(const Expr& x) { return x.trace_ == 0; }
+  static ir::Scalar number_of(const Expr& x);  // an int64, or a double for a float dtype
+  Expr constant(ir::Scalar value, DType dtype);
+  Expr integer(int64_t value, DType dtype = DType::I64) { return constant(ir::Scalar::from_int(value), dtype); }
+  // In a function, makes a plain number a capture; otherwise a constant.
+  Expr lift(const Expr& number, DType dtype);
+
+  // Parameters.
+  Expr add_scalar(DType dtype);
+  Ref add_array(ir::Type type);
+  Expr capture(const Argument& number, DType dtype);
+  Ref capture(const Array& table);
+  void require_top_level_of_kernel(std::string_view what) const;
+
+  // Ops.
+  ir::Value value_of(const Expr& x);
+  ir::Value value_of(const Ref& array) const;
+  std::vector<ir::Value> values_of(const std::vector<Expr>& all);
+  Expr expr_of(ir::Value value) const;
+  Ref ref_of(ir::Value value) const;
+  const ir::Program& program() const { return program_; }
+  ir::Value new_value(ir::Type type) { return program_.new_value(std::move(type)); }
+  void append(ir::Op op);
+  ir::Value emit(ir::OpKind kind, std::vector<ir::Value> operands, ir::Type type,
+                 const ir::Attributes& attributes = {});
+  // With no promotion. `dtype` matters only to Cast.
+  Expr elementwise(ir::OpKind kind, const std::vector<Expr>& operands, DType dtype = DType::F32);
+  // Traces `body`, which returns the yields, into a new block.
+  ir::Block block(std::vector<ir::Value> arguments, const std::function<std::vector<ir::Value>()>& body);
+
+  // Padding. An extent is an int64 scalar, which may be negative.
+  static bool has_padding(const Expr& x, int axis) { return x.valid_[axis] >= 0; }
+  static bool is_zero_padded(const Expr& x) { return x.zero_padded_; }
+  Expr valid(const Expr& x, int axis);
+  Expr with_valid(Expr x, int axis, const Expr& extent);
+  static Expr with_zero_padding(Expr x);
+  static Expr without_padding(Expr x);
+  // Gives `result` the least extents of those operands that are not broadcast.
+  Expr inherit_padding(Expr result, const std::vector<Expr>& operands);
+
+  // The live Vars, oldest first.
+  std::vector<Var*> vars;
+
+ private:
+  ir::Value add_parameter(ir::Type type);
+  void require_own(uint64_t trace) const;
+
+  Mode mode_;
+  uint64_t id_;
+  Tracer* outer_;
+  ir::Program program_;
+  std::vector<ir::Block*> open_;
+  std::map<std::pair<DType, int64_t>, ir::Value> constants_;
+  std::vector<Argument> captures_;
+  std::vector<std::shared_ptr<void>> owners_;
+};
+
+}  // namespace zellige::lang
