@@ -1,5 +1,7 @@
 #include "runtime/arguments.h"
 
+#include <algorithm>
+
 #include "ir/evaluate.h"
 #include "ir/text.h"
 #include "runtime/memory.h"
@@ -30,12 +32,9 @@ bool is_aligned(const ArrayView& array, int unit_axis) {
   return true;
 }
 
-// Alignment matters only to TMA, which is used only for whole tiles. For other arrays it would multiply the classes: a
-// table's rows are aligned or not by its length.
-char class_of(const ArrayView& array, const ir::Type& type) {
+char class_of(const ArrayView& array, bool alignment_matters) {
   const int unit_axis = unit_axis_of(array);
-  const bool may_use_tma = is_float(type.dtype) && unit_axis != ir::kNoAxis && type.rank() >= 2;
-  return static_cast<char>(unit_axis + 1 + (may_use_tma && is_aligned(array, unit_axis) ? kAlignedFlag : 0));
+  return static_cast<char>(unit_axis + 1 + (alignment_matters && is_aligned(array, unit_axis) ? kAlignedFlag : 0));
 }
 
 class Checker {
@@ -93,7 +92,18 @@ class Checker {
 
 }  // namespace
 
-ArgumentClasses check_arguments(const ir::Program& program, Arguments arguments) {
+std::vector<bool> tiled_parameters(const ir::Program& program) {
+  const std::vector<ir::Value>& parameters = program.body.arguments;
+  std::vector<bool> tiled(parameters.size());
+  ir::walk(program.body, [&](const ir::Op& op) {
+    if (op.attributes.row_axis == ir::kNoAxis || op.attributes.col_axis == ir::kNoAxis) return;
+    const auto found = std::ranges::find(parameters, op.operands[0]);
+    if (found != parameters.end() && is_float(program.type(*found).dtype)) tiled[found - parameters.begin()] = true;
+  });
+  return tiled;
+}
+
+ArgumentClasses check_arguments(const ir::Program& program, Arguments arguments, const std::vector<bool>& tiled) {
   if (arguments.size() != program.body.arguments.size())
     fail("[", program.name, "] takes ", program.body.arguments.size(), " arguments, not ", arguments.size());
   const Checker checker(program, arguments);
@@ -109,9 +119,13 @@ ArgumentClasses check_arguments(const ir::Program& program, Arguments arguments)
       checker.refuse(index, "is on ", to_string(array.device), ", but earlier ones are on ", to_string(result.device));
     has_device = true;
     result.device = array.device;
-    result.classes[index] = class_of(array, checker.type(index));
+    result.classes[index] = class_of(array, tiled[index]);
   }
   return result;
+}
+
+void forget_alignment(std::string& classes) {
+  for (char& letter : classes) letter %= kAlignedFlag;
 }
 
 ir::Program specialize(ir::Program program, const std::string& classes) {

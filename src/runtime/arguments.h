@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "ir/frame.h"
 #include "ir/ir.h"
@@ -14,8 +15,15 @@ struct ArgumentClasses {
   std::string classes;  // a letter for each argument
 };
 
+// Which parameters are float arrays that are read or written in two-dimensional tiles. Only TMA cares for alignment,
+// and it takes only those; classing the others by it would compile again for every fourth length.
+std::vector<bool> tiled_parameters(const ir::Program& program);
+
 // Throws std::invalid_argument or TypeError.
-ArgumentClasses check_arguments(const ir::Program& program, Arguments arguments);
+ArgumentClasses check_arguments(const ir::Program& program, Arguments arguments, const std::vector<bool>& tiled);
+
+// For a CPU, whose code is the same either way.
+void forget_alignment(std::string& classes);
 
 // The program with its array parameters' classes filled in.
 ir::Program specialize(ir::Program program, const std::string& classes);

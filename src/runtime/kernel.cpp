@@ -94,18 +94,23 @@ class Call {
 
 struct Kernel::State {
   ir::Program program;
+  std::vector<bool> tiled;
   LruCache<const Compiled> variants{kVariantsKept};
 
+  runtime::ArgumentClasses check(Arguments arguments) const {
+    return runtime::check_arguments(program, arguments, tiled);
+  }
+
   runtime::ArgumentClasses check_host_arguments(Arguments arguments) const {
-    runtime::ArgumentClasses checked = runtime::check_arguments(program, arguments);
+    runtime::ArgumentClasses checked = check(arguments);
     if (checked.device.is_cuda()) fail("[", program.name, "] needs host arrays here, not ", to_string(checked.device));
     return checked;
   }
 
   // `cpu_target` is ignored on a GPU.
-  void run(Arguments arguments, const runtime::ArgumentClasses& checked, const std::string& cpu_target,
-           const Stream& stream) {
+  void run(Arguments arguments, runtime::ArgumentClasses checked, const std::string& cpu_target, const Stream& stream) {
     const Device device = checked.device;
+    if (!device.is_cuda()) runtime::forget_alignment(checked.classes);
     const std::string key = checked.classes + (device.is_cuda() ? to_string(device) : cpu_target);
     std::shared_ptr<const Compiled> compiled = variants.find(key);
     if (compiled) {
@@ -120,9 +125,7 @@ struct Kernel::State {
     Call(compiled->program, arguments, device, stream).launch(*compiled->executable, stream);
   }
 
-  ir::Program optimized(Arguments arguments) const {
-    return optimize_for(program, runtime::check_arguments(program, arguments).classes);
-  }
+  ir::Program optimized(Arguments arguments) const { return optimize_for(program, check(arguments).classes); }
 
   runtime::Listing list(Arguments arguments, const std::string& target) const {
     return (target.starts_with("sm_") ? runtime::list_for_cuda : runtime::list_for_cpu)(optimized(arguments), target);
@@ -132,11 +135,12 @@ struct Kernel::State {
 Kernel::Kernel(ir::Program program) : state_(std::make_shared<State>()) {
   ir::verify(program);
   if (!program.body.yields.empty()) fail<CompileError>("[", program.name, "] is a scalar function, not a kernel");
+  state_->tiled = runtime::tiled_parameters(program);
   state_->program = std::move(program);
 }
 
 void Kernel::operator()(Arguments arguments, const Stream& stream) const {
-  const runtime::ArgumentClasses checked = runtime::check_arguments(state_->program, arguments);
+  const runtime::ArgumentClasses checked = state_->check(arguments);
   state_->run(arguments, checked, checked.device.is_cuda() ? "" : runtime::default_cpu_target(), stream);
 }
 

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "runtime/cuda/memory.h"
+#include "zellige/masks.h"
+
+namespace zellige::masking {
+
+struct PlanState;
+
+// The parameters of a mask's function. kRow is the query's place in the call, and kQuery is that plus q_offset.
+enum Parameter : uint8_t { kBatch, kHead, kQuery, kKey, kRow, kParameters };
+
+using Buffers = std::vector<std::shared_ptr<runtime::cuda::SharedBuffer>>;
+
+struct MaskData {
+  // After the parameters above it takes one bool for each host mask: that mask's answer.
+  lang::Function function;
+  std::vector<HostMask> host_masks;
+  std::vector<std::array<int64_t, 4>> dense_shapes;
+  bool holds_host_answers = false;  // which are right only at the offset that they were evaluated for
+  Buffers buffers;                  // a plan's copies of tables on a GPU
+  std::shared_ptr<PlanState> plan;
+
+  // Null if every key is visible.
+  static const MaskData* of(const Mask& mask) { return mask.data_.get(); }
+  static Mask wrap(MaskData data);
+  // `body` gets the parameters above, and `extra` bools.
+  static lang::Function trace(const lang::Function::Body& body, size_t extra = 0);
+};
+
+// The sizes that a mask is applied to. A plan may leave out the first two.
+struct Extents {
+  std::optional<int64_t> batch, heads;
+  int64_t q_len = 0, kv_len = 0;
+};
+
+// Refuses a function whose parameters from `first` on (b, h, i, j) index a table directly and would run off its end.
+// `offset` is left out if it is known only to the device.
+void check_tables(const lang::Function& function, int first, const Extents& extents, std::optional<int64_t> offset,
+                  std::string_view op);
+
+// Refuses a mask that does not fit these sizes.
+void check_mask(const MaskData& mask, const Extents& extents, std::optional<int64_t> offset, std::string_view op);
+
+// Refuses a plan that was made for other sizes.
+void check_plan(const PlanState& plan, const Extents& extents, std::string_view op);
+
+// q_ids[b, row] == kv_ids[b, j], where B may be left out.
+Mask same_segment(const ArrayView& q_ids, const ArrayView& kv_ids);
+
+}  // namespace zellige::masking

@@ -1,0 +1,200 @@
+#include "zellige/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "kernels/attention/host_masks.h"
+#include "kernels/attention/planner.h"
+#include "runtime/memory.h"
+#include "support/check.h"
+#include "support/png.h"
+
+namespace zellige {
+
+using namespace masking;
+
+namespace {
+
+constexpr BlockShape kShape;
+constexpr int64_t kMaxDenseElements = int64_t{1} << 33;
+constexpr int64_t kPictureWidth = 48, kPictureHeight = 24, kImageSide = 1024;
+
+void require_size(std::string_view name, std::optional<int64_t> size, int64_t highest) {
+  if (size && (*size < 0 || *size > highest)) fail("[plan] ", name, " must be from 0 to ", highest, ", not ", *size);
+}
+
+Array snapshot(const Array& table, Buffers& buffers, const Stream& stream) {
+  if (!table.device.is_cuda()) return runtime::scratch_copy(table, table.device, stream);
+  const size_t bytes = std::max<size_t>(runtime::span_of(table).bytes, 1);
+  const auto buffer =
+      buffers.emplace_back(std::make_shared<runtime::cuda::SharedBuffer>(table.device, bytes, stream.handle));
+  const ArrayView copy = runtime::copy_span(table, buffer->data(), table.device, stream);
+  buffer->mark_filled();
+  return {copy, buffer};
+}
+
+const Extents& extents_of(const Mask& plan) { return MaskData::of(plan)->plan->extents; }
+
+// A visited block, cut to the lengths.
+struct Block {
+  int64_t first_query, end_query, first_key, end_key;
+  const int32_t* bits;  // null if all of it is visible
+
+  uint64_t keys_seen_by(int64_t query) const {
+    if (bits == nullptr) return ~uint64_t{0};
+    const int32_t* low = bits + (query - first_query);
+    return static_cast<uint32_t>(low[0]) | uint64_t{static_cast<uint32_t>(low[kShape.queries])} << kWordBits;
+  }
+};
+static_assert(kShape.keys == 64);
+
+std::shared_ptr<const Visits> host_visits(const Mask& plan) {
+  return visits_for(*MaskData::of(plan), {extents_of(plan), {}, kShape, Device::cpu()}, {});
+}
+
+void for_each_block(const Mask& plan, int64_t batch, int64_t head, const std::function<void(const Block&)>& visit) {
+  const Extents& extents = extents_of(plan);
+  if (batch < 0 || head < 0 || batch >= extents.batch.value_or(INT64_MAX) || head >= extents.heads.value_or(INT64_MAX))
+    fail("[plan] it has no sample ", batch, " and head ", head);
+  const std::shared_ptr<const Visits> visits = host_visits(plan);
+  const auto words_of = [](const Array& table) { return static_cast<const int32_t*>(table.data); };
+  const Array& rows = visits->rows;
+  const int32_t* row =
+      words_of(rows) + batch % rows.shape[0] * rows.strides[0] + head % rows.shape[1] * rows.strides[1];
+  for (int64_t number = 0; number < rows.shape[2]; ++number, row += kRowFields) {
+    for (int32_t at = row[kFirstVisit]; at < row[kFirstVisit] + row[kVisitCount]; ++at) {
+      const int64_t query = row[kFirstQuery], key = words_of(visits->keys)[at], tile = words_of(visits->tiles)[at];
+      visit({query, std::min(query + kShape.queries, extents.q_len), key, std::min(key + kShape.keys, extents.kv_len),
+             tile == kWholeBlock ? nullptr : words_of(visits->bits) + tile * visits->bits.strides[0]});
+    }
+  }
+}
+
+// Positions [0, length), divided into nearly equal cells.
+struct Cells {
+  int64_t count, length;
+
+  int64_t of(int64_t position) const { return position * count / length; }
+  int64_t start(int64_t cell) const { return blocks_in(cell * length, count); }
+  int64_t size(int64_t cell) const { return start(cell + 1) - start(cell); }
+};
+
+}  // namespace
+
+Plan::Plan(const Mask& mask, int64_t q_len, int64_t kv_len, std::optional<int64_t> batch, std::optional<int64_t> heads,
+           const Stream& stream) {
+  require_size("q_len", q_len, kMaxLength);
+  require_size("kv_len", kv_len, kMaxLength);
+  require_size("batch", batch, kMaxAxisSize);
+  require_size("heads", heads, kMaxAxisSize);
+  const Extents extents{batch, heads, q_len, kv_len};
+  MaskData data = *MaskData::of(MaskData::of(mask) != nullptr ? mask : mask | mask);
+  if (data.plan) check_plan(*data.plan, extents, "plan");
+  check_mask(data, extents, 0, "plan");
+
+  const Reading reading(std::exchange(data.buffers, {}), stream);
+  data.function = data.function.with_tables([&](const Array& table) { return snapshot(table, data.buffers, stream); });
+  data = evaluate_host_masks(data, extents, {}, stream);
+  data.plan = std::make_shared<PlanState>(extents);
+  mask_ = MaskData::wrap(std::move(data));
+}
+
+int64_t Plan::q_len() const { return extents_of(mask_).q_len; }
+int64_t Plan::kv_len() const { return extents_of(mask_).kv_len; }
+std::optional<int64_t> Plan::batch() const { return extents_of(mask_).batch; }
+std::optional<int64_t> Plan::heads() const { return extents_of(mask_).heads; }
+
+double Plan::density() const {
+  const std::shared_ptr<const Visits> visits = host_visits(mask_);
+  const int64_t blocks = visits->rows.size() / kRowFields * blocks_in(kv_len(), kShape.keys);
+  return blocks == 0 ? 0 : static_cast<double>(visits->keys.size()) / static_cast<double>(blocks);
+}
+
+Array Plan::to_dense() const {
+  const std::vector<int64_t> shape{batch().value_or(1), heads().value_or(1), q_len(), kv_len()};
+  if (const ArrayView view(nullptr, DType::Bool, shape); view.size() > kMaxDenseElements)
+    fail("[plan] to_dense gives at most 2^33 elements, not ", to_string(view), "; draw the plan instead");
+  Array dense = Array::empty(DType::Bool, shape);
+  std::memset(dense.data, 0, dense.size());
+  for (int64_t plane = 0; plane < shape[0] * shape[1] && dense.size() > 0; ++plane) {
+    uint8_t* visible = static_cast<uint8_t*>(dense.data) + plane * dense.strides[1];
+    for_each_block(mask_, plane / shape[1], plane % shape[1], [&](const Block& block) {
+      for (int64_t i = block.first_query; i < block.end_query; ++i)
+        for (int64_t j = block.first_key; j < block.end_key; ++j)
+          visible[i * shape[3] + j] = block.keys_seen_by(i) >> (j - block.first_key) & 1;
+    });
+  }
+  return dense;
+}
+
+Array Plan::coverage(int64_t rows, int64_t cols, int64_t batch, int64_t head) const {
+  if (rows < 1 || cols < 1 || rows > q_len() || cols > kv_len() || rows * cols > kMaxDenseElements / 32)
+    fail("[plan] ", q_len(), " x ", kv_len(), " pairs cannot be shown as ", rows, " x ", cols, " cells");
+  const Cells down{rows, q_len()}, across{cols, kv_len()};
+  std::vector<int64_t> pairs(rows * cols);
+  for_each_block(mask_, batch, head, [&](const Block& block) {
+    for (int64_t row = down.of(block.first_query); down.start(row) < block.end_query; ++row) {
+      const int64_t top = std::max(down.start(row), block.first_query),
+                    bottom = std::min(down.start(row + 1), block.end_query);
+      for (int64_t col = across.of(block.first_key); across.start(col) < block.end_key; ++col) {
+        const int64_t left = std::max(across.start(col), block.first_key);
+        const int64_t width = std::min(across.start(col + 1), block.end_key) - left;
+        int64_t& seen = pairs[row * cols + col];
+        if (block.bits == nullptr) seen += (bottom - top) * width;
+        for (int64_t i = top; i < bottom && block.bits != nullptr; ++i)
+          seen += std::popcount(block.keys_seen_by(i) >> (left - block.first_key) << (64 - width));
+      }
+    }
+  });
+  Array shares = Array::empty(DType::F32, {rows, cols});
+  for (int64_t cell = 0; cell < rows * cols; ++cell) {
+    static_cast<float*>(shares.data)[cell] =
+        static_cast<float>(pairs[cell]) / static_cast<float>(down.size(cell / cols) * across.size(cell % cols));
+  }
+  return shares;
+}
+
+std::string Plan::picture() const {
+  const int64_t per_mille = std::llround(density() * 1000);
+  std::string text =
+      concat("Plan(q_len=", q_len(), ", kv_len=", kv_len(), batch() ? concat(", batch=", *batch()) : "",
+             heads() ? concat(", heads=", *heads()) : "", ", density=", per_mille / 10, ".", per_mille % 10, "%)");
+  if (q_len() == 0 || kv_len() == 0 || batch() == 0 || heads() == 0) return text;
+  // A letter is about twice as tall as it is wide.
+  const int64_t step = std::max(blocks_in(q_len(), kPictureHeight), blocks_in(kv_len(), kPictureWidth / 2));
+  const int64_t rows = blocks_in(q_len(), step), letters = 2 * blocks_in(kv_len(), step);
+  const int64_t cols = step == 1 ? kv_len() : std::min(letters, kv_len());
+  const Array shares = coverage(rows, cols);
+  constexpr std::string_view kShades[] = {"·", "░", "▒", "▓", "█"};
+  for (int64_t row = 0; row < rows; ++row) {
+    text += '\n';
+    for (int64_t letter = 0; letter < letters; ++letter) {
+      const float share = static_cast<const float*>(shares.data)[row * cols + letter * cols / letters];
+      text += kShades[share == 0 ? 0 : 1 + static_cast<int>(share * 3)];
+    }
+  }
+  return text;
+}
+
+void Plan::save_image(const std::string& path, int64_t batch, int64_t head) const {
+  if (q_len() == 0 || kv_len() == 0) fail("[plan] a plan of ", q_len(), " x ", kv_len(), " pairs has no picture");
+  const int64_t longest = std::max(q_len(), kv_len());
+  const int64_t step = blocks_in(longest, kImageSide), zoom = std::max<int64_t>(kImageSide / 2 / longest, 1);
+  const int64_t rows = blocks_in(q_len(), step), cols = blocks_in(kv_len(), step);
+  const Array shares = coverage(rows, cols, batch, head);
+  constexpr Colour kHidden{246, 243, 235}, kVisible{16, 76, 140};
+  write_png(path, static_cast<int>(cols * zoom), static_cast<int>(rows * zoom), [&](int x, int y) {
+    const float share = static_cast<const float*>(shares.data)[y / zoom * cols + x / zoom];
+    // A thin line stays visible however small its share of a pixel.
+    const float ink = share == 0 ? 0 : 0.2f + 0.8f * share;
+    Colour colour;
+    for (int i = 0; i < 3; ++i)
+      colour[i] = static_cast<uint8_t>(std::lround(kHidden[i] + (kVisible[i] - kHidden[i]) * ink));
+    return colour;
+  });
+}
+
+}  // namespace zellige

@@ -1,0 +1,216 @@
+// One kernel plans everywhere. Where all that the mask reads is on the host, it runs there a strip of rows at a time,
+// and the strips are packed, sorted and stripped of equal tiles. Where the mask reads a GPU's arrays it runs on that
+// GPU in one launch, and its output is used as it stands, since packing it would mean waiting for it.
+#include "kernels/attention/planner.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/attention/planner_kernel.h"
+#include "kernels/attention/tile_set.h"
+#include "runtime/counters.h"
+#include "runtime/memory.h"
+
+namespace zellige::masking {
+namespace {
+
+constexpr int64_t kBlocksPerStrip = 1 << 16;
+constexpr int64_t kMaxBlocksOnDevice = 1 << 28;
+constexpr int64_t kMaxRows = 1 << 26;
+// Masks that read no table are remembered without a Plan, if their visits are this few.
+constexpr size_t kUnplannedKept = 16;
+constexpr int64_t kMaxUnplannedWords = 4 << 20;
+
+bool any_table(const lang::Function& function, const std::function<bool(const ArrayView&)>& test) {
+  return std::ranges::any_of(function.captures(), [&](const Argument& capture) {
+    return std::holds_alternative<ArrayView>(capture) && test(std::get<ArrayView>(capture));
+  });
+}
+
+class Planner {
+ public:
+  Planner(const lang::Function& mask, const Request& request, const Stream& stream)
+      : mask_(mask),
+        request_(request),
+        stream_(stream),
+        batch_(mask.reads(kBatch) || request.offset.array ? request.extents.batch.value_or(1) : 1),
+        heads_(mask.reads(kHead) ? request.extents.heads.value_or(1) : 1),
+        query_blocks_(blocks_in(request.extents.q_len, request.shape.queries)),
+        key_blocks_(blocks_in(request.extents.kv_len, request.shape.keys)) {
+    if (batch_ * heads_ > kMaxRows / std::max<int64_t>(query_blocks_, 1))
+      fail("a plan may have at most 2^26 blocks of queries over all its samples and heads; split the call");
+  }
+
+  Visits run(bool outlasts_call) {
+    runtime::count(&Stats::plans);
+    const Device device = request_.device;
+    const auto is_on_gpu = [](const ArrayView& array) { return array.device.is_cuda(); };
+    const bool reads_gpu = any_table(mask_, is_on_gpu) || (request_.offset.array && is_on_gpu(*request_.offset.array));
+    if (!device.is_cuda() || !reads_gpu) {
+      mask_ = moved_to(Device::cpu(), mask_, stream_);
+      const Visits visits = plan_on_host();
+      return device.is_cuda() ? upload(visits, outlasts_call) : visits;
+    }
+    mask_ = moved_to(device, mask_, stream_);
+    return plan_on_device(outlasts_call);
+  }
+
+ private:
+  int64_t row_count() const { return batch_ * heads_ * query_blocks_; }
+  std::vector<int64_t> rows_shape() const { return {batch_, heads_, query_blocks_, kRowFields}; }
+  int64_t tile_size() const { return request_.shape.words() * request_.shape.queries; }
+
+  // The four tables in one block of memory.
+  Visits allocate(int64_t rows, int64_t visits, int64_t tiles, Device device, bool outlasts_call) const {
+    const std::vector<int64_t> shapes[] = {
+        {rows, kRowFields}, {visits}, {visits}, {tiles, request_.shape.words(), request_.shape.queries}};
+    const auto padded = [](int64_t words) { return blocks_in(words, 64) * 64; };
+    const int64_t words = padded(rows * kRowFields) + 2 * padded(visits) + tiles * tile_size();
+    Visits result;
+    Array memory;
+    if (outlasts_call) {
+      result.buffer =
+          std::make_shared<runtime::cuda::SharedBuffer>(device, (words + 1) * sizeof(int32_t), stream_.handle);
+      memory = {{result.buffer->data(), DType::I32, {words}, device}, result.buffer};
+    } else {
+      memory = runtime::scratch_array(DType::I32, {words}, device, stream_);
+    }
+    const int32_t* next = static_cast<const int32_t*>(memory.data);
+    const std::vector<int64_t>* shape = shapes;
+    for (Array* table : {&result.rows, &result.keys, &result.tiles, &result.bits}) {
+      *table = {{next, DType::I32, *shape++, device}, memory.owner()};
+      next += table == &result.bits ? 0 : padded(table->size());
+    }
+    return result;
+  }
+
+  Visits finish(Visits visits) const {
+    visits.rows = {{visits.rows.data, DType::I32, rows_shape(), visits.rows.device}, visits.rows.owner()};
+    if (visits.buffer) visits.buffer->mark_filled();
+    return visits;
+  }
+
+  void launch(const Visits& into, int64_t first_row, int64_t rows) const {
+    if (rows == 0) return;
+    ArrayView these_rows = into.rows;
+    these_rows.shape[0] = rows;
+    const Extents& extents = request_.extents;
+    const auto group_size = static_cast<int64_t>(std::sqrt(key_blocks_)) + 1;
+    std::vector<Argument> arguments{these_rows, into.keys,     into.tiles,     into.bits,  first_row,
+                                    heads_,     extents.q_len, extents.kv_len, group_size, request_.offset.argument()};
+    arguments.insert(arguments.end(), mask_.captures().begin(), mask_.captures().end());
+    planner_kernel(mask_, request_.shape, request_.offset.dtype())(arguments, stream_);
+  }
+
+  Visits plan_on_device(bool outlasts_call) const {
+    const int64_t blocks = row_count() * key_blocks_;
+    if (blocks > kMaxBlocksOnDevice)
+      fail("a mask that reads arrays on a GPU may have at most 2^28 blocks, not ", blocks, "; split the call");
+    const bool has_bits = blocks * tile_size() * static_cast<int64_t>(sizeof(int32_t)) <= request_.bit_pool_bytes;
+    Visits visits = allocate(row_count(), blocks, has_bits ? blocks : 0, request_.device, outlasts_call);
+    visits.has_bits = has_bits;
+    launch(visits, 0, row_count());
+    return finish(visits);
+  }
+
+  Visits plan_on_host() const {
+    const int64_t strip_rows = std::min(row_count(), kBlocksPerStrip / std::max<int64_t>(key_blocks_, 1) + 1);
+    const Visits strip = allocate(strip_rows, strip_rows * key_blocks_, strip_rows * key_blocks_, Device::cpu(), false);
+    const auto words_of = [](const Array& table) { return static_cast<int32_t*>(table.data); };
+    using Row = std::array<int32_t, kRowFields>;
+    const Array all_rows = Array::empty(DType::I32, rows_shape());
+    Row* const rows = static_cast<Row*>(all_rows.data);
+    Words keys, tiles;
+    TileSet bits(request_.shape.words(), request_.shape.queries);
+
+    for (int64_t first = 0; first < row_count(); first += strip_rows) {
+      const int64_t count = std::min(strip_rows, row_count() - first);
+      launch(strip, first, count);
+      for (int64_t i = 0; i < count; ++i) {
+        const int32_t* row = words_of(strip.rows) + i * kRowFields;
+        rows[first + i] = {row[kFirstQuery], static_cast<int32_t>(keys.size()), row[kVisitCount]};
+        const std::span numbers(words_of(strip.tiles) + row[kFirstVisit], row[kVisitCount]);
+        for (int32_t& tile : numbers)
+          if (tile != kWholeBlock) tile = bits.insert(words_of(strip.bits) + tile * tile_size());
+        keys.append({words_of(strip.keys) + row[kFirstVisit], numbers.size()});
+        tiles.append(numbers);
+      }
+    }
+    for (Row* plane = rows; plane != rows + row_count(); plane += query_blocks_)
+      std::stable_sort(plane, plane + query_blocks_,
+                       [](const Row& a, const Row& b) { return a[kVisitCount] > b[kVisitCount]; });
+    return {all_rows, keys.as_array({keys.size()}), tiles.as_array({tiles.size()}), bits.as_array()};
+  }
+
+  Visits upload(const Visits& host, bool outlasts_call) const {
+    const Visits visits = allocate(row_count(), host.keys.size(), host.bits.shape[0], request_.device, outlasts_call);
+    for (const auto table : {&Visits::rows, &Visits::keys, &Visits::tiles, &Visits::bits})
+      runtime::copy_span(host.*table, (visits.*table).data, request_.device, stream_);
+    return finish(visits);
+  }
+
+  lang::Function mask_;
+  const Request& request_;
+  const Stream& stream_;
+  int64_t batch_, heads_, query_blocks_, key_blocks_;
+};
+
+template <class T>
+void add_bytes(std::string& key, const T& value) {
+  key.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+}  // namespace
+
+std::shared_ptr<const Visits> visits_for(const MaskData& mask, const Request& given, const Stream& stream) {
+  Request request = given;
+  if (!mask.function.reads(kQuery)) request.offset = {};
+  const auto plan = [&](bool outlasts_call) {
+    const Reading reading(mask.buffers, stream);
+    return std::make_shared<const Visits>(Planner(mask.function, request, stream).run(outlasts_call));
+  };
+  if (request.offset.array || (!mask.plan && any_table(mask.function, [](const ArrayView&) { return true; })))
+    return plan(false);
+
+  std::string key;
+  add_bytes(key, request.shape);
+  add_bytes(key, request.device.is_cuda() ? request.device.index : -1);
+  add_bytes(key, request.offset.number);
+  if (!mask.plan) {
+    const Extents& extents = request.extents;
+    add_bytes(key,
+              std::array{mask.function.reads(kBatch) ? extents.batch.value_or(1) : 1,
+                         mask.function.reads(kHead) ? extents.heads.value_or(1) : 1, extents.q_len, extents.kv_len});
+    key += mask.function.text();
+    for (const Argument& capture : mask.function.captures()) {
+      if (const auto* integer = std::get_if<int64_t>(&capture)) add_bytes(key, *integer);
+      if (const auto* real = std::get_if<double>(&capture)) add_bytes(key, *real);
+    }
+  }
+  static auto& unplanned = *new LruCache<const Visits>(kUnplannedKept);
+  LruCache<const Visits>& cache = mask.plan ? mask.plan->visits : unplanned;
+  if (std::shared_ptr<const Visits> found = cache.find(key)) return found;
+  std::shared_ptr<const Visits> visits = plan(true);
+  const bool is_small = 2 * visits->keys.size() + visits->bits.size() <= kMaxUnplannedWords;
+  return mask.plan || is_small ? cache.insert(key, visits) : visits;
+}
+
+Reading::Reading(Buffers buffers, const Stream& stream) : buffers_(std::move(buffers)), stream_(stream.handle) {
+  for (const auto& buffer : buffers_) buffer->begin_reading(stream_);
+}
+
+Reading::~Reading() {
+  try {
+    for (const auto& buffer : buffers_) buffer->end_reading(stream_);
+  } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch): a failed device fails the next call too
+  }
+}
+
+lang::Function moved_to(Device device, const lang::Function& function, const Stream& stream) {
+  if (!any_table(function, [&](const ArrayView& table) { return table.device != device; })) return function;
+  return function.with_tables([&](const Array& table) {
+    return table.device == device ? table : runtime::scratch_copy(table, device, stream);
+  });
+}
+
+}  // namespace zellige::masking

@@ -1,0 +1,148 @@
+#include "kernels/attention/problem.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "support/check.h"
+
+namespace zellige::attend {
+namespace {
+
+template <class Error = std::invalid_argument, class... Parts>
+[[noreturn]] void refuse(const Parts&... parts) {
+  fail<Error>("[attention] ", parts...);
+}
+
+bool has_shape(const ArrayView& array, const std::vector<int64_t>& shape) {
+  return std::equal(shape.begin(), shape.end(), array.shape.begin(), array.shape.begin() + array.rank);
+}
+
+void require_device(std::string_view name, const ArrayView& array, Device device) {
+  if (array.device != device)
+    refuse(name, " is on ", to_string(array.device), ", but q is on ", to_string(device), "; move them to one device");
+}
+
+void require_readable_tables(std::string_view name, const lang::Function& function, Device device) {
+  for (const Argument& capture : function.captures()) {
+    const auto* table = std::get_if<ArrayView>(&capture);
+    if (table != nullptr && table->device.is_cuda()) require_device(name, *table, device);
+  }
+}
+
+ArrayView one_for_each_sample(std::string_view name, const ArrayView& array, const ArrayView& q) {
+  require_device(name, array, q.device);
+  if (!is_integer(array.dtype)) refuse<TypeError>(name, " must hold integers, not ", to_string(array));
+  if (array.size() == 1 && array.rank <= 1) return {array.data, array.dtype, {q.shape[0]}, {0}, array.device};
+  if (!has_shape(array, {q.shape[0]}))
+    refuse(name, " must be one number or have the shape [B] = [", q.shape[0], "], not ", to_string(array));
+  return array;
+}
+
+void check_segment_ids(std::string_view name, const ArrayView& ids, const ArrayView& tokens) {
+  require_device(name, ids, tokens.device);
+  const int64_t batch = tokens.shape[0], length = tokens.shape[2];
+  if (!has_shape(ids, {length}) && !has_shape(ids, {batch, length}) && !has_shape(ids, {1, length}))
+    refuse(name, " must have the shape [", batch, ", ", length, "] or [", length, "], not ", to_string(ids));
+}
+
+}  // namespace
+
+Inputs::Inputs(const ArrayView& given_q, const ArrayView& given_k, const ArrayView& given_v, Layout layout)
+    : has_batch(given_q.rank == 4), layout(layout) {
+  const auto all = [&] {
+    return concat("q is ", to_string(given_q), ", k is ", to_string(given_k), " and v is ", to_string(given_v));
+  };
+  const std::string_view axes = layout == Layout::BHSD ? "[B, H, S, D]" : "[B, S, H, D]";
+  if ((given_q.rank != 3 && given_q.rank != 4) || given_k.rank != given_q.rank || given_v.rank != given_q.rank)
+    refuse("q, k and v must all be ", axes, ", or all leave out B, but ", all());
+  q = canonical(given_q);
+  k = canonical(given_k);
+  v = canonical(given_v);
+  if (!is_float(q.dtype) || q.dtype == DType::F64 || k.dtype != q.dtype || v.dtype != q.dtype)
+    refuse<TypeError>("q, k and v must share one dtype of float32, bfloat16 and float16, but ", all());
+  require_device("k", k, q.device);
+  require_device("v", v, q.device);
+  if (k.shape[0] != q.shape[0] || v.shape[0] != q.shape[0]) refuse("the batch sizes differ: ", all());
+  if (k.shape[1] != v.shape[1] || k.shape[2] != v.shape[2])
+    refuse("k and v must have the same heads and length in ", axes, ", but ", all());
+  if (k.shape[1] == 0 ? q.shape[1] != 0 : q.shape[1] % k.shape[1] != 0)
+    refuse("the ", q.shape[1], " query heads must be a multiple of the ", k.shape[1], " key heads in ", axes, ": ",
+           all());
+  if (k.shape[3] != q.shape[3]) refuse("q and k must have the same head size, but ", all());
+  if (std::min(q.shape[3], v.shape[3]) < 1 || std::max(q.shape[3], v.shape[3]) > kMaxHeadSize)
+    refuse("a head size must be from 1 to ", kMaxHeadSize, ", but ", all());
+  if (std::max(q.shape[2], k.shape[2]) > kMaxLength) refuse("a length may be at most ", kMaxLength, ", but ", all());
+  if (q.shape[0] * q.shape[1] > kMaxAxisSize / std::max<int64_t>((q.shape[2] + 15) / 16, 1))
+    refuse("B * Hq * ceil(Sq / 16) may be at most ", kMaxAxisSize, ", but ", all(), "; split the batch");
+}
+
+ArrayView Inputs::canonical(const ArrayView& array) const {
+  const ArrayView batched = has_batch ? array : array.insert_axis(0);
+  return layout == Layout::BHSD ? batched : batched.swap_axes(1, 2);
+}
+
+std::vector<int64_t> Inputs::out_shape() const {
+  const int64_t shape[] = {q.shape[0], q.shape[layout == Layout::BHSD ? 1 : 2], q.shape[layout == Layout::BHSD ? 2 : 1],
+                           v.shape[3]};
+  return {std::begin(shape) + (has_batch ? 0 : 1), std::end(shape)};
+}
+
+std::vector<int64_t> Inputs::lse_shape() const {
+  std::vector<int64_t> shape = out_shape();
+  shape.pop_back();
+  return shape;
+}
+
+Problem::Problem(const ArrayView& given_q, const ArrayView& given_k, const ArrayView& given_v,
+                 const AttentionOptions& options)
+    : Inputs(given_q, given_k, given_v, options.layout), options(options), mask(options.mask) {
+  scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(q.shape[3])));
+  if (!(std::abs(scale) <= FLT_MAX)) refuse("scale must be a finite float32, not ", scale);
+  if (options.soft_cap && !(*options.soft_cap >= FLT_MIN && *options.soft_cap <= FLT_MAX))
+    refuse("soft_cap must be a positive, finite float32, not ", *options.soft_cap, "; leave it out for no cap");
+  if (const std::optional<ArrayView>& sinks = options.sinks) {
+    require_device("sinks", *sinks, q.device);
+    if (!is_float(sinks->dtype)) refuse<TypeError>("sinks must hold floats, not ", to_string(*sinks));
+    if (!has_shape(*sinks, {q.shape[1]}))
+      refuse("sinks must have the shape [Hq] = [", q.shape[1], "], not ", to_string(*sinks));
+  }
+  if (options.kv_lens) kv_lens = one_for_each_sample("kv_lens", *options.kv_lens, q);
+  if (const auto* array = std::get_if<ArrayView>(&options.q_offset)) {
+    offset.array = one_for_each_sample("q_offset", *array, q);
+  } else if (offset.number = std::get<int64_t>(options.q_offset);
+             offset.number < -kMaxOffset || offset.number > kMaxOffset) {
+    refuse("q_offset must be from -", kMaxOffset, " to ", kMaxOffset, ", not ", offset.number);
+  }
+
+  if (options.score) {
+    require_readable_tables("a table of the score function", options.score->function(), q.device);
+    masking::check_tables(options.score->function(), 1, extents(), offset.known(), "attention");
+  }
+  if (const masking::MaskData* data = masking::MaskData::of(mask)) {
+    require_readable_tables("an array of the mask", data->function, q.device);
+    if (data->plan) masking::check_plan(*data->plan, extents(), "attention");
+    masking::check_mask(*data, extents(), offset.known(), "attention");
+  }
+  if (options.q_segment_ids.has_value() != options.kv_segment_ids.has_value())
+    refuse("segment ids are needed for both the queries and the keys");
+  if (options.q_segment_ids) {
+    check_segment_ids("the queries' segment_ids", *options.q_segment_ids, q);
+    check_segment_ids("the keys' segment_ids", *options.kv_segment_ids, k);
+    mask = mask & masking::same_segment(*options.q_segment_ids, *options.kv_segment_ids);
+  }
+}
+
+void Problem::check_results(const ArrayView& out, const std::optional<ArrayView>& lse) const {
+  const auto check = [&](std::string_view name, const ArrayView& array, DType dtype,
+                         const std::vector<int64_t>& shape) {
+    if (array.dtype == dtype && array.device == q.device && has_shape(array, shape)) return;
+    const std::string message =
+        concat(name, " must be ", to_string(ArrayView(nullptr, dtype, shape, q.device)), ", not ", to_string(array));
+    array.dtype == dtype ? refuse(message) : refuse<TypeError>(message);
+  };
+  check("out", out, q.dtype, out_shape());
+  if (lse) check("lse", *lse, DType::F32, lse_shape());
+}
+
+}  // namespace zellige::attend

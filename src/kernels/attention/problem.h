@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+
+#include "kernels/attention/mask_data.h"
+#include "kernels/attention/positions.h"
+#include "zellige/attention.h"
+
+namespace zellige::attend {
+
+// q, k and v, checked against each other and seen as [B, H, S, D].
+struct Inputs {
+  Inputs(const ArrayView& given_q, const ArrayView& given_k, const ArrayView& given_v, Layout layout);
+
+  // The same view of a result, which lacks D if it is the lse.
+  ArrayView canonical(const ArrayView& array) const;
+  masking::Extents extents() const { return {q.shape[0], q.shape[1], q.shape[2], k.shape[2]}; }
+  // In the caller's layout.
+  std::vector<int64_t> out_shape() const;
+  std::vector<int64_t> lse_shape() const;
+
+  bool has_batch;
+  Layout layout;
+  ArrayView q, k, v;
+};
+
+// A whole call, checked. Nothing has run yet.
+struct Problem : Inputs {
+  Problem(const ArrayView& q, const ArrayView& k, const ArrayView& v, const AttentionOptions& options);
+
+  void check_results(const ArrayView& out, const std::optional<ArrayView>& lse) const;
+
+  const AttentionOptions& options;
+  double scale = 1;
+  Mask mask;  // segment ids included
+  masking::Offset offset;
+  std::optional<ArrayView> kv_lens;  // [B]
+};
+
+}  // namespace zellige::attend

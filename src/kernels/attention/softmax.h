@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cmath>
+#include <numbers>
+
+#include "zellige/language.h"
+
+namespace zellige::attend {
+
+// A softmax over scores that arrive a tile at a time. The true scores are `unit` times those given, so that a positive
+// scale costs nothing by itself.
+class OnlineSoftmax {
+ public:
+  OnlineSoftmax(int rows, const lang::Expr& unit)
+      : unit_(unit), peak_(lang::full(rows, 1, -INFINITY)), total_(lang::full(rows, 1, 0.0)) {}
+
+  struct Step {
+    lang::Expr weights;
+    lang::Expr decay;  // what earlier weights, and sums over them, must be multiplied by
+  };
+
+  Step add(const lang::Expr& scores) {
+    const lang::Expr peak = maximum(peak_, nan_max(scores, 1));
+    const lang::Expr shift = finite(peak), to_base_2 = unit_ * std::numbers::log2e;
+    // Subtracting first keeps huge scores exact; a fused multiply-add would overflow on the rounding of its addend.
+    const Step step{exp2((scores - shift) * to_base_2), exp2((peak_ - shift) * to_base_2)};
+    total_ = fma(total_, step.decay, sum(step.weights, 1));
+    peak_ = peak;
+    return step;
+  }
+
+  struct Result {
+    lang::Expr factor;  // turns sums over the weights into means
+    lang::Expr is_empty;
+    lang::Expr lse;
+  };
+
+  Result finish() const { return {1.0 / total_, total_ == 0.0, fma(peak_, unit_, log(total_))}; }
+
+  // With one more score in each row, whose weight goes to no value.
+  Result finish(const lang::Expr& sink) const {
+    const lang::Expr own = peak_ * unit_, peak = maximum(own, sink);
+    const lang::Expr decay = exp(own - finite(peak));
+    const lang::Expr total = fma(total_, decay, exp(sink - finite(peak)));
+    return {decay / total, total_ == 0.0, peak + log(total)};
+  }
+
+ private:
+  static lang::Expr finite(const lang::Expr& peak) { return where(peak == -INFINITY, 0.0, peak); }
+
+  lang::Expr unit_;
+  lang::Var peak_, total_;
+};
+
+}  // namespace zellige::attend
