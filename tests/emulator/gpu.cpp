@@ -7,31 +7,14 @@
 #include "runtime/cuda/driver.h"
 #include "runtime/cuda/memory.h"
 #include "runtime/cuda/nvrtc.h"
+#include "runtime/memory.h"
 #include "support/check.h"
 
 namespace zellige::test {
-namespace {
 
 namespace cuda = runtime::cuda;
-
-// The bytes from an array's lowest element to its highest.
-struct Span {
-  char* begin = nullptr;
-  size_t bytes = 0;
-};
-
-Span span_of(const ArrayView& array) {
-  char* first = static_cast<char*>(array.data);
-  if (array.size() == 0) return {first, 0};
-  int64_t low = 0, high = 0;
-  for (int axis = 0; axis < array.rank; ++axis) {
-    const int64_t reach = (array.shape[axis] - 1) * array.strides[axis];
-    (reach < 0 ? low : high) += reach;
-  }
-  return {first + low * bytes_of(array.dtype), size_t(high - low + 1) * bytes_of(array.dtype)};
-}
-
-}  // namespace
+using runtime::Span;
+using runtime::span_of;
 
 bool Gpu::is_emulated() { return cuda::environment("ZELLIGE_TEST_GPU") != "1"; }
 
@@ -66,12 +49,7 @@ Array Gpu::put(const ArrayView& host) const {
   const Span span = span_of(host);
   const size_t skew = reinterpret_cast<uintptr_t>(span.begin) % 16;
   const std::shared_ptr<void> memory = cuda::allocate(device_, skew + span.bytes, stream_.handle);
-  char* begin = static_cast<char*>(memory.get()) + skew;
-  cuda::upload(device_, begin, span.begin, span.bytes, stream_.handle);
-  ArrayView view = host;
-  view.device = device_;
-  view.data = begin + (static_cast<char*>(host.data) - span.begin);
-  return {view, memory};
+  return {runtime::copy_span(host, static_cast<char*>(memory.get()) + skew, device_, stream_), memory};
 }
 
 void Gpu::fetch(const ArrayView& from, const ArrayView& host) const {

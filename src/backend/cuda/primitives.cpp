@@ -161,21 +161,11 @@ template <class T> DEVICE T low_half(u32 pair) { return {u16(pair)}; }
 template <class T> DEVICE T high_half(u32 pair) { return {u16(pair >> 16)}; }
 DEVICE f32 widen(bf16 x) { return bit_cast<f32>(u32(x.bits) << 16); }
 
-// An inexact result gets an odd last bit, so that rounding it again to fewer bits is the same as rounding once.
-template <class T> DEVICE f32 round_to_odd(T x) {
-  if constexpr (kSame<T, f32> || sizeof(T) < 4) return x;
-  else if constexpr (kSame<T, i64>) return round_to_odd(f64(x >> 52 == x >> 63 ? x : (x | ((x & 2047) + 2047)) & ~2047ll));
-  else {
-    const f64 wide = x;
-    const f32 y = f32(wide);
-    return y == wide || y != y ? y : bit_cast<f32>((bit_cast<u32>(y) - (op_abs(y) > op_abs(wide))) | 1);
-  }
-}
 template <class To, class From> DEVICE To cast(From x) {
   if constexpr (kSame<To, From>) return x;
   else if constexpr (kHalf<From>) return cast<To>(widen(x));
-  else if constexpr (kSame<To, f16>) return round_f16(round_to_odd(x));
-  else if constexpr (kSame<To, bf16>) return round_bf16(round_to_odd(x));
+  else if constexpr (kSame<To, f16>) return round_f16(f32(x));
+  else if constexpr (kSame<To, bf16>) return round_bf16(f32(x));
   else if constexpr (kFloat<From> && !kFloat<To> && !kSame<To, bool>) {
     constexpr i64 highest = ~0ull >> (64 - 8 * sizeof(To) + (To(-1) < 1)), lowest = To(-1) < 1 ? ~highest : 0;
     return x != x ? To(0) : x <= From(lowest) ? To(lowest) : x >= From(highest) ? To(highest) : To(x);

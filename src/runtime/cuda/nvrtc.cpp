@@ -181,7 +181,7 @@ Resources resources_of(const std::string& source, const std::string& architectur
   return {.registers = registers,
           .spill_bytes = largest_figure(log, " bytes spill stores") + largest_figure(log, " bytes spill loads"),
           .stack_bytes = largest_figure(log, " bytes stack frame"),
-          .wgmma_serialized = says("instructions are serialized"),
+          .wgmma_serialized = says("instructions are serialized") || says("warpgroup.wait is injected"),
           .setmaxnreg_ignored = says("'setmaxnreg' ignored"),
           .log = log};
 }

@@ -31,7 +31,7 @@ struct Resources {
   int registers = 0;
   int spill_bytes = 0;  // stores plus loads
   int stack_bytes = 0;
-  bool wgmma_serialized = false;
+  bool wgmma_serialized = false;  // all of them, or one by a wait that the assembler added
   bool setmaxnreg_ignored = false;
   std::string log;
 };

@@ -157,6 +157,7 @@ class Block {
 inline Block* running_block = nullptr;
 inline Block& block() { return *running_block; }
 inline Thread& self() { return *running_block->current; }
+inline bool in_whole_warpgroup() { return (self().index | (4 * kLanes - 1)) < block().launch.threads; }
 
 // Waits for all lanes of the warp to reach the same instruction with the same `uniform`, and orders their accesses.
 // The last one to come calls `execute`, if there is one, with each lane's operand in the warp's `operands`.

@@ -110,7 +110,7 @@ void named_barrier(unsigned id, unsigned threads, bool wait, int line) {
 void set_registers(int count, bool grow, int line) {
   self().line = line;
   if (count < 24 || count > 256 || count % 8) fault("setmaxnreg cannot set %d registers", count);
-  if (block().launch.threads % (4 * kLanes)) fault("setmaxnreg needs whole warpgroups");
+  if (!in_whole_warpgroup()) fault("setmaxnreg needs a whole warpgroup");
   gather_warp("setmaxnreg", count << 1 | grow, nullptr, [](Warp& warp) {
     const int wanted = int(warp.uniform >> 1), gain = wanted - warp.registers;
     if (warp.uniform & 1 ? gain < 0 : gain > 0)

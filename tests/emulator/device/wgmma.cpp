@@ -164,7 +164,7 @@ void retire(Warp& warp) {
 void wgmma(const Wgmma& product, int line) {
   self().line = line;
   if (product.columns % 8 || product.columns > kMaxColumns) fault("there is no wgmma of width %d", product.columns);
-  if (block().launch.threads % (4 * kLanes)) fault("wgmma needs whole warpgroups");
+  if (!in_whole_warpgroup()) fault("wgmma needs a whole warpgroup");
   const uint64_t uniform =
       (product.a * 0x9E3779B97F4A7C15 + product.b) * 1021 + 2 * product.columns + product.accumulate;
   Wgmma mine = product;

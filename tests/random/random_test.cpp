@@ -1,0 +1,195 @@
+// Every back end against the interpreter, on random programs. ZELLIGE_RANDOM_SEED is the first seed, and
+// ZELLIGE_RANDOM_COUNT the number of programs for each test.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <set>
+
+#include "emulator/gpu.h"
+#include "generator.h"
+#include "ir/text.h"
+#include "passes/passes.h"
+#include "runtime/cuda/nvrtc.h"
+#include "runtime/executable.h"
+#include "support/check.h"
+
+namespace zellige::test {
+namespace {
+
+using Backend = std::function<void(const Kernel&, Arguments)>;
+
+constexpr int kFailuresShown = 5;
+constexpr int kHopperCount = 40;
+
+std::vector<uint64_t> seeds(int usual_count) {
+  const char* first = std::getenv("ZELLIGE_RANDOM_SEED");
+  const char* count = std::getenv("ZELLIGE_RANDOM_COUNT");
+  std::vector<uint64_t> all(count ? std::stoi(count) : usual_count);
+  for (size_t i = 0; i < all.size(); ++i) all[i] = (first ? std::stoull(first) : 0) + i;
+  return all;
+}
+
+std::vector<Argument> arguments_of(Inputs& inputs) {
+  std::vector<Argument> arguments;
+  for (auto& input : inputs) {
+    if (auto* array = std::get_if<HostArray>(&input)) arguments.emplace_back(array->view());
+    if (auto* integer = std::get_if<int64_t>(&input)) arguments.emplace_back(*integer);
+    if (auto* real = std::get_if<double>(&input)) arguments.emplace_back(*real);
+  }
+  return arguments;
+}
+
+Inputs run(const RandomProgram& random, const Backend& backend) {
+  Inputs outputs = random.inputs;
+  backend(Kernel(random.program), arguments_of(outputs));
+  return outputs;
+}
+
+Inputs interpret(const RandomProgram& random) { return run(random, &Kernel::interpret); }
+
+std::string difference(const Inputs& got, const Inputs& expected) {
+  for (size_t i = 0; i < got.size(); ++i) {
+    const auto* array = std::get_if<HostArray>(&got[i]);
+    const std::string found = array ? array->difference(std::get<HostArray>(expected[i])) : "";
+    if (!found.empty()) return concat("in %", i, ", ", found);
+  }
+  return "";
+}
+
+// Empty if all is well.
+std::string fault_of(const RandomProgram& random, const Backend& backend, const Inputs& expected) {
+  try {
+    return difference(run(random, backend), expected);
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+// Removes the write with this number, but for those that may initialise an allocation. False if there is none.
+bool remove_write(ir::Block& block, const ir::Program& program, int& number) {
+  for (auto op = block.ops.begin(); op != block.ops.end(); ++op) {
+    if (ir::writes_memory(op->kind) && std::ranges::count(program.body.arguments, op->operands[0]) && number-- == 0) {
+      block.ops.erase(op);
+      return true;
+    }
+    for (ir::Block& inner : op->blocks) {
+      if (remove_write(inner, program, number)) return true;
+    }
+  }
+  return false;
+}
+
+// Drops every write that the fault does not need, and describes what is left.
+std::string report(RandomProgram random, const Backend& backend, std::string fault) {
+  for (int kept = 0;;) {
+    RandomProgram smaller = random;
+    int number = kept;
+    if (!remove_write(smaller.program.body, smaller.program, number)) break;
+    smaller.program = passes::remove_dead_code(smaller.program);
+    if (std::string still = fault_of(smaller, backend, interpret(smaller)); !still.empty()) {
+      random = std::move(smaller);
+      fault = std::move(still);
+    } else {
+      ++kept;
+    }
+  }
+  std::string text = concat(fault, "\n", ir::print(random.program));
+  for (size_t i = 0; i < random.inputs.size(); ++i) {
+    const auto& input = random.inputs[i];
+    const auto* array = std::get_if<HostArray>(&input);
+    const auto* integer = std::get_if<int64_t>(&input);
+    text += concat("%", i, ": ",
+                   array     ? array->describe()
+                   : integer ? concat(*integer)
+                             : concat(std::get<double>(input)),
+                   "\n");
+  }
+  return text;
+}
+
+class RandomPrograms : public testing::Test {
+ protected:
+  void check(uint64_t seed, const std::string& target, const RandomProgram& random, const Inputs& expected,
+             const Backend& backend) {
+    const std::string fault = fault_of(random, backend, expected);
+    if (fault.empty()) return;
+    ADD_FAILURE() << "seed " << seed << " on " << target << ": "
+                  << (++failures_ <= kFailuresShown ? report(random, backend, fault) : fault);
+  }
+
+  void check_on_gpu(const std::string& target, const std::vector<uint64_t>& seeds) {
+    for (const uint64_t seed : seeds) {
+      const RandomProgram random = Generator::generate(seed);
+      const Gpu gpu(target, seed);
+      check(seed, target, random, interpret(random),
+            [&](const Kernel& kernel, Arguments arguments) { gpu.run(kernel, arguments); });
+    }
+  }
+
+ private:
+  int failures_ = 0;
+};
+
+TEST_F(RandomPrograms, CoverTheWholeIr) {
+  std::set<ir::OpKind> kinds;
+  std::set<DType> stored;
+  int changing = 0;
+  constexpr int kCount = 60;
+  for (uint64_t seed = 0; seed < 2 * kCount; seed += 2) {
+    const RandomProgram random = Generator::generate(seed);
+    changing += !difference(interpret(random), random.inputs).empty();
+    const ir::Program live = passes::remove_dead_code(random.program);
+    ir::walk(live.body, [&](const ir::Op& op) {
+      kinds.insert(op.kind);
+      if (op.kind == ir::OpKind::Store) stored.insert(live.type(op.operands[0]).dtype);
+    });
+  }
+  for (int kind = 0; kind <= static_cast<int>(ir::OpKind::Grid); ++kind) {
+    EXPECT_TRUE(kinds.contains(ir::OpKind(kind))) << ir::name_of(ir::OpKind(kind));
+  }
+  EXPECT_EQ(stored.size(), static_cast<int>(DType::F64) + 1);
+  EXPECT_GE(changing, kCount * 3 / 4);
+}
+
+TEST_F(RandomPrograms, OftenTakeHoppersFastPaths) {
+  std::map<std::string, int> counts = {{"left operand in shared memory", 0},
+                                       {"left operand in registers", 0},
+                                       {"TMA, by the producer", 0},
+                                       {"TMA, through a staging buffer", 0}};
+  for (uint64_t seed = 0; seed < kHopperCount; ++seed) {
+    RandomProgram random = Generator::generate(seed);
+    const std::string explanation = Kernel(random.program).explain(arguments_of(random.inputs), "sm_90a");
+    for (auto& [phrase, count] : counts) count += explanation.find(phrase) != std::string::npos;
+  }
+  for (const auto& [phrase, count] : counts) EXPECT_GE(count, kHopperCount / 5) << phrase;
+}
+
+TEST_F(RandomPrograms, MatchOnEachCpuTarget) {
+  for (const uint64_t seed : seeds(20)) {
+    const RandomProgram random = Generator::generate(seed);
+    const Inputs expected = interpret(random);
+    for (const std::string& target : runtime::cpu_targets()) {
+      check(seed, target, random, expected,
+            [&](const Kernel& kernel, Arguments arguments) { kernel.run_on(target, arguments); });
+    }
+  }
+}
+
+TEST_F(RandomPrograms, MatchOnHopper) { check_on_gpu("sm_90a", seeds(kHopperCount)); }
+
+TEST_F(RandomPrograms, MatchOnAmpere) { check_on_gpu("sm_80", seeds(8)); }
+
+// The emulator swaps the instructions out, so only this shows that NVIDIA's compiler takes what is generated.
+TEST_F(RandomPrograms, CompileWithNvrtc) {
+  if (!has_nvrtc()) GTEST_SKIP() << "NVRTC is not installed";
+  for (const uint64_t seed : seeds(3)) {
+    RandomProgram random = Generator::generate(seed);
+    const std::string source = Kernel(random.program).source(arguments_of(random.inputs), "sm_90a");
+    EXPECT_NO_THROW(runtime::cuda::compile_to_cubin(source, "sm_90a")) << "seed " << seed;
+  }
+}
+
+}  // namespace
+}  // namespace zellige::test
