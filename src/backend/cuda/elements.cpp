@@ -14,10 +14,11 @@ struct Element {
   std::string inside, address;
 };
 
-Element locate(Emitter& emitter, Value array, const std::vector<std::string>& operands) {
+Element locate(Emitter& emitter, const Op& op, const std::vector<std::string>& operands) {
+  const Value array = op.operands[0];
   std::vector<std::string> checks, steps;
   for (int axis = 0; axis < emitter.facts.type(array).rank(); ++axis) {
-    checks.push_back(concat("inside(", operands[axis + 1], ", ", emitter.size(array, axis), ")"));
+    checks.push_back(emitter.inside(array, axis, op.operands[axis + 1], operands[axis + 1]));
     steps.push_back(emitter.steps(array, axis, operands[axis + 1]));
   }
   const std::string offset = join(steps, " + "), pointer = emitter.pointer(array);
@@ -30,13 +31,13 @@ std::string apply(Emitter& emitter, const Op& op, const std::vector<std::string>
   const std::string_view type = type_name(emitter.facts.type(op.result()).dtype);
   if (op.kind == OpKind::Cast) return concat("cast<", type, ">(", operands[0], ")");
   if (op.kind != OpKind::Gather) return concat("op_", ir::name_of(op.kind), "(", join(operands, ", "), ")");
-  const Element element = locate(emitter, op.operands[0], operands);
+  const Element element = locate(emitter, op, operands);
   return emitter.read(op.operands[0], element.address, element.inside);
 }
 
 std::string scatter(Emitter& emitter, const Op& op, const std::vector<std::string>& operands,
                     const std::string& condition) {
-  const Element element = locate(emitter, op.operands[0], operands);
+  const Element element = locate(emitter, op, operands);
   return emitter.write(op, element.address, operands[operands.size() - 2],
                        join({condition, operands.back(), element.inside}, " && "));
 }
@@ -98,7 +99,8 @@ std::string ElementLoop::unpack_bit(const Op& op) {
   const int axis = op.attributes.axis;
   const std::vector<std::string> words = operands(op);
   const bool apart = layout_.extent(axis) > 1 && layout_.starts_within_word(axis);
-  const std::string bit = apart ? concat("(", layout_.offset(axis, slot(axis)), ")") : position(axis);
+  const std::string bit = emitter_.name(op.result()) + "_bit";
+  line("const u32 ", bit, " = ", apart ? layout_.offset(axis, slot(axis)) : position(axis), ";");
   std::string word;
   for (int i = 0; i + 1 < words.size(); ++i) word += concat(bit, " < ", 32 * (i + 1), " ? ", words[i], " : ");
   const std::string start = apart ? emitter_.thread_constant("first", layout_.start(axis)) : "0";

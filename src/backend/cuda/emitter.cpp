@@ -18,7 +18,8 @@ std::string literal(ir::Scalar value, DType dtype) {
   const double number = value.as_float();
   if (!std::isfinite(number)) {
     const std::string_view bits = std::isnan(number) ? "0x7FC00000u" : number > 0 ? "0x7F800000u" : "0xFF800000u";
-    return concat(dtype == DType::F32 ? "(" : "f64(", "bit_cast<f32>(", bits, "))");
+    const std::string single = concat("bit_cast<f32>(", bits, ")");
+    return dtype == DType::F32 ? single : concat("f64(", single, ")");
   }
   std::string text = concat(number);
   if (text.find_first_of(".e") == text.npos) text += ".0";
@@ -86,6 +87,12 @@ std::string Emitter::size(Value array, int axis) {
   return parameter({Parameter::Kind::Size, array, axis}, "i32", concat(name(array), "_size", axis));
 }
 
+std::string Emitter::inside(Value array, int axis, Value index, const std::string& element) {
+  const int64_t known = facts.constant(index).value_or(-1);
+  return known >= 0 && known < facts.type(array).shape[axis] ? ""
+                                                             : concat("inside(", element, ", ", size(array, axis), ")");
+}
+
 std::string Emitter::steps(Value array, int axis, const std::string& index) {
   if (axis == ir::kNoAxis || index == "0") return "";
   if (axis == facts.type(array).unit_axis) return concat("u64(", index, ")");
@@ -113,8 +120,8 @@ std::string Emitter::write(const ir::Op& op, const std::string& address, const s
                            const std::string& live) {
   const bool atomic = op.kind == OpKind::AtomicAdd || op.kind == OpKind::ScatterAdd;
   (atomic ? effects().atomics : effects().arrays.writes).insert(facts.number(op.operands[0]));
-  if (atomic) return concat("if (", live, ") atomic_add(", address, ", ", element, ");");
-  return concat("store_global(", address, ", ", element, ", ", live, ");");
+  if (!atomic) return concat("store_global(", join({address, element, live}, ", "), ");");
+  return concat(live.empty() ? "" : concat("if (", live, ") "), "atomic_add(", address, ", ", element, ");");
 }
 
 Registers Emitter::declare(const std::string& name, DType dtype, const RegisterLayout& layout) {

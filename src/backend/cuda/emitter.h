@@ -53,6 +53,8 @@ class Emitter {
   // Arrays.
   std::string pointer(ir::Value array);
   std::string size(ir::Value array, int axis);
+  // That an index lies within an axis; empty if it always does.
+  std::string inside(ir::Value array, int axis, ir::Value index, const std::string& element);
   // `index` steps along an axis, in elements.
   std::string steps(ir::Value array, int axis, const std::string& index);
   std::string tensor_map(ir::Value array, const TensorMapLayout& layout);

@@ -33,6 +33,7 @@ class Window {
   Emitter& emitter_;
   const ir::Op& op_;
   std::string name_;
+  std::array<std::string, 2> spans_;  // none for a side of size 1 that is always live
 };
 
 // How many leading rows or columns an access calls valid, as a u32.

@@ -95,22 +95,27 @@ Window::Window(Emitter& emitter, const Op& access) : emitter_(emitter), op_(acce
     const std::string origin = coordinate(emitter, access, axis);
     steps.push_back(emitter.steps(array, axis, origin));
     if (axis != axes[0] && axis != axes[1])
-      checks.push_back(concat("inside(", origin, ", ", emitter.size(array, axis), ")"));
+      checks.push_back(emitter.inside(array, axis, ir::TileAccess(access).origin[axis], origin));
   }
+  const std::string inside = join(checks, " && ");
   for (int side = 0; side < 2; ++side) {
     std::string valid = valid_count(emitter, access, side);
-    if (side == 0 && !checks.empty()) valid = concat(join(checks, " && "), " ? ", valid, " : 0");
+    if (side == 0 && !inside.empty()) valid = concat(inside, " ? ", valid, " : 0");
     const bool runs = axes[side] != ir::kNoAxis;
-    emitter.line("const Span ", name_, side == 0 ? "_rows" : "_cols", " = live_span(",
-                 runs ? coordinate(emitter, access, axes[side]) : "0", ", ", valid, ", ",
-                 runs ? emitter.size(array, axes[side]) : "1", ");");
+    if (!runs && valid == "1") continue;
+    spans_[side] = name_ + (side == 0 ? "_rows" : "_cols");
+    emitter.line("const Span ", spans_[side], " = live_span(", runs ? coordinate(emitter, access, axes[side]) : "0",
+                 ", ", valid, ", ", runs ? emitter.size(array, axes[side]) : "1", ");");
   }
   const std::string offset = join(steps, " + ");
   emitter.line("const auto ", name_, " = moved(", emitter.pointer(array), ", ", offset.empty() ? "0" : offset, ");");
 }
 
 std::string Window::is_live(const std::string& row, const std::string& col) const {
-  return concat("within(", row, ", ", name_, "_rows) && within(", col, ", ", name_, "_cols)");
+  const auto within = [](const std::string& position, const std::string& span) {
+    return span.empty() ? "" : concat("within(", position, ", ", span, ")");
+  };
+  return join({within(row, spans_[0]), within(col, spans_[1])}, " && ");
 }
 
 std::string Window::address(const std::string& row, const std::string& col) const {

@@ -78,9 +78,7 @@ class Timeline {
     for (const Flight& flight : flights_) {
       std::erase_if(wait.effects.variables.writes, [&](int variable) { return touches(*flight.dot, variable); });
     }
-    const bool overlaps =
-        !out_.empty() && out_.back().kind == Kind::Compute && !out_.back().effects.variables.writes.empty();
-    if (overlaps && kernel_.has_producer()) out_.push_back({.kind = Kind::KeepOrder});
+    if (kernel_.has_producer() && follows_arithmetic()) out_.push_back({.kind = Kind::KeepOrder});
     out_.push_back(std::move(wait));
     for (const Flight& flight : retired) out_.insert(out_.end(), flight.releases.begin(), flight.releases.end());
   }
@@ -94,6 +92,13 @@ class Timeline {
 
  private:
   int ring_of(const Statement& statement) const { return kernel_.buffers[statement.buffer].ring; }
+
+  // Whether the threads have computed a tile since the last dot started or was awaited.
+  bool follows_arithmetic() const {
+    const auto last = std::find_if(out_.rbegin(), out_.rend(),
+                                   [](const Statement& s) { return !s.effects.variables.writes.empty(); });
+    return last != out_.rend() && last->kind == Kind::Compute && !last->effects.variables.reads.empty();
+  }
 
   static bool overwrites_operand(const Flight& flight, const Statement& statement) {
     return std::ranges::any_of(flight.dot->effects.variables.reads,

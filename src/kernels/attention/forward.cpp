@@ -83,12 +83,12 @@ class QueryBlock {
 
     when(count_ > 0, [&] {
       const Expr q = whole(in_.q.load({b_, h_, rows(first_query_, shape_.queries), cols(0, variant.head_size)}));
-      const Visit last = visit(count_ - 1);
+      Visit last = visit(count_ - 1);
       const OnlineSoftmax::Step first = softmax.add(finish_scores(start_scores(q, last), last, true));
       Var weights(cast(first.weights, weight_dtype)), decay(first.decay), key(cast(last.key, DType::I32));
 
       loop(1, count_, [&](const Expr& step) {
-        const Visit next = visit(count_ - 1 - step);
+        Visit next = visit(count_ - 1 - step);
         const Expr scores = start_scores(q, next);
         out = add_values(out * decay, weights, key);
         const OnlineSoftmax::Step update = softmax.add(finish_scores(scores, next, false));
@@ -110,6 +110,7 @@ class QueryBlock {
   struct Visit {
     Expr key;
     Expr is_partial = false;
+    Expr tile = masking::kWholeBlock;
     std::vector<Expr> words;
   };
 
@@ -139,21 +140,20 @@ class QueryBlock {
     count_ = as_position(kept);
   }
 
-  // The bits are asked for here, ahead of the product that hides their latency. Those of a whole block lie outside the
-  // table, and so cost no read.
   Visit visit(const Expr& number) const {
     if (!in_.visits) return {as_position(number * shape_.keys)};
     const Expr tile = in_.visits->tiles.at({first_visit_ + number});
-    Visit result{as_position(in_.visits->keys.at({first_visit_ + number})), tile != masking::kWholeBlock};
-    for (int word = 0; word < shape_.words() && !in_.mask; ++word)
-      result.words.push_back(whole(in_.visits->bits.load({tile, word, rows(0, shape_.queries)})));
-    return result;
+    return {as_position(in_.visits->keys.at({first_visit_ + number})), tile != masking::kWholeBlock, tile};
   }
 
-  // Keys past kv_len need no clearing: whatever scores they give are replaced.
-  Expr start_scores(const Expr& q, const Visit& at) const {
+  // Keys past kv_len need no clearing: whatever scores they give are replaced. The bits are asked for under the
+  // product, which hides their latency; those of a whole block lie outside the table, and so cost no read.
+  Expr start_scores(const Expr& q, Visit& at) const {
     const Expr k = in_.k.load({b_, kv_head_, rows(at.key, shape_.keys), cols(0, in_.variant.head_size)});
-    return dot(q, transpose(whole(k)));
+    const Expr scores = dot(q, transpose(whole(k)));
+    for (int word = 0; word < shape_.words() && in_.visits && !in_.mask; ++word)
+      at.words.push_back(whole(in_.visits->bits.load({at.tile, word, rows(0, shape_.queries)})));
+    return scores;
   }
 
   Expr finish_scores(Expr scores, const Visit& at, bool may_cross_end) const {

@@ -1,14 +1,52 @@
+// The first of a few block shapes that fits the registers and the shared memory. None has been timed on a GPU.
 #include <algorithm>
 
 #include "kernels/attention/schedule.h"
 
 namespace zellige::attend {
+namespace {
+
+using masking::BlockShape;
+
+constexpr int kHeadsTogether = 4;
+constexpr int kStages = 2;
+constexpr int kWarpgroupRows = 64;
+
+int64_t padded(int64_t width) { return masking::blocks_in(width, 32) * 32; }
+
+// Each warpgroup takes 64 queries. It holds their output, one visit's scores, and the weights of the visit before.
+// Values too wide for that are split by columns.
+Schedule for_tensor_cores(int64_t q_len, int64_t head_size, int64_t value_size) {
+  constexpr int64_t kSharedBytes = 216 * 1024;
+  const bool by_columns = value_size > 256;
+  BlockShape blocks{by_columns || q_len <= kWarpgroupRows ? kWarpgroupRows : 2 * kWarpgroupRows,
+                    value_size <= 128 ? 128 : 64};
+  const auto bytes = [&] {
+    return 2 * (blocks.queries * padded(head_size) + kStages * blocks.keys * (padded(head_size) + padded(value_size)));
+  };
+  while (bytes() > kSharedBytes && blocks.keys > masking::kWordBits) blocks.keys /= 2;
+  if (bytes() > kSharedBytes) blocks.queries = kWarpgroupRows;
+  const int warpgroups = by_columns ? 2 : blocks.queries / kWarpgroupRows;
+  return {blocks, kHeadsTogether, true, {.dynamic = true, .warpgroups = warpgroups, .stages = kStages}};
+}
+
+// Shared memory holds the queries, the float32 weights, and the keys or the values.
+Schedule for_plain_layout(const std::string& target, int64_t q_len, int64_t width, DType dtype) {
+  const int64_t shared_bytes = (target == "sm_75" ? 60 : 92) * 1024;
+  for (const BlockShape blocks : {BlockShape{64, 64}, BlockShape{32, 32}}) {
+    const int64_t bytes = (blocks.queries + blocks.keys) * width * bytes_of(dtype) + 4 * blocks.queries * blocks.keys;
+    if (q_len > 16 && blocks.queries * width <= 8192 && bytes <= shared_bytes) {
+      return {blocks, kHeadsTogether, false, {.warpgroups = 2}};
+    }
+  }
+  return {{8, 32}, kHeadsTogether, false, {.warpgroups = 1}};
+}
+
+}  // namespace
 
 Schedule gpu_schedule(const std::string& target, const ArrayView& q, const ArrayView&, const ArrayView& v) {
-  const int64_t width = std::max(q.shape[3], v.shape[3]);
-  if (target != "sm_90a" || q.dtype == DType::F32) return {.blocks = {width <= 128 ? 32 : 16, 32}, .heads_together = 4};
-  const masking::BlockShape blocks{width <= 256 ? 128 : 64, width <= 128 ? 128 : width <= 256 ? 64 : 32};
-  return {blocks, 4, true, {.dynamic = true, .warpgroups = 2, .stages = 2}};
+  if (target == "sm_90a" && q.dtype != DType::F32) return for_tensor_cores(q.shape[2], q.shape[3], v.shape[3]);
+  return for_plain_layout(target, q.shape[2], std::max(q.shape[3], v.shape[3]), q.dtype);
 }
 
 }  // namespace zellige::attend
