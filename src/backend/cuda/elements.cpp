@@ -95,6 +95,7 @@ std::string ElementLoop::compute(Value tile) {
 }
 
 // Where it can, this shifts by the thread's start and tests a constant bit, so that all elements share the shift.
+// NVRTC would undo a logical shift by shifting each bit instead.
 std::string ElementLoop::unpack_bit(const Op& op) {
   const int axis = op.attributes.axis;
   const std::vector<std::string> words = operands(op);
@@ -104,7 +105,7 @@ std::string ElementLoop::unpack_bit(const Op& op) {
   std::string word;
   for (int i = 0; i + 1 < words.size(); ++i) word += concat(bit, " < ", 32 * (i + 1), " ? ", words[i], " : ");
   const std::string start = apart ? emitter_.thread_constant("first", layout_.start(axis)) : "0";
-  return concat("(u32(", word, words.back(), ") >> ", start, " & 1u << ", bit, " % 32) != 0");
+  return concat("(i32(", word, words.back(), ") >> ", start, " & 1u << ", bit, " % 32) != 0");
 }
 
 std::string ElementLoop::slot(int axis) {

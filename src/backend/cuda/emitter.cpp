@@ -113,7 +113,9 @@ std::string Emitter::tensor_map(Value array, const TensorMapLayout& layout) {
 
 std::string Emitter::read(Value array, const std::string& address, const std::string& live) {
   if (facts.is_written(array)) effects().arrays.reads.insert(facts.number(array));
-  return concat(facts.is_written(array) ? "load_global(" : "load_readonly(", join({address, live}, ", "), ")");
+  // ptxas sinks a read-only load towards its use, which undoes a pipeline that hides it under a dot.
+  const bool movable = !facts.is_written(array) && placement.tensor_dots.empty();
+  return concat(movable ? "load_readonly(" : "load_global(", join({address, live}, ", "), ")");
 }
 
 std::string Emitter::write(const ir::Op& op, const std::string& address, const std::string& element,

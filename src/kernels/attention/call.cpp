@@ -64,7 +64,9 @@ void Call::add_visits(const Problem& problem, const masking::MaskData& mask, int
     if (rows.shape[axis] == 1) rows.strides[axis] = 0;
     rows.shape[axis] = problem.q.shape[axis];
   }
-  arguments_.insert(arguments_.end(), {rows, visits_->keys, visits_->tiles, visits_->bits});
+  const ArrayView& tiled = visits_->bits;
+  const ArrayView bits(tiled.data, tiled.dtype, {tiled.shape[0], tiled.shape[1] * tiled.shape[2]}, tiled.device);
+  arguments_.insert(arguments_.end(), {rows, visits_->keys, visits_->tiles, bits});
 }
 
 }  // namespace zellige::attend

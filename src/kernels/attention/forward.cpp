@@ -34,7 +34,7 @@ struct Tables {
   Ref rows = input(DType::I32, {kAnySize, kAnySize, kAnySize, masking::kRowFields});
   Ref keys = input(DType::I32, {kAnySize});
   Ref tiles = input(DType::I32, {kAnySize});
-  Ref bits = input(DType::I32, {kAnySize, shape.words(), shape.queries});
+  Ref bits = input(DType::I32, {kAnySize, shape.words() * shape.queries});  // flat, so that offsets are constants
 };
 
 struct Parameters {
@@ -83,12 +83,14 @@ class QueryBlock {
 
     when(count_ > 0, [&] {
       const Expr q = whole(in_.q.load({b_, h_, rows(first_query_, shape_.queries), cols(0, variant.head_size)}));
-      Visit last = visit(count_ - 1);
+      Visit last = visit(count_ - 1, tile_of(count_ - 1));
+      Var tile(tile_of(count_ - 2));  // read a step ahead, since the addresses of the bits depend on it
       const OnlineSoftmax::Step first = softmax.add(finish_scores(start_scores(q, last), last, true));
       Var weights(cast(first.weights, weight_dtype)), decay(first.decay), key(cast(last.key, DType::I32));
 
       loop(1, count_, [&](const Expr& step) {
-        Visit next = visit(count_ - 1 - step);
+        Visit next = visit(count_ - 1 - step, tile);
+        tile = tile_of(count_ - 2 - step);
         const Expr scores = start_scores(q, next);
         out = add_values(out * decay, weights, key);
         const OnlineSoftmax::Step update = softmax.add(finish_scores(scores, next, false));
@@ -140,9 +142,12 @@ class QueryBlock {
     count_ = as_position(kept);
   }
 
-  Visit visit(const Expr& number) const {
+  Expr tile_of(const Expr& number) const {
+    return in_.visits ? in_.visits->tiles.at({first_visit_ + number}) : Expr(masking::kWholeBlock);
+  }
+
+  Visit visit(const Expr& number, const Expr& tile) const {
     if (!in_.visits) return {as_position(number * shape_.keys)};
-    const Expr tile = in_.visits->tiles.at({first_visit_ + number});
     return {as_position(in_.visits->keys.at({first_visit_ + number})), tile != masking::kWholeBlock, tile};
   }
 
@@ -152,7 +157,7 @@ class QueryBlock {
     const Expr k = in_.k.load({b_, kv_head_, rows(at.key, shape_.keys), cols(0, in_.variant.head_size)});
     const Expr scores = dot(q, transpose(whole(k)));
     for (int word = 0; word < shape_.words() && in_.visits && !in_.mask; ++word)
-      at.words.push_back(whole(in_.visits->bits.load({at.tile, word, rows(0, shape_.queries)})));
+      at.words.push_back(whole(in_.visits->bits.load({at.tile, rows(word * shape_.queries, shape_.queries)})));
     return scores;
   }
 

@@ -1,0 +1,75 @@
+// What NVIDIA's own compiler makes of generated code. A spill or a serialised wgmma shows without a GPU, and either
+// costs far more than any tuning gains.
+#include "backend/cuda/harness.h"
+#include "runtime/cuda/nvrtc.h"
+#include "zellige/attention.h"
+
+namespace zellige::testing {
+namespace {
+
+using namespace lang;
+using enum DType;
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+std::string faults_of(const std::string& source, const std::string& target = "sm_90a") {
+  const runtime::cuda::Resources resources = runtime::cuda::resources_of(source, target);
+  const std::string faults =
+      concat(resources.spill_bytes > 0 ? "[spill]" : "", resources.stack_bytes > 0 ? "[local memory]" : "",
+             resources.wgmma_serialized ? "[serialised]" : "", resources.setmaxnreg_ignored ? "[no setmaxnreg]" : "");
+  return faults.empty() ? "" : faults + "\n" + resources.log;
+}
+
+AttentionListing attention_for(DType dtype, int head_size, const AttentionOptions& options,
+                               const std::string& target = "sm_90a") {
+  const Array x = Array::empty(dtype, {1, 2, 256, head_size});
+  return explain_attention(x, x, x, options, target);
+}
+
+class Resources : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (!test::has_nvrtc()) GTEST_SKIP() << "NVRTC is not installed";
+  }
+};
+
+TEST_F(Resources, AttentionNeitherSpillsNorSerialises) {
+  const Table slopes(numbers(F32, {2}));
+  const Array lengths = table({200});
+  const AttentionOptions plain, masked{.mask = masks::causal()};
+  const AttentionOptions scored{.mask = masks::causal(),
+                                .score = [&](const Expr& s, const Expr&, const Expr& h, const Expr& i,
+                                             const Expr& j) { return s + slopes.at({h}) * (j - i); },
+                                .kv_lens = lengths};
+  for (const int head_size : {64, 128, 256}) {
+    for (const DType dtype : {BF16, F16}) {
+      for (const AttentionOptions* options : {&plain, &masked, &scored}) {
+        const AttentionListing listing = attention_for(dtype, head_size, *options);
+        SCOPED_TRACE(listing.explanation);
+        EXPECT_THAT(listing.explanation, HasSubstr("wgmma, fragment split by rows, left operand in registers"));
+        EXPECT_THAT(listing.explanation, Not(::testing::ContainsRegex("float16[^\n]*because")));
+        EXPECT_EQ(faults_of(listing.source), "");
+      }
+    }
+  }
+}
+
+TEST_F(Resources, PlainLayoutCompilesForOtherGpus) {
+  const AttentionOptions masked{.mask = masks::causal()};
+  EXPECT_EQ(faults_of(attention_for(F32, 64, masked, "sm_80").source, "sm_80"), "");
+  EXPECT_EQ(faults_of(attention_for(BF16, 64, masked, "sm_75").source, "sm_75"), "");
+}
+
+std::string replaced(std::string text, const std::string& before, const std::string& after) {
+  const size_t at = text.find(before);
+  return at == std::string::npos ? text : text.replace(at, before.size(), after);
+}
+
+TEST_F(Resources, TheCheckCanFail) {
+  const std::string source = attention_for(BF16, 128, {}).source;
+  EXPECT_THAT(faults_of(replaced(source, "registers_grow<232>", "registers_grow<168>")), HasSubstr("[spill]"));
+  EXPECT_THAT(faults_of(replaced(source, "wgmma_wait<1>();", "")), HasSubstr("[serialised]"));
+}
+
+}  // namespace
+}  // namespace zellige::testing
