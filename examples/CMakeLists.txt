@@ -1,0 +1,4 @@
+add_executable(example_attention attention.cpp)
+target_link_libraries(example_attention PRIVATE zellige::zellige)
+add_test(NAME example_attention COMMAND example_attention)
+set_tests_properties(example_attention PROPERTIES ENVIRONMENT ZELLIGE_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)

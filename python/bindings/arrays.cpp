@@ -1,0 +1,103 @@
+#include <cstdint>
+#include <vector>
+
+#include "bindings.h"
+#include "support/check.h"
+#include "zellige/array.h"
+
+namespace zellige::python {
+namespace {
+
+// What a NumPy array's __array_struct__ holds. The buffer protocol and DLPack both refuse bfloat16.
+struct ArrayInterface {
+  int two;
+  int rank;
+  char kind;
+  int item_bytes;
+  int flags;
+  const intptr_t* shape;
+  const intptr_t* strides;  // in bytes
+  void* data;
+};
+
+int checked_rank(size_t rank) {
+  if (rank > kMaxRank) fail("an array has ", rank, " axes, but at most ", kMaxRank, " are supported");
+  return static_cast<int>(rank);
+}
+
+// The array must be aligned, so that its strides are whole elements.
+Array from_numpy(nb::handle array, DType dtype) {
+  const auto capsule = nb::borrow<nb::capsule>(array.attr("__array_struct__"));
+  const auto& interface = *static_cast<const ArrayInterface*>(capsule.data());
+  ArrayView view;
+  view.data = interface.data;
+  view.dtype = dtype;
+  view.rank = checked_rank(interface.rank);
+  for (int axis = 0; axis < view.rank; ++axis) {
+    view.shape[axis] = interface.shape[axis];
+    view.strides[axis] = interface.strides[axis] / bytes_of(dtype);
+  }
+  return {view, share(array)};
+}
+
+Array from_address(nb::handle owner, uintptr_t address, DType dtype, const nb::tuple& shape, const nb::tuple& strides,
+                   int cuda_index) {
+  ArrayView view;
+  view.data = reinterpret_cast<void*>(address);
+  view.dtype = dtype;
+  view.device = cuda_index < 0 ? Device::cpu() : Device::cuda(cuda_index);
+  view.rank = checked_rank(shape.size());
+  for (int axis = 0; axis < view.rank; ++axis) {
+    view.shape[axis] = nb::cast<int64_t>(shape[axis]);
+    view.strides[axis] = nb::cast<int64_t>(strides[axis]);
+  }
+  return {view, share(owner)};
+}
+
+// `allocate(bytes)` returns an Array, which is kept as long as the stream is.
+Stream make_stream(uintptr_t handle, nb::handle allocate) {
+  return {reinterpret_cast<void*>(handle),
+          [allocate = share(allocate), kept = std::make_shared<std::vector<Array>>()](size_t bytes) {
+            const nb::gil_scoped_acquire gil;
+            return kept->emplace_back(nb::cast<Array>(nb::handle(allocate.get())(bytes))).data;
+          }};
+}
+
+// For dense arrays on the host.
+nb::dict array_interface(const Array& array) {
+  nb::list shape;
+  for (int axis = 0; axis < array.rank; ++axis) shape.append(array.shape[axis]);
+  nb::dict interface;
+  interface["version"] = 3;
+  interface["shape"] = nb::tuple(shape);
+  interface["typestr"] = concat("|V", bytes_of(array.dtype));
+  interface["data"] = nb::make_tuple(reinterpret_cast<uintptr_t>(array.data), false);
+  return interface;
+}
+
+}  // namespace
+
+SharedObject share(nb::handle object) {
+  return {object.inc_ref().ptr(), [](PyObject* shared) {
+            if (!nb::is_alive()) return;
+            const nb::gil_scoped_acquire gil;
+            if (gil.is_valid()) Py_DECREF(shared);
+          }};
+}
+
+void bind_arrays(nb::module_& module) {
+  nb::enum_<DType> dtypes(module, "DType");
+  for (int code = 0; code <= static_cast<int>(DType::F64); ++code) {
+    const auto dtype = static_cast<DType>(code);
+    dtypes.value(std::string(name_of(dtype)).c_str(), dtype);
+  }
+  nb::class_<Array>(module, "Array")
+      .def_prop_ro("cuda_index", [](const Array& array) { return array.device.is_cuda() ? array.device.index : -1; })
+      .def_prop_ro("__array_interface__", array_interface);
+  module.def("from_numpy", from_numpy);
+  module.def("from_address", from_address);
+  const nb::class_<Stream> stream(module, "Stream");
+  module.def("make_stream", make_stream);
+}
+
+}  // namespace zellige::python

@@ -1,0 +1,125 @@
+#include "zellige/attention.h"
+
+#include <optional>
+#include <variant>
+
+#include "bindings.h"
+#include "zellige/plan.h"
+
+namespace zellige::python {
+namespace {
+
+using lang::Expr;
+using lang::Table;
+
+// Planning may call a host mask, which takes the GIL, while it holds a plan's lock. So whatever touches a plan must
+// first give the GIL up.
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Python gets copies, since a mask function may keep its arguments.
+Expr call_traced(nb::handle body, const auto&... arguments) { return nb::cast<Expr>(body(Expr(arguments)...)); }
+
+// `fill(visible, batch, head, first_query, number, total)` writes one strip into an Array.
+Mask host_mask(nb::handle fill, bool reads_batch, bool reads_head) {
+  auto fill_strip = [fill = share(fill)](const HostMask::Strip& strip) {
+    const nb::gil_scoped_acquire gil;
+    Array visible(ArrayView(strip.visible, DType::Bool, {strip.queries, strip.keys}), nullptr);
+    nb::handle(fill.get())(std::move(visible), strip.batch, strip.head, strip.first_query, strip.number, strip.total);
+  };
+  return Mask::on_host({std::move(fill_strip), reads_batch, reads_head});
+}
+
+void bind_masks(nb::module_& module) {
+  nb::class_<Mask>(module, "Mask")
+      .def(nb::init<>())
+      .def("__and__", [](const Mask& a, const Mask& b) { return a & b; })
+      .def("__or__", [](const Mask& a, const Mask& b) { return a | b; })
+      .def("__invert__", [](const Mask& mask) { return ~mask; });
+  module.def("traced_mask", [](nb::handle body) {
+    return Mask(
+        [body](const Expr& b, const Expr& h, const Expr& i, const Expr& j) { return call_traced(body, b, h, i, j); });
+  });
+  module.def("dense_mask", [](const Array& visible) { return Mask::dense(Table(visible)); });
+  module.def("host_mask", host_mask);
+  module.def("causal", masks::causal);
+  module.def("window", masks::window);
+  module.def("chunked", masks::chunked);
+  module.def("prefix", [](int64_t length) { return masks::prefix(length); });
+  module.def("prefix", [](const Array& lengths) { return masks::prefix(Table(lengths)); });
+  module.def("documents", [](const Array& ids) { return masks::documents(Table(ids)); });
+}
+
+void bind_plan(nb::module_& module) {
+  nb::class_<Plan>(module, "Plan")
+      .def_prop_ro("mask", [](const Plan& plan) { return Mask(plan); })
+      .def_prop_ro("q_len", &Plan::q_len)
+      .def_prop_ro("kv_len", &Plan::kv_len)
+      .def_prop_ro("batch", &Plan::batch)
+      .def_prop_ro("heads", &Plan::heads)
+      .def("density", &Plan::density, WithoutGil())
+      .def("to_dense", &Plan::to_dense, WithoutGil())
+      .def("picture", &Plan::picture, WithoutGil())
+      .def("save_image", [](const Plan& plan, const nb::bytes& path, int64_t batch, int64_t head) {
+        const std::string name(path.c_str(), path.size());
+        const nb::gil_scoped_release release;
+        plan.save_image(name, batch, head);
+      });
+  module.def(
+      "plan",
+      [](const Mask& mask, int64_t q_len, int64_t kv_len, std::optional<int64_t> batch, std::optional<int64_t> heads,
+         const Stream* stream) { return Plan(mask, q_len, kv_len, batch, heads, stream ? *stream : Stream()); },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(), WithoutGil());
+}
+
+std::optional<ArrayView> view_of(const Array* array) { return array ? std::optional<ArrayView>(*array) : std::nullopt; }
+
+// Python writes to an Options one field at a time, so a call pays only for the options that it uses. The arrays are
+// kept here because AttentionOptions holds mere views.
+struct Options : AttentionOptions {
+  std::vector<Array> kept;
+
+  ArrayView keep(const Array& array) { return kept.emplace_back(array); }
+};
+
+void bind_options(nb::module_& module) {
+  nb::class_<Options>(module, "Options")
+      .def(nb::init<>())
+      .def_rw("mask", &Options::mask)
+      .def_rw("scale", &Options::scale)
+      .def_rw("soft_cap", &Options::soft_cap)
+      .def_rw("stream", &Options::stream)
+      .def("set_bshd", [](Options& options) { options.layout = Layout::BSHD; })
+      .def("set_sinks", [](Options& options, const Array& sinks) { options.sinks = options.keep(sinks); })
+      .def("set_kv_lens", [](Options& options, const Array& lengths) { options.kv_lens = options.keep(lengths); })
+      .def("set_q_offset", [](Options& options, int64_t offset) { options.q_offset = offset; })
+      .def("set_q_offset", [](Options& options, const Array& offsets) { options.q_offset = options.keep(offsets); })
+      .def("set_segment_ids",
+           [](Options& options, const Array& q_ids, const Array& kv_ids) {
+             options.q_segment_ids = options.keep(q_ids);
+             options.kv_segment_ids = options.keep(kv_ids);
+           })
+      .def("trace_score", [](Options& options, nb::handle body) {
+        options.score = Score([body](const Expr& score, const Expr& b, const Expr& h, const Expr& i, const Expr& j) {
+          return call_traced(body, score, b, h, i, j);
+        });
+      });
+}
+
+}  // namespace
+
+void bind_attention(nb::module_& module) {
+  bind_masks(module);
+  bind_plan(module);
+  bind_options(module);
+  module.def("attention_shape", [](const Array& q, const Array& k, const Array& v, const Options& options) {
+    return attention_shape(q, k, v, options.layout);
+  });
+  module.def(
+      "attention_into",
+      [](const Array& out, const Array* lse, const Array& q, const Array& k, const Array& v, const Options& options) {
+        attention_into(out, view_of(lse), q, k, v, options);
+      },
+      nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), WithoutGil());
+}
+
+}  // namespace zellige::python

@@ -1,0 +1,24 @@
+// zellige._core, the private module under the Python package. _core.pyi describes it.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+
+namespace zellige::python {
+
+namespace nb = nanobind;
+
+// A reference to a Python object that C++ may copy and drop on any thread, with or without the GIL.
+using SharedObject = std::shared_ptr<PyObject>;
+SharedObject share(nb::handle object);
+
+void bind_arrays(nb::module_& module);
+void bind_tracing(nb::module_& module);
+void bind_attention(nb::module_& module);
+
+}  // namespace zellige::python

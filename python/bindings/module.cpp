@@ -1,0 +1,79 @@
+#include <exception>
+#include <string>
+#include <system_error>
+
+#include "bindings.h"
+#include "runtime/binary_cache.h"
+#include "runtime/cuda/nvrtc.h"
+#include "runtime/cuda/status.h"
+#include "runtime/executable.h"
+#include "zellige/errors.h"
+#include "zellige/stats.h"
+
+namespace zellige::python {
+namespace {
+
+template <class Error>
+void bind_error(nb::module_& module, const char* name, nb::handle base, const char* doc) {
+  const nb::exception<Error> type(module, name, base);
+  type.attr("__module__") = "zellige";
+  type.attr("__doc__") = doc;
+}
+
+void bind_errors(nb::module_& module) {
+  bind_error<CompileError>(module, "CompileError", PyExc_ValueError, "A mask or score function is faulty.");
+  bind_error<DeviceError>(module, "DeviceError", PyExc_RuntimeError,
+                          "A GPU, its driver or NVRTC is missing or has failed.");
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const TypeError& error) {
+      PyErr_SetString(PyExc_TypeError, error.what());
+    } catch (const std::system_error& error) {
+      // Given a number, OSError becomes the matching subclass, such as FileNotFoundError.
+      PyErr_SetObject(PyExc_OSError,
+                      nb::make_tuple(error.code().value(), nb::steal(PyUnicode_DecodeFSDefault(error.what()))).ptr());
+    }
+  });
+}
+
+nb::dict stats_by_name() {
+  const Stats counts = stats();
+  nb::dict result;
+  result["compiles"] = counts.compiles;
+  result["cache_hits"] = counts.cache_hits;
+  result["disk_hits"] = counts.disk_hits;
+  result["launches"] = counts.launches;
+  result["plans"] = counts.plans;
+  return result;
+}
+
+void bind_runtime(nb::module_& module) {
+  using runtime::cuda::Status;
+  nb::class_<Status>(module, "CudaStatus")
+      .def_ro("driver", &Status::driver)
+      .def_ro("devices", &Status::devices)
+      .def_ro("nvrtc", &Status::nvrtc)
+      .def_ro("problems", &Status::problems);
+  module.def("cuda_status", runtime::cuda::status);
+  module.def("add_nvrtc_folder", [](const nb::bytes& folder) { runtime::cuda::add_nvrtc_folder(folder.c_str()); });
+  module.def("cpu_targets", runtime::cpu_targets);
+  module.def("default_cpu_target", runtime::default_cpu_target);
+  module.def("cache_directory", [] { return nb::bytes(runtime::cache_directory().c_str()); });
+  module.def("stats", stats_by_name);
+}
+
+}  // namespace
+}  // namespace zellige::python
+
+NB_MODULE(_core, module) {
+  using namespace zellige::python;
+  // A plan that a program still holds when it exits is no leak.
+  nb::set_leak_warnings(false);
+  module.attr("__version__") = ZELLIGE_VERSION;
+  bind_errors(module);
+  bind_arrays(module);
+  bind_tracing(module);
+  bind_attention(module);
+  bind_runtime(module);
+}

@@ -1,0 +1,85 @@
+#include <algorithm>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "bindings.h"
+#include "support/check.h"
+#include "zellige/function.h"
+
+namespace zellige::python {
+namespace {
+
+using lang::Expr;
+
+template <class... Operands>
+struct NamedOp {
+  std::string_view name;  // NumPy's, where it has one
+  Expr (*apply)(const Operands&...);
+};
+
+constexpr NamedOp<Expr> kUnary[] = {{"negative", lang::operator- },
+                                     {"invert", lang::operator~},
+                                      {"absolute", lang::abs},
+                                      {"floor", lang::floor},
+                                      {"ceil", lang::ceil},
+                                      {"sqrt", lang::sqrt},
+                                      {"exp", lang::exp},
+                                      {"exp2", lang::exp2},
+                                      {"log", lang::log},
+                                      {"log2", lang::log2},
+                                      {"tanh", lang::tanh},
+                                      {"erf", lang::erf}};
+
+constexpr NamedOp<Expr, Expr> kBinary[] = {
+    {"add", lang::operator+ },
+     {"subtract", lang::operator- },
+      {"multiply", lang::operator* }, {"divide", lang::true_div}, {"floor_divide", lang::floor_div},
+       {"remainder", lang::operator% }, {"trunc_divide", lang::trunc_div}, {"fmod", lang::trunc_rem},
+        {"power", lang::pow},
+        {"bitwise_and", lang::operator& },
+         {"bitwise_or", lang::operator| },
+          {"bitwise_xor", lang::operator^ },
+           {"left_shift", lang::operator<< },
+            {"right_shift", lang::operator>> },
+             {"equal", lang::operator== },
+              {"not_equal", lang::operator!= },
+               {"less", lang::operator<},
+                {"less_equal", lang::operator<= },
+                 {"greater", lang::operator> },
+                  {"greater_equal", lang::operator>= }, {"minimum", lang::minimum}, {"maximum", lang::maximum}};
+
+Expr apply(const std::string& name, const std::vector<Expr>& operands) {
+  for (const auto& op : kUnary) {
+    if (op.name == name && operands.size() == 1) return op.apply(operands[0]);
+  }
+  for (const auto& op : kBinary) {
+    if (op.name == name && operands.size() == 2) return op.apply(operands[0], operands[1]);
+  }
+  if (name == "where" && operands.size() == 3) return lang::where(operands[0], operands[1], operands[2]);
+  fail<TypeError>(name, " cannot take ", operands.size(), " operands");
+}
+
+std::vector<std::string> op_names() {
+  std::vector<std::string> names = {"where"};
+  for (const auto& op : kUnary) names.emplace_back(op.name);
+  for (const auto& op : kBinary) names.emplace_back(op.name);
+  return names;
+}
+
+}  // namespace
+
+void bind_tracing(nb::module_& module) {
+  nb::class_<Expr>(module, "Expr")
+      .def(nb::init<bool>(), nb::arg().noconvert())
+      .def(nb::init<int64_t>(), nb::arg().noconvert())
+      .def(nb::init<double>(), nb::arg().noconvert())
+      .def_prop_ro("dtype", &Expr::dtype);
+  module.def("op_names", op_names);
+  module.def("apply", apply);
+  module.def("cast", lang::cast);
+  module.def("read",
+             [](const Array& table, const std::vector<Expr>& indices) { return lang::Table(table).at(indices); });
+}
+
+}  // namespace zellige::python

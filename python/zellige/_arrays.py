@@ -1,0 +1,117 @@
+"""NumPy arrays and PyTorch tensors as the C++ core sees them. PyTorch is touched only once a tensor is met."""
+
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import ml_dtypes
+import numpy as np
+
+from zellige import _core
+
+DTYPES = {np.dtype(ml_dtypes.bfloat16 if code.name == "bfloat16" else code.name): code for code in _core.DType}
+
+
+class Library(Protocol):
+    """An array library. `what` opens an error's message, as in "[attention] q"."""
+
+    name: str
+
+    def view(self, array: Any, what: str) -> _core.Array: ...
+
+    def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any: ...
+
+    def integers(self, like: Any, values: np.ndarray) -> Any: ...
+
+
+def unsupported_dtype(what: str, dtype: object) -> TypeError:
+    names = ", ".join(code.name for code in _core.DType)
+    return TypeError(f"{what} has dtype {dtype}, which zellige cannot read; convert it (arrays may be {names})")
+
+
+class _NumPy:
+    name = "NumPy array"
+
+    def view(self, array: np.ndarray, what: str) -> _core.Array:
+        dtype = DTYPES.get(array.dtype)
+        if dtype is None or not array.flags.aligned:
+            native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+            dtype = DTYPES.get(native)
+            if dtype is None:
+                raise unsupported_dtype(what, array.dtype)
+            array = array.astype(native)
+        return _core.from_numpy(array, dtype)
+
+    def empty(self, like: np.ndarray, shape: Sequence[int], float32: bool = False) -> np.ndarray:
+        return np.empty(shape, np.float32 if float32 else like.dtype.type)
+
+    def integers(self, like: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return values
+
+
+_libraries: dict[type, Library] = {np.ndarray: _NumPy()}
+
+
+def find_library(value: object) -> Library | None:
+    kind = type(value)
+    if kind not in _libraries:
+        # Reading a masked array's data would silently ignore its mask.
+        if isinstance(value, np.ndarray) and not hasattr(value, "mask"):
+            _libraries[kind] = _libraries[np.ndarray]
+        elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            from zellige._torch import TORCH
+
+            _libraries[kind] = TORCH
+    return _libraries.get(kind)
+
+
+def refuse_jax(value: object, what: str) -> None:
+    if any(base.__module__.partition(".")[0] in ("jax", "jaxlib") for base in type(value).__mro__):
+        raise TypeError(f"{what} is a JAX array, and those are not supported yet; convert it with numpy.asarray")
+
+
+def library_of(array: object, what: str) -> Library:
+    library = _libraries.get(type(array)) or find_library(array)
+    if library is None:
+        refuse_jax(array, what)
+        raise TypeError(f"{what} must be a NumPy array or a PyTorch tensor, but is a {type(array).__name__}")
+    return library
+
+
+def view(array: object, what: str) -> _core.Array:
+    return library_of(array, what).view(array, what)
+
+
+def as_array(values: Any, what: str) -> Any:
+    """An array as it is, and a list of numbers as a NumPy array."""
+    if isinstance(values, list | tuple | range):
+        values = np.asarray(values) if len(values) else np.zeros(0, np.int64)
+    library_of(values, what)
+    return values
+
+
+def to_numpy(array: _core.Array) -> np.ndarray:
+    """Shares the memory of a dense bool array on the host."""
+    return np.asarray(array).view(np.bool_)
+
+
+def stream_of(array: _core.Array) -> _core.Stream | None:
+    """PyTorch's current stream on the array's GPU, if it is on one."""
+    if array.cuda_index < 0:
+        return None
+    from zellige._torch import current_stream
+
+    return current_stream(array.cuda_index)
+
+
+def integer(value: Any, what: str) -> int:
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{what} must be an integer, but is {value!r}") from None
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"{what} is {number}, which does not fit in 64 bits")
+    return number

@@ -1,0 +1,164 @@
+import numbers
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, overload
+
+import numpy as np
+
+from zellige import _arrays, _core, _faults, _mask, _tracing
+
+ArrayT = TypeVar("ArrayT")
+
+
+@overload
+def attention(
+    q: ArrayT,
+    k: ArrayT,
+    v: ArrayT,
+    mask: Any = None,
+    *,
+    score: Callable[..., Any] | None = None,
+    scale: float | None = None,
+    soft_cap: float | None = None,
+    sinks: Any = None,
+    segment_ids: Any = None,
+    q_offset: Any = 0,
+    kv_lens: Any = None,
+    layout: Literal["bhsd", "bshd"] = "bhsd",
+    return_lse: Literal[False] = False,
+    deterministic: bool = False,
+) -> ArrayT: ...
+
+
+@overload
+def attention(
+    q: ArrayT, k: ArrayT, v: ArrayT, mask: Any = None, *, return_lse: Literal[True], **options: Any
+) -> tuple[ArrayT, ArrayT]: ...
+
+
+@overload
+def attention(q: ArrayT, k: ArrayT, v: ArrayT, mask: Any = None, *, return_lse: bool, **options: Any) -> Any: ...
+
+
+def attention(  # type: ignore[misc]
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    *,
+    score: Callable[..., Any] | None = None,
+    scale: float | None = None,
+    soft_cap: float | None = None,
+    sinks: Any = None,
+    segment_ids: Any = None,
+    q_offset: Any = 0,
+    kv_lens: Any = None,
+    layout: str = "bhsd",
+    return_lse: bool = False,
+    deterministic: bool = False,
+) -> Any:
+    """`softmax(q @ k.T * scale) @ v` over the keys that each query may see. A query that sees none gives 0.
+
+    Args:
+        q: `[B, Hq, Sq, D]`, in float32, bfloat16 or float16, with any strides. `B` may be left out.
+        k: `[B, Hkv, Sk, D]`, where `Hkv` divides `Hq`.
+        v: `[B, Hkv, Sk, Dv]`.
+        mask: A function of `(b, h, i, j)`, one of `zellige.masks`, a plan, or a bool array that broadcasts to
+            `[B, Hq, Sq, Sk]`. True means visible.
+        score: A function of `(s, b, h, i, j)` that changes the scaled, capped score `s`.
+        scale: `D ** -0.5` by default.
+        soft_cap: Makes each score `soft_cap * tanh(s / soft_cap)`.
+        sinks: `[Hq]`. `exp(sinks[h])` joins the softmax's denominator.
+        segment_ids: `[B, S]` integers, or a `(q, kv)` pair. A pair of tokens is visible only if their ids are equal.
+        q_offset: A number, or `[B]` of them, added to `i` for the mask and the score.
+        kv_lens: A number, or `[B]` of them. Keys from there on cost nothing and may hold NaN.
+        layout: "bshd" swaps the axes of heads and length in the inputs and the results, without a copy.
+        return_lse: Also return the natural log of each softmax's denominator, in float32.
+        deterministic: Changes nothing, since the forward pass always is.
+
+    Returns:
+        `[B, Hq, Sq, Dv]`, the same kind of array as `q`, with its dtype and on its device; or `(out, lse)`.
+    """
+    library = _arrays.library_of(q, "[attention] q")
+    if not type(q) is type(k) is type(v):
+        for name, array in (("k", k), ("v", v)):
+            if (other := _arrays.library_of(array, f"[attention] {name}")) is not library:
+                raise TypeError(f"[attention] q is a {library.name} but {name} is a {other.name}; convert one of them")
+    views = library.view(q, "[attention] q"), library.view(k, "[attention] k"), library.view(v, "[attention] v")
+
+    options = _core.Options()
+    if layout == "bshd":
+        options.set_bshd()
+    elif layout != "bhsd":
+        raise ValueError(f'[attention] layout must be "bhsd" or "bshd", but is {layout!r}')
+    shape = _core.attention_shape(*views, options)
+
+    if mask is not None:
+        options.mask = _mask.lower(mask)
+    if score is not None:
+        _trace_score(options, score)
+    if scale is not None:
+        options.scale = _real(scale, "[attention] scale")
+    if soft_cap is not None:
+        options.soft_cap = _real(soft_cap, "[attention] soft_cap")
+    if sinks is not None:
+        options.set_sinks(_arrays.view(sinks, "[attention] sinks"))
+    if segment_ids is not None:
+        options.set_segment_ids(*_segment_ids(segment_ids))
+    if isinstance(q_offset, int | np.integer):
+        if q_offset:
+            options.set_q_offset(_arrays.integer(q_offset, "[attention] q_offset"))
+    else:
+        options.set_q_offset(_integers(q_offset, "[attention] q_offset", library, q))
+    if kv_lens is not None:
+        options.set_kv_lens(_integers(kv_lens, "[attention] kv_lens", library, q))
+    if stream := _arrays.stream_of(views[0]):
+        options.stream = stream
+
+    out = library.empty(q, shape)
+    if not return_lse:
+        _core.attention_into(library.view(out, "out"), None, *views, options)
+        return out
+    lse = library.empty(q, shape[:-1], float32=True)
+    _core.attention_into(library.view(out, "out"), library.view(lse, "lse"), *views, options)
+    return out, lse
+
+
+def _trace_score(options: _core.Options, score: Callable[..., Any]) -> None:
+    if not callable(score):
+        raise TypeError(
+            f"[attention] score must be a function of (s, b, h, i, j), but is a {type(score).__name__}; "
+            "to add an array, write `lambda s, b, h, i, j: s + zl.table(bias)[b, h, i, j]`"
+        )
+    try:
+        options.trace_score(_tracing.body(score))
+    except Exception as error:
+        raise _faults.blame("score", error, score) from error
+
+
+def _real(value: Any, what: str) -> float:
+    if type(value) is float:
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{what} must be a Python or NumPy number, but is {value!r}")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{what} is too large for a float") from None
+
+
+def _segment_ids(ids: Any) -> tuple[_core.Array, _core.Array]:
+    pair = ids if isinstance(ids, tuple | list) else (ids, ids)
+    if len(pair) != 2:
+        raise ValueError(f"[attention] segment_ids must be one array or a (q, kv) pair, but has {len(pair)} items")
+    return _arrays.view(pair[0], "[attention] segment_ids"), _arrays.view(pair[1], "[attention] segment_ids")
+
+
+def _integers(values: Any, what: str, library: _arrays.Library, q: Any) -> _core.Array:
+    """An array as it is; a number or a list of them as an array on q's device."""
+    if _arrays.find_library(values) is None:
+        _arrays.refuse_jax(values, what)
+        if isinstance(values, list | tuple):
+            values = library.integers(q, np.array([_arrays.integer(value, what) for value in values], np.int64))
+        else:
+            values = library.integers(q, np.array(_arrays.integer(values, what), np.int64))
+    return _arrays.view(values, what)

@@ -1,0 +1,221 @@
+"""Checks attention against float64 and times it beside its peers. Serves `zellige bench`, the demo and benchmarks/."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import zellige as zl
+
+PEERS = ("numpy", "sdpa", "flex")
+MAX_LENGTH = 32768  # the check and the peers hold the whole mask, a byte a pair
+# Of the largest error, as a share of the largest expected value.
+TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
+
+Call = Callable[[], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    mask: Callable[..., Any] | None = None
+    batch: int = 1
+    heads: int = 8
+    length: int = 2048
+    head_size: int = 64
+    dtype: str = "float32"
+    device: str = "cpu"
+
+
+@dataclasses.dataclass
+class Result:
+    name: str
+    seconds: list[float] = dataclasses.field(default_factory=list)  # a call, in each round
+    error: float | None = None
+    correct: bool = False
+    gflops: float | None = None  # counting only visible pairs
+    skipped: str | None = None  # why a peer could not run
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+def race(calls: Mapping[str, Call], rounds: int, device: str = "cpu") -> dict[str, list[float]]:
+    """Seconds a call in each round. The rounds interleave the calls, so that other load falls on all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            seconds[name].append(_time_on_cpu(call) if device == "cpu" else _time_on_gpu(call))
+    return seconds
+
+
+def _time_on_cpu(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _time_on_gpu(call: Call, burst: int = 10) -> float:
+    import torch
+
+    time.sleep(0.05)  # so that every burst starts at the same clock speed
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    call()
+    start.record()
+    for _ in range(burst):
+        call()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3 / burst
+
+
+def _to_float64(array: Any) -> np.ndarray:
+    return np.asarray(array if isinstance(array, np.ndarray) else array.double().cpu(), np.float64)
+
+
+def _plain_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, visible: np.ndarray) -> np.ndarray:
+    """One head, in the precision of its inputs."""
+    out = np.empty_like(q)
+    for first in range(0, len(q), 256):
+        rows = slice(first, first + 256)
+        scores = np.where(visible[rows], q[rows] @ k.T * q.shape[1] ** -0.5, -np.inf)
+        weights = np.exp(scores - np.nan_to_num(scores.max(axis=1, keepdims=True), neginf=0))
+        out[rows] = weights @ v / np.maximum(weights.sum(axis=1, keepdims=True), 1)
+    return out
+
+
+def _visible(case: Case) -> np.ndarray:
+    """The mask as NumPy evaluates it, and not the planner: `[batch or 1, heads or 1, length, length]`."""
+    shape = (case.length, case.length)
+    if case.mask is None:
+        return np.ones((1, 1, *shape), np.bool_)
+    b, h, i, j = np.ix_(range(case.batch), range(case.heads), range(case.length), range(case.length))
+    strips = [np.asarray(case.mask(b, h, rows, j)) for rows in np.split(i, range(256, case.length, 256), axis=2)]
+    leading = np.broadcast_shapes(strips[0].shape, (1, 1, 1, 1))[:2]
+    rows = [min(256, case.length - first) for first in range(0, case.length, 256)]
+    return np.concatenate(
+        [np.broadcast_to(s, (*leading, n, case.length)) for s, n in zip(strips, rows, strict=True)], 2
+    )
+
+
+def _inputs(case: Case, as_tensors: bool) -> list[Any]:
+    shape = (3, case.batch, case.heads, case.length, case.head_size)
+    values = np.random.default_rng(0).standard_normal(shape, np.float32)
+    if not as_tensors:
+        return list(values.astype(case.dtype))
+    import torch
+
+    return list(torch.from_numpy(values).to(case.device, getattr(torch, case.dtype)))
+
+
+def _numpy_peer(case: Case, inputs: Sequence[Any], visible: np.ndarray) -> Call:
+    q, k, v = (_to_float64(x).astype(np.float32) for x in inputs)
+    masks = np.broadcast_to(visible, (case.batch, case.heads, *visible.shape[2:]))
+    planes = list(np.ndindex(case.batch, case.heads))
+    return lambda: np.stack([_plain_attention(q[n], k[n], v[n], masks[n]) for n in planes]).reshape(q.shape)
+
+
+def _sdpa_peer(case: Case, inputs: Sequence[Any], visible: np.ndarray, backend: str | None = None) -> Call:
+    import torch
+
+    # It is told of a full or causal mask, for which it has faster paths.
+    options: dict[str, Any] = {}
+    if (visible == np.tri(case.length, dtype=np.bool_)).all():
+        options["is_causal"] = True
+    elif not visible.all():
+        options["attn_mask"] = torch.from_numpy(visible).to(case.device)
+
+    def call() -> Any:
+        choose = torch.nn.attention
+        with choose.sdpa_kernel(getattr(choose.SDPBackend, backend)) if backend else contextlib.nullcontext():
+            return torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
+
+    return call
+
+
+def _flex_peer(case: Case, inputs: Sequence[Any], visible: np.ndarray, function: Any, mode: str | None) -> Call:
+    import torch
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    blocks = None
+    if function is not None:
+        blocks = create_block_mask(
+            lambda b, h, i, j: function(b, h, i, j), *visible.shape[:2], case.length, case.length, device=case.device
+        )
+    torch.compiler.reset()
+    compiled = torch.compile(flex_attention, dynamic=False, mode=mode)
+    return lambda: compiled(*inputs, block_mask=blocks)
+
+
+def measure(
+    case: Case,
+    peers: Sequence[str] = PEERS,
+    rounds: int = 5,
+    *,
+    torch_mask: Callable[..., Any] | None = None,
+    flex_mode: str | None = None,
+    beside: Mapping[str, Call] | None = None,
+) -> dict[str, Result]:
+    """Checks and times zellige, with a plan, and those of the peers that can run.
+
+    FlexAttention gets `torch_mask` if `case.mask` reads NumPy arrays. What is `beside` is timed in the same rounds.
+    """
+    if case.length > MAX_LENGTH:
+        raise ValueError(f"[bench] the length is {case.length}, but the check needs it to be at most {MAX_LENGTH}")
+    has_torch = importlib.util.find_spec("torch") is not None
+    if case.device != "cpu" and not (has_torch and importlib.import_module("torch").cuda.is_available()):
+        raise ValueError("[bench] a GPU run needs PyTorch with CUDA, and a GPU; see `zellige doctor`")
+    plan = zl.plan(case.mask, case.length, case.length, case.batch, case.heads)
+    visible = _visible(case)
+    inputs = _inputs(case, as_tensors=has_torch and (case.device != "cpu" or bool(set(peers) - {"numpy"})))
+    makers: dict[str, Callable[[], Call]] = {
+        "numpy": lambda: _numpy_peer(case, inputs, visible),
+        "sdpa": lambda: _sdpa_peer(case, inputs, visible),
+        "cudnn": lambda: _sdpa_peer(case, inputs, visible, "CUDNN_ATTENTION"),
+        "flex": lambda: _flex_peer(case, inputs, visible, torch_mask or case.mask, flex_mode),
+    }
+
+    calls: dict[str, Call] = {"zellige": lambda: zl.attention(inputs[0], inputs[1], inputs[2], plan)}
+    outputs = {"zellige": calls["zellige"]()}
+    results = {name: Result(name) for name in ("zellige", *peers, *(beside or {}))}
+    for name in peers:
+        try:
+            call = makers[name]()
+            outputs[name], calls[name] = call(), call
+        except Exception as error:
+            results[name].skipped = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+
+    for plane in ((0, 0), (-1, -1)):  # the first head and the last
+        q, k, v = (_to_float64(x[plane]) for x in inputs)
+        expected = _plain_attention(q, k, v, visible[plane])
+        for name, out in outputs.items():
+            gap = np.abs(_to_float64(out[plane]) - expected).max() / max(np.abs(expected).max(), 1e-30)
+            results[name].error = float(np.maximum(gap, results[name].error or 0))  # keeps a NaN
+
+    flops = 4 * case.head_size * case.batch * case.heads * case.length**2 * float(visible.mean())
+    for name, seconds in race({**calls, **(beside or {})}, rounds, case.device).items():
+        result = results[name]
+        result.seconds = seconds
+        if result.error is not None:
+            result.correct = result.error <= TOLERANCES[case.dtype]
+            result.gflops = flops / result.median / 1e9
+    return results
+
+
+def report(results: Mapping[str, Result]) -> str:
+    lines = [f"{'':8} {'ms':>9} {'GFLOP/s':>9} {'time':>7}  error against float64"]
+    for result in results.values():
+        if result.skipped:
+            lines.append(f"{result.name:8} skipped ({result.skipped})")
+        else:
+            lines.append(
+                f"{result.name:8} {result.median * 1e3:9.2f} {result.gflops:9.1f} "
+                f"{result.median / results['zellige'].median:6.2f}x  {result.error:.1e}"
+                + ("" if result.correct else " WRONG")
+            )
+    return "\n".join(lines)

@@ -1,0 +1,156 @@
+"""The `zellige` command."""
+
+import argparse
+import ast
+import dataclasses
+import importlib.metadata
+import io
+import json
+import linecache
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import zellige as zl
+from zellige import _bench, _core, _faults
+
+_EXPRESSION_HELP = 'Python, such as "i %% 48 <= j %% 48" or "causal() & window(256)"; it may use b, h, i, j, zl and np'
+
+
+def _parse_mask(text: str) -> Callable[..., Any]:
+    """An expression in b, h, i and j, or one whose value is a mask or a function. It is run as Python."""
+    text, file = text.strip(), "<mask>"
+    linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+    names = {"zl": zl, "np": np}
+    names |= {name: getattr(module, name) for module in (zl, zl.masks) for name in module.__all__}
+    try:
+        tree = ast.parse(text, file, "eval")
+    except SyntaxError as error:
+        raise ValueError(f"the mask {text!r} is not a Python expression: {error.msg}") from None
+    function: Callable[..., Any] = eval(compile(f"lambda b, h, i, j: ({text}\n)", file, "eval"), names)
+    try:
+        value = eval(compile(tree, file, "eval"), names)
+    except NameError:
+        return function
+    except Exception as error:
+        raise _faults.blame("mask", error, function) from error
+    return value if callable(value) else function
+
+
+def _version_of(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _doctor(_: argparse.Namespace) -> int:
+    cuda = _core.cuda_status()
+    ours = _bench.measure(_bench.Case(zl.masks.causal(), heads=2, length=100), peers=(), rounds=1)["zellige"]
+    rows = {
+        "zellige": zl.__version__,
+        "CPU targets": f"{', '.join(_core.cpu_targets())} (using {_core.default_cpu_target()})",
+        "CPU self-test": f"{'passed' if ours.correct else 'FAILED'} (error {ours.error:.0e} against float64)",
+        "disk cache": os.fsdecode(_core.cache_directory()) or "none",
+        "CUDA driver": cuda.driver or "missing",
+        "GPUs": "; ".join(cuda.devices) or "none",
+        "NVRTC": cuda.nvrtc or "missing",
+        "NumPy": np.__version__,
+        "PyTorch": _version_of("torch"),
+    }
+    print("\n".join(f"{name:14} {value}" for name, value in rows.items()))
+    if cuda.problems:
+        print("\nThe CPU path needs nothing more. For a GPU:", *(f"- {problem}" for problem in cuda.problems), sep="\n")
+    return 0 if ours.correct else 1
+
+
+def _mask(options: argparse.Namespace) -> int:
+    mask = _parse_mask(options.expression)
+    plan = zl.plan(mask, options.length, options.kv_length or options.length, options.batch + 1, options.head + 1)
+    print(plan)
+    if options.output:
+        plan.save_image(options.output, options.batch, options.head)
+        print(f"wrote {options.output}")
+    return 0
+
+
+def _run_bench(options: argparse.Namespace) -> int:
+    sizes = {field.name: getattr(options, field.name) for field in dataclasses.fields(_bench.Case)}
+    sizes["dtype"] = options.dtype or ("float32" if options.device == "cpu" else "bfloat16")
+    case = dataclasses.replace(_bench.Case(**sizes), mask=None if options.mask is None else _parse_mask(options.mask))
+    peers = options.peers
+    if peers is None:
+        peers = [name for name in _bench.PEERS if name != "numpy" or case.device == "cpu"]
+    results = _bench.measure(case, peers, options.rounds)
+    if options.json:
+        rows = [
+            {
+                "name": result.name,
+                "ms": result.median * 1e3 if result.seconds else None,
+                "gflops": result.gflops,
+                "error": result.error if np.isfinite(result.error or 0) else None,
+                "correct": None if result.skipped else result.correct,
+                "skipped": result.skipped,
+            }
+            for result in results.values()
+        ]
+        print(json.dumps(sizes | {"results": rows}, indent=2))
+    else:
+        print(", ".join(f"{name.replace('_', ' ')} {value}" for name, value in sizes.items()))
+        print(_bench.report(results))
+    return 0 if results["zellige"].correct else 1
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, but is {text}")
+        return int(text)
+
+    return integer
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="zellige", description=zl.__doc__)
+    parser.add_argument("--version", action="version", version=f"zellige {zl.__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+
+    commands.add_parser("doctor", help="list the targets, and what is missing").set_defaults(run=_doctor)
+
+    mask = commands.add_parser("mask", help="plan a mask and draw it")
+    mask.set_defaults(run=_mask)
+    mask.add_argument("expression", metavar="EXPR", help=_EXPRESSION_HELP)
+    mask.add_argument("--length", type=_at_least(1), default=1024, help="of queries (default: %(default)s)")
+    mask.add_argument("--kv-length", type=_at_least(1), help="of keys (default: that of queries)")
+    mask.add_argument("--batch", type=_at_least(0), default=0, metavar="B", help="the b that the PNG shows")
+    mask.add_argument("--head", type=_at_least(0), default=0, metavar="H", help="the h that the PNG shows")
+    mask.add_argument("-o", "--output", metavar="FILE", help="write a PNG")
+
+    bench = commands.add_parser("bench", help="check and time attention beside the installed peers")
+    bench.set_defaults(run=_run_bench)
+    bench.add_argument("--mask", metavar="EXPR", help=_EXPRESSION_HELP)
+    for size in ("batch", "heads", "length", "head_size"):
+        default = getattr(_bench.Case, size)
+        bench.add_argument(
+            f"--{size.replace('_', '-')}", type=_at_least(1), default=default, help=f"default: {default}"
+        )
+    bench.add_argument("--dtype", choices=list(_bench.TOLERANCES), help="default: float32, or bfloat16 on a GPU")
+    bench.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    bench.add_argument("--peers", nargs="*", choices=[*_bench.PEERS, "cudnn"], help="default: numpy sdpa flex")
+    bench.add_argument("--rounds", type=_at_least(1), default=5)
+    bench.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # pictures are not ASCII
+    try:
+        return int(options.run(options))
+    except (ValueError, TypeError, OSError, MemoryError, RuntimeError) as error:
+        print(f"zellige: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,52 @@
+"""Errors in a user's mask or score function, and the line of theirs to blame."""
+
+import functools
+import linecache
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from zellige._core import CompileError
+
+_LIBRARIES = ("zellige", "numpy", "torch", "jax")
+
+
+class Untraceable(Exception):
+    """The function does something to a traced value that only a real array supports."""
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        source = linecache.getline(self.file, self.number).strip()
+        return f'  File "{self.file}", line {self.number}' + (f"\n    {source}" if source else "")
+
+
+def definition(function: Callable[..., Any]) -> Line:
+    while isinstance(function, functools.partial):
+        function = function.func
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return Line(code.co_filename, code.co_firstlineno) if code else Line(repr(function), 0)
+
+
+def culprit(error: BaseException, function: Callable[..., Any]) -> Line:
+    """The innermost line of the user's that the error passed through."""
+    line = definition(function)
+    for frame, number in traceback.walk_tb(error.__traceback__):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+            line = Line(frame.f_code.co_filename, number)
+    return line
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, CompileError | Untraceable) else f"{type(error).__name__}: {error}"
+
+
+def blame(role: str, error: BaseException, function: Callable[..., Any]) -> CompileError:
+    return CompileError(f"[{role}] {describe(error)}\n{culprit(error, function)}")
+
+
+def not_boolean(result: str) -> CompileError:
+    return CompileError(f"it must return a boolean, but returns {result}; return a comparison, such as `j <= i`")

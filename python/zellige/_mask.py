@@ -1,0 +1,96 @@
+"""Everything that may be passed as a mask, lowered to the core's one type."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from zellige import _arrays, _core, _faults, _host, _tracing
+
+
+class Mask:
+    """Says which keys each query may see.
+
+    It combines with masks, functions and bool arrays by `&`, `|` and `~`, and can be called inside a mask function.
+    """
+
+    __array_ufunc__ = None  # makes `array & mask` ours
+
+    def __init__(self, name: str, lower: Callable[[], _core.Mask], predicate: Callable[..., Any]) -> None:
+        self._name = name
+        self._lower = lower  # runs on each use, since what a function captures may have changed
+        self._predicate = predicate
+
+    def __call__(self, b: Any, h: Any, i: Any, j: Any) -> Any:
+        return self._predicate(b, h, i, j)
+
+    def __repr__(self) -> str:
+        return self._name
+
+    def __and__(self, other: Any) -> "Mask":
+        return _combine("&", operator.and_, self, as_mask(other))
+
+    def __or__(self, other: Any) -> "Mask":
+        return _combine("|", operator.or_, self, as_mask(other))
+
+    def __rand__(self, other: Any) -> "Mask":
+        return as_mask(other) & self
+
+    def __ror__(self, other: Any) -> "Mask":
+        return as_mask(other) | self
+
+    def __invert__(self) -> "Mask":
+        # `^ True` is "not" for a Python bool too, which `~` turns into a negative number.
+        return Mask(f"~{self!r}", lambda: ~self._lower(), lambda b, h, i, j: self(b, h, i, j) ^ True)
+
+    def __bool__(self) -> bool:
+        raise _core.CompileError("masks do not combine with Python's `and`, `or` and `not`; write `&`, `|` and `~`")
+
+
+def _combine(symbol: str, op: Callable[[Any, Any], Any], left: Mask, right: Mask) -> Mask:
+    return Mask(
+        f"({left!r} {symbol} {right!r})",
+        lambda: op(left._lower(), right._lower()),
+        lambda b, h, i, j: op(left(b, h, i, j), right(b, h, i, j)),
+    )
+
+
+def not_callable(b: Any, h: Any, i: Any, j: Any) -> Any:
+    raise _core.CompileError("a plan or a bool array cannot be called inside a function; combine them with `&` or `|`")
+
+
+def _lower_function(function: Callable[..., Any]) -> _core.Mask:
+    def boolean(*positions: _tracing.Traced) -> Any:
+        result = function(*positions)
+        if result is None or isinstance(result, tuple | list | str | Mask):
+            raise _faults.not_boolean(repr(result))
+        if (dtype := _tracing.to_expr(result).dtype.name) != "bool":
+            raise _faults.not_boolean(dtype)
+        return result
+
+    try:
+        return _core.traced_mask(_tracing.body(boolean))
+    except _core.CompileError as error:
+        raise _faults.blame("mask", error, function) from error
+    except Exception as error:
+        reason = error
+    return _host.lower(function, reason)
+
+
+def as_mask(mask: Any) -> Mask:
+    if isinstance(mask, Mask):
+        return mask
+    if callable(mask):
+        if getattr(mask, "__module__", None) == "zellige.masks":
+            raise TypeError(f"`{mask.__name__}` makes a mask, and is not one itself; write `{mask.__name__}(...)`")
+        return Mask(getattr(mask, "__name__", "function"), lambda: _lower_function(mask), mask)
+    if _arrays.find_library(mask):
+        return Mask("array", lambda: _core.dense_mask(_tracing.capture(mask, "the mask")), not_callable)
+    _arrays.refuse_jax(mask, "the mask")
+    raise TypeError(
+        "a mask is a function of (b, h, i, j), one of zellige.masks, a bool array or a plan, "
+        f"but this is a {type(mask).__name__}"
+    )
+
+
+def lower(mask: Any) -> _core.Mask:
+    return _core.Mask() if mask is None else as_mask(mask)._lower()

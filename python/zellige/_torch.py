@@ -1,0 +1,62 @@
+"""PyTorch tensors. Only imported once the caller has imported PyTorch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from zellige import _core
+from zellige._arrays import unsupported_dtype
+
+DTYPES = {getattr(torch, code.name): code for code in _core.DType}
+
+
+def refuse_gradients(tensor: Any, what: str) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{what} requires a gradient, and zellige has no backward pass yet; "
+            "call it under torch.no_grad(), or detach the tensor"
+        )
+
+
+class _Torch:
+    name = "PyTorch tensor"
+
+    def view(self, array: Any, what: str) -> _core.Array:
+        refuse_gradients(array, what)
+        dtype = DTYPES.get(array.dtype)
+        if dtype is None:
+            raise unsupported_dtype(what, array.dtype)
+        if not (array.is_cpu or array.is_cuda):
+            raise ValueError(f"{what} is on {array.device}; move it to the CPU or an NVIDIA GPU")
+        try:
+            address, shape, strides = array.data_ptr(), array.shape, array.stride()
+        except RuntimeError:
+            address = None
+        if address is None or (address == 0 and array.numel()):
+            raise TypeError(
+                f"{what} has no plain strided memory: sparse, nested, distributed and fake tensors, and those inside "
+                "torch.func transforms, are not supported; pass an ordinary dense tensor"
+            )
+        if array.is_neg() or address % array.itemsize:
+            return self.view(array.clone(), what)
+        return _core.from_address(array, address, dtype, shape, strides, array.get_device())
+
+    def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
+        return like.new_empty(shape, dtype=torch.float32) if float32 else like.new_empty(shape)
+
+    def integers(self, like: Any, values: np.ndarray) -> Any:
+        return torch.from_numpy(values).to(like.device, non_blocking=True)
+
+
+TORCH = _Torch()
+
+
+def current_stream(index: int) -> _core.Stream:
+    def allocate(size: int) -> _core.Array:
+        # PyTorch's allocator reuses freed memory only in the order of this stream, so it may be dropped at once.
+        return TORCH.view(torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", index)), "scratch")
+
+    # torch.cuda.current_stream() builds objects, which would take much of a small call's time.
+    return _core.make_stream(torch._C._cuda_getCurrentRawStream(index), allocate)

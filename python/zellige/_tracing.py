@@ -1,0 +1,245 @@
+"""Runs a mask or score function on stand-ins that record its arithmetic in the C++ language.
+
+Python's operators, NumPy's functions and PyTorch's all end in `apply`, under NumPy's names.
+"""
+
+import contextvars
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from zellige import _arrays, _core
+from zellige._faults import Untraceable
+
+# If set, it collects the arrays that a mask reads.
+captured: contextvars.ContextVar[list[_core.Array] | None] = contextvars.ContextVar("captured", default=None)
+
+
+def capture(array: object, what: str) -> _core.Array:
+    view = _arrays.view(array, what)
+    if (arrays := captured.get()) is not None:
+        arrays.append(view)
+    return view
+
+
+def _capture_in_function(array: object) -> _core.Array:
+    try:
+        return capture(array, "a captured array")
+    except (TypeError, ValueError) as error:
+        raise _core.CompileError(str(error)) from None  # evaluating the function on the host would hide this
+
+
+def _is_tensor(value: object) -> bool:
+    return not isinstance(value, np.ndarray) and _arrays.find_library(value) is not None
+
+
+def to_expr(value: Any) -> _core.Expr:
+    if isinstance(value, Traced):
+        return value.expr
+    if isinstance(value, Table):
+        raise Untraceable(f"a table of shape {value.shape} is used without an index for each axis")
+    if isinstance(value, np.generic) or _arrays.find_library(value):
+        if value.ndim:
+            raise Untraceable(f"an array of shape {tuple(value.shape)} is used without an index for each axis")
+        if _is_tensor(value) and (view := _capture_in_function(value)).cuda_index >= 0:
+            return _core.read(view, [])  # .item() would wait for the GPU
+        value = value.item()
+    if isinstance(value, bool):
+        return _core.Expr(value)
+    if isinstance(value, int):
+        return _core.Expr(int(_arrays.integer(value, "a number")))
+    if isinstance(value, float):
+        return _core.Expr(float(value))
+    _arrays.refuse_jax(value, "a captured value")
+    raise Untraceable(f"a {type(value).__name__} is used as a number")
+
+
+def _cast(x: Any, dtype: Any) -> "Traced":
+    code = _arrays.DTYPES.get(np.dtype(str(dtype).removeprefix("torch.") if "torch." in str(dtype) else dtype))
+    if code is None:
+        raise Untraceable(f"nothing can be converted to {dtype}")
+    return Traced(_core.cast(to_expr(x), code))
+
+
+def _truth(x: Any) -> "Traced":
+    return _cast(x, bool)
+
+
+def _clip(x: Any, min: Any = None, max: Any = None) -> Any:
+    x = x if min is None else apply("maximum", x, min)
+    return x if max is None else apply("minimum", x, max)
+
+
+def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    return apply({None: "divide", "floor": "floor_divide", "trunc": "trunc_divide"}[rounding_mode], a, b)
+
+
+def _to(x: Any, target: Any = None, *, dtype: Any = None, device: Any = None) -> Any:
+    torch = sys.modules["torch"]
+    dtype = target if isinstance(target, torch.dtype) else getattr(target, "dtype", dtype)
+    return x if dtype is None else _cast(x, dtype)
+
+
+_NATIVE = frozenset(_core.op_names())
+
+# Each receives traced values or numbers.
+_DERIVED: dict[str, Callable[..., Any]] = {
+    "astype": _cast,
+    "bool": _truth,
+    "clamp_max": lambda x, max: _clip(x, max=max),
+    "clamp_min": _clip,
+    "clip": _clip,
+    "div": _divide,
+    "divmod": lambda a, b: (apply("floor_divide", a, b), apply("remainder", a, b)),
+    "double": lambda x: _cast(x, np.float64),
+    "float": lambda x: _cast(x, np.float32),
+    "int": lambda x: _cast(x, np.int32),
+    "logical_and": lambda a, b: _truth(a) & _truth(b),
+    "logical_not": lambda x: ~_truth(x),
+    "logical_or": lambda a, b: _truth(a) | _truth(b),
+    "logical_xor": lambda a, b: _truth(a) ^ _truth(b),
+    "long": lambda x: _cast(x, np.int64),
+    "positive": lambda x: x,
+    "relu": lambda x: _clip(x, 0),
+    "rsqrt": lambda x: 1 / apply("sqrt", x),
+    "sigmoid": lambda x: 1 / (1 + apply("exp", -x)),
+    "square": lambda x: x * x,
+    "to": _to,
+    "where": lambda condition, a, b: Traced(_core.apply("where", [_truth(condition).expr, to_expr(a), to_expr(b)])),
+}
+
+# PyTorch's names, and those of its operators' methods less the underscores.
+_ALIASES = {
+    "abs": "absolute", "and": "bitwise_and", "bitwise_left_shift": "left_shift", "bitwise_not": "invert",
+    "bitwise_right_shift": "right_shift", "clamp": "clip", "eq": "equal", "floordiv": "floor_divide",
+    "ge": "greater_equal", "gt": "greater", "le": "less_equal", "lshift": "left_shift", "lt": "less", "max": "maximum",
+    "min": "minimum", "mod": "remainder", "mul": "multiply", "ne": "not_equal", "neg": "negative", "or": "bitwise_or",
+    "pow": "power", "rshift": "right_shift", "sub": "subtract", "true_divide": "divide", "truediv": "divide",
+    "xor": "bitwise_xor",
+}  # fmt: skip
+
+# What `x.name(...)` means `name(x, ...)` for. Arrays give `max`, `min` and `where` other meanings.
+_METHODS = (_NATIVE | _DERIVED.keys() | _ALIASES.keys()) - {"max", "min", "where"}
+
+
+def apply(name: str, *operands: Any, **options: Any) -> Any:
+    name = _ALIASES.get(name, name)
+    if name in _DERIVED:
+        return _DERIVED[name](*operands, **options)
+    if name not in _NATIVE or options:
+        raise Untraceable(f"`{name}` cannot be traced" + (f" with the options {list(options)}" if options else ""))
+    return Traced(_core.apply(name, [to_expr(operand) for operand in operands]))
+
+
+class _NoAttribute(Untraceable, AttributeError):
+    pass
+
+
+class Traced(NDArrayOperatorsMixin):
+    """One scalar, such as the position `i`, whose value is not known yet."""
+
+    __slots__ = ("expr",)
+    expr: _core.Expr
+
+    def __init__(self, expr: _core.Expr) -> None:
+        self.expr = expr
+
+    def __repr__(self) -> str:
+        return f"<traced {self.expr.dtype.name}>"
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if options.get("out", [None])[0] is inputs[0]:
+            del options["out"]  # `x += 1` rebinds x
+        if method != "__call__":
+            raise Untraceable(f"`{ufunc.__name__}.{method}` cannot be traced")
+        return apply(ufunc.__name__, *inputs, **options)
+
+    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function not in (np.where, np.clip):
+            raise Untraceable(f"`numpy.{function.__name__}` cannot be traced")
+        return apply(function.__name__, *args, **{name.removeprefix("a_"): value for name, value in kwargs.items()})
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = function.__name__.strip("_")
+        if name == "getitem":
+            return Table(args[0])[args[1]]
+        if name in ("max", "min") and isinstance(args[-1], int):
+            raise Untraceable(f"`torch.{name}` along an axis cannot be traced")
+        return apply(name, *args, **(kwargs or {}))
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in _METHODS:
+            raise _NoAttribute(f"a traced value is one scalar, and has no attribute `{name}`")
+        return functools.partial(apply, name, self)
+
+    def __bool__(self) -> NoReturn:
+        raise _core.CompileError(
+            "Python's `and`, `or`, `not`, `if`, `in`, `min`, `max` and chained comparisons need a value that is not "
+            "known yet. Write `(a) & (b)`, `(a) | (b)`, `~(a)`, `zl.where(c, x, y)`, `zl.minimum`, `zl.maximum` or "
+            "`(a < x) & (x < b)`, with the parentheses"
+        )
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Untraceable("a position indexes a bare NumPy array or is made into one; wrap tables in `zl.table(...)`")
+
+    def __index__(self) -> NoReturn:
+        raise Untraceable(
+            "a position is used as a Python number; wrap lists in `zl.table(...)`, and use `zl.exp` and the like in "
+            "place of the `math` module"
+        )
+
+
+class Table:
+    """An array that a mask or score function indexes by positions. See `zellige.table`."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, array: Any, indices: tuple[Any, ...] = ()) -> None:
+        self._array = array
+        self._indices = indices  # those given so far, as in `table[b][i]`
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._array.shape[len(self._indices) :])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a table can only be indexed")  # since no index is out of range, iteration would never end
+
+    def __getitem__(self, key: Any) -> Any:
+        indices = self._indices + (key if isinstance(key, tuple) else (key,))
+        if any(index is None or index is ... or isinstance(index, slice) for index in indices):
+            raise Untraceable("a table takes one position for each axis; slice the array beforehand")
+        if len(indices) > self._array.ndim:
+            raise IndexError(f"a table of shape {tuple(self._array.shape)} is given {len(indices)} indices")
+        if len(indices) < self._array.ndim:
+            return Table(self._array, indices)
+        if any(isinstance(index, Traced) for index in indices):
+            return Traced(_core.read(_capture_in_function(self._array), [to_expr(index) for index in indices]))
+        return self._read_on_host(indices)
+
+    def _read_on_host(self, indices: tuple[Any, ...]) -> Any:
+        array = self._array
+        if _is_tensor(array):
+            _capture_in_function(array)
+            array = array.detach().cpu()
+            array = (array.float() if array.is_floating_point() and array.itemsize < 4 else array).numpy()
+        positions = np.broadcast_arrays(*indices) if array.size == 0 else [np.asarray(index) for index in indices]
+        if array.size == 0:
+            return np.zeros(positions[0].shape, array.dtype)[()]
+        axes = list(zip(positions, array.shape, strict=True))
+        inside = functools.reduce(operator.and_, [(-size <= index) & (index < size) for index, size in axes], np.True_)
+        return np.where(inside, array[tuple(index % size for index, size in axes)], array.dtype.type(0))[()]
+
+
+def body(function: Callable[..., Any]) -> Callable[..., _core.Expr]:
+    """The function over the core's values."""
+    return lambda *arguments: to_expr(function(*map(Traced, arguments)))
