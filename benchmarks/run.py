@@ -1,0 +1,59 @@
+"""Prints the tables of docs/performance.md, in Markdown. It needs PyTorch, a C++ compiler and an idle machine."""
+
+import argparse
+import importlib
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+SECTIONS = {"one-core": "cpu", "all-cores": "cpu", "latency": "latency", "gpu": "gpu"}
+
+
+def describe_machine():
+    from importlib.metadata import version
+
+    from zellige import _core
+
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next(
+        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine()
+    )
+    print(
+        f"{model}, {len(os.sched_getaffinity(0))} cores, {_core.default_cpu_target()}; "
+        f"zellige {_core.__version__}, PyTorch {version('torch')}, Python {platform.python_version()}.",
+        flush=True,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--no-flex", action="store_true", help="leave out FlexAttention, which is slow to compile")
+    parser.add_argument("--flex-mode", help="torch.compile's mode on a GPU, such as max-autotune-no-cudagraphs")
+    parser.add_argument("--smoke", action="store_true", help="small sizes and one round, to test this program")
+    parser.add_argument("--child", choices=SECTIONS, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not set(options.sections) <= SECTIONS.keys() or options.rounds < 1:
+        parser.error(f"the sections are {', '.join(SECTIONS)}, and there must be at least one round")
+    if options.smoke:
+        options.rounds = 1
+
+    # Each section has a process of its own, since thread pools take their size when their library loads.
+    if options.child:
+        if options.child == "one-core":
+            os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy only checks results; its threads must not spin meanwhile
+        importlib.import_module(SECTIONS[options.child]).main(options)
+        return
+    describe_machine()
+    for section in options.sections or SECTIONS:
+        if status := subprocess.run([sys.executable, *sys.argv, "--child", section]).returncode:
+            sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()
