@@ -1,0 +1,48 @@
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+
+import hypothesis
+import pytest
+import torch
+
+_cache = tempfile.TemporaryDirectory(prefix="zellige-tests-")
+os.environ["ZELLIGE_CACHE_DIR"] = _cache.name
+
+from reference import attention_on  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+HAS_GPU = torch.cuda.is_available()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", params=["numpy", "cpu", *[pytest.param("cuda", marks=pytest.mark.gpu)] * HAS_GPU])
+def attention(request):
+    """zl.attention from NumPy to NumPy: directly, and by way of tensors on each device."""
+    return functools.partial(attention_on, request.param)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Starts a program in a new interpreter, with this test's own disk cache."""
+
+    def start(source, **environment):
+        return subprocess.Popen(
+            [sys.executable, "-c", textwrap.dedent(source)],
+            env={**os.environ, "ZELLIGE_CACHE_DIR": str(tmp_path / "cache"), **environment},
+            cwd=tmp_path,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    return start
