@@ -1,0 +1,45 @@
+# Shared by the scripts in this folder, which it leaves in the repository's root.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+python=$PWD/.venv/bin/python
+jobs=$(nproc)
+export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$jobs} PIP_DISABLE_PIP_VERSION_CHECK=1
+if command -v ccache >/dev/null; then
+  export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
+fi
+
+# One optimised build serves the Python package, the C++ tests and clang-tidy.
+build_options=(--no-build-isolation -Cbuild-dir=build/release -Ccmake.define.ZELLIGE_TESTS=ON
+  "-Ccmake.define.ZELLIGE_WERROR=${ZELLIGE_WERROR:-OFF}")
+
+step() { printf '\n== %s (at %d s)\n' "$*" "$SECONDS"; }
+
+die() {
+  echo "$*" >&2
+  exit 1
+}
+
+need_setup() { [ -x "$python" ] || die "There is no virtual environment yet. Run scripts/setup first."; }
+
+# Installs those of the named Debian packages that are missing.
+need_packages() {
+  if ! command -v apt-get >/dev/null; then
+    echo "This is not Debian or Ubuntu, so these packages' equivalents must be installed already: $*" >&2
+    return
+  fi
+  local missing=() as_root=() package
+  for package in "$@"; do
+    [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  if [ "$(id -u)" != 0 ]; then
+    command -v sudo >/dev/null || die "As root, run: apt-get update && apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+# Builds what has changed, and installs the checkout into the virtual environment with any extras named.
+install_zellige() { "$python" -m pip install --quiet "${build_options[@]}" --editable ".${1:+[$1]}"; }
