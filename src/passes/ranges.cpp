@@ -127,13 +127,45 @@ Bounds bounds_of(const ir::Program& program, const Op& op, int result, const std
   }
 }
 
-void find_ranges(const ir::Program& program, const ir::Block& block, std::vector<Range>& ranges) {
-  for (const Op& op : block.ops) {
-    if (op.kind == For || op.kind == Grid) ranges[op.blocks[0].arguments[0].id] = range_of_counter(op, ranges);
-    for (const ir::Block& inner : op.blocks) find_ranges(program, inner, ranges);
-    for (int i = 0; i < op.results.size(); ++i) ranges[op.results[i].id] = range_of_result(program, op, i, ranges);
+// A carried value that starts as a constant is supposed to stay so, until a run of this finds that it does not.
+class RangeFinder {
+ public:
+  explicit RangeFinder(const ir::Program& program) : program_(program), changes_(program.types.size()) {}
+
+  std::vector<Range> run() {
+    for (const ir::Type& type : program_.types) ranges_.push_back(range_of_type(type));
+    while (!visit(program_.body)) continue;
+    return std::move(ranges_);
   }
-}
+
+ private:
+  // Returns whether all suppositions held.
+  bool visit(const ir::Block& block) {
+    bool held = true;
+    for (const Op& op : block.ops) {
+      if (op.kind == For || op.kind == Grid) ranges_[op.blocks[0].arguments[0].id] = range_of_counter(op, ranges_);
+      const size_t carried = op.kind == For ? op.results.size() : 0;
+      for (size_t i = 0; i < carried; ++i) {
+        const ir::Value value = op.blocks[0].arguments[1 + i];
+        const Range initial = ranges_[op.operands[2 + i].id];
+        ranges_[value.id] = initial.is_point() && !changes_[value.id] ? initial : range_of_type(program_.type(value));
+      }
+      for (const ir::Block& inner : op.blocks) held &= visit(inner);
+      for (size_t i = 0; i < carried; ++i) {
+        const ir::Value value = op.blocks[0].arguments[1 + i];
+        if (ranges_[op.blocks[0].yields[i].id].within(ranges_[value.id].low, ranges_[value.id].high)) continue;
+        changes_[value.id] = true;
+        held = false;
+      }
+      for (int i = 0; i < op.results.size(); ++i) ranges_[op.results[i].id] = range_of_result(program_, op, i, ranges_);
+    }
+    return held;
+  }
+
+  const ir::Program& program_;
+  std::vector<Range> ranges_;
+  std::vector<bool> changes_;
+};
 
 }  // namespace
 
@@ -157,12 +189,6 @@ Range range_of_result(const ir::Program& program, const Op& op, int result, cons
   return {static_cast<int64_t>(bounds.low), static_cast<int64_t>(bounds.high)};
 }
 
-std::vector<Range> value_ranges(const ir::Program& program) {
-  std::vector<Range> ranges;
-  ranges.reserve(program.types.size());
-  for (const ir::Type& type : program.types) ranges.push_back(range_of_type(type));
-  find_ranges(program, program.body, ranges);
-  return ranges;
-}
+std::vector<Range> value_ranges(const ir::Program& program) { return RangeFinder(program).run(); }
 
 }  // namespace zellige::passes

@@ -12,6 +12,7 @@ struct Range {
   int64_t low = INT64_MIN;
   int64_t high = INT64_MAX;
 
+  bool is_point() const { return low == high; }
   bool within(int64_t lowest, int64_t highest) const { return low >= lowest && high <= highest; }
 };
 

@@ -17,7 +17,7 @@ using enum ir::OpKind;
 
 class Simplifier : public Rewriter {
  public:
-  using Rewriter::Rewriter;
+  explicit Simplifier(const ir::Program& source) : Rewriter(source), source_ranges_(value_ranges(source)) {}
 
  private:
   std::vector<Value> rewrite(const Op& op, std::vector<Value> operands) override {
@@ -33,6 +33,7 @@ class Simplifier : public Rewriter {
     const std::vector<ir::Block>& branches = open_.back()->ops.back().blocks;
     for (size_t i = 0; i < results.size(); ++i)
       if (branches[0].yields[i] == branches[1].yields[i]) results[i] = branches[0].yields[i];
+    for (size_t i = 0; i < results.size(); ++i) results[i] = fit(fold(results[i]), source_.type(op.results[i]));
     return results;
   }
 
@@ -49,7 +50,8 @@ class Simplifier : public Rewriter {
     // A carried value that never changes is its initial value; remove_dead_code then drops it.
     std::vector<Value> seen_as = arguments;
     for (size_t i = 0; i < results.size(); ++i)
-      if (body.yields[i] == body.arguments[1 + i] || body.yields[i] == op.operands[2 + i])
+      if (body.yields[i] == body.arguments[1 + i] || body.yields[i] == op.operands[2 + i] ||
+          source_ranges_[body.arguments[1 + i].id].is_point())
         results[i] = seen_as[1 + i] = loop.operands[2 + i];
     loop.blocks.push_back(rewrite_block(body, seen_as));
     loop.blocks[0].arguments = std::move(arguments);
@@ -104,7 +106,7 @@ class Simplifier : public Rewriter {
         if (const Value smaller = through(Broadcast, operand)) operand = smaller;
       const Value simpler = simplify_elementwise(kind, operands, type.dtype);
       if (simpler) return fit(simpler, type);
-      return fit(emit_or_fold(kind, operands, ir::broadcast_type(result_, operands, type.dtype), {}), type);
+      return fit(fold(emit(kind, operands, ir::broadcast_type(result_, operands, type.dtype))), type);
     }
     if (kind == Broadcast) return fit(operands[0], type);
     if (kind == Transpose && through(Transpose, operands[0])) return through(Transpose, operands[0]);
@@ -114,16 +116,15 @@ class Simplifier : public Rewriter {
         (side == 0 ? attributes.transpose_a : attributes.transpose_b) ^= true;
       }
     }
-    return fit(emit_or_fold(kind, operands, type, attributes), type);
+    const Value result = emit(kind, operands, type, attributes);
+    return kind == Constant ? result : fit(fold(result), type);
   }
 
-  // Gives a scalar constant if the op can have only one value.
-  Value emit_or_fold(ir::OpKind kind, const std::vector<Value>& operands, const Type& type,
-                     const ir::Attributes& attributes) {
-    const Value value = emit(kind, operands, type, attributes);
+  // A scalar constant, if the value can be only that.
+  Value fold(Value value) {
     const Range bounds = range(value);
-    if (kind == Constant || bounds.low != bounds.high || !ir::is_arithmetic(type.dtype)) return value;
-    return constant(Scalar::from_int(bounds.low), type.dtype);
+    return bounds.is_point() && ir::is_arithmetic(dtype(value)) ? constant(Scalar::from_int(bounds.low), dtype(value))
+                                                                : value;
   }
 
   // An equal value, perhaps of a smaller shape, or none.
@@ -199,14 +200,14 @@ class Simplifier : public Rewriter {
     const bool wants_quotient = kind == FloorDiv || kind == TruncDiv;
     if (!wants_quotient && x.low >= 0 && x.high < y.low) return a;
     const auto divisor = static_cast<uint64_t>(y.low);
-    if (y.low == y.high && y.low > 0 && std::has_single_bit(divisor) && (floors || x.low >= 0)) {
+    if (y.is_point() && y.low > 0 && std::has_single_bit(divisor) && (floors || x.low >= 0)) {
       return wants_quotient ? binary(Shr, a, constant(Scalar::from_int(std::countr_zero(divisor)), dtype(a)))
                             : binary(And, a, constant(Scalar::from_int(y.low - 1), dtype(a)));
     }
     return floors && x.low >= 0 && y.low >= 0 ? binary(wants_quotient ? TruncDiv : Rem, a, b) : Value{};
   }
 
-  std::vector<Range> ranges_;
+  std::vector<Range> source_ranges_, ranges_;
   std::vector<std::optional<Op>> origins_;
 };
 

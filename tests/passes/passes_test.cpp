@@ -68,6 +68,22 @@ TEST(Optimize, HoistsScalarsButNotReadsOfWhatIsWritten) {
 )");
 }
 
+TEST(Optimize, FindsCarriedValuesThatStayConstant) {
+  const std::string text = optimized(R"(program p(%out: array<int32, ?, writable>, %n: int32, %c: bool) {
+  grid %n (%i: int32) {
+    %8: int32 = constant {value=8}
+    %x: int32, %y: int32, %z: int32 = for %i, %n, %8, %8, %8 (%k: int32, %fixed: int32, %follows: int32, %leads: int32) {
+      %still: int32 = min %fixed, %8
+      %later: int32 = min %follows, %leads
+      yield %still, %later, %k
+    }
+    scatter %out, %x, %y, %c
+  }
+})");
+  EXPECT_NE(text.find("%5: int32, %6: int32 = for"), std::string::npos) << text;
+  EXPECT_NE(text.find("scatter %0, %4, %5, %2"), std::string::npos) << text;
+}
+
 TEST(Ranges, HoldEveryResult) {
   using enum ir::OpKind;
   std::mt19937_64 random(7);
