@@ -47,6 +47,12 @@ Expr Expr::like(double value) const { return builder->float_constant(type(), val
 Builder::Builder(LLVMModuleRef module)
     : module_(module), context_(LLVMGetModuleContext(module)), builder_(LLVMCreateBuilderInContext(context_)) {}
 
+Expr Builder::once(const Instruction& instruction, auto build) {
+  LLVMValueRef& value = in_this_block_[instruction];
+  if (!value) value = build();
+  return wrap(value);
+}
+
 Exprs Builder::begin_function(const std::string& name, std::vector<LLVMTypeRef> parameters, unsigned unaliased) {
   LLVMTypeRef type = LLVMFunctionType(LLVMVoidTypeInContext(context_), parameters.data(), parameters.size(), false);
   function_ = LLVMAddFunction(module_, name.c_str(), type);
@@ -106,7 +112,8 @@ Expr Builder::binary(LLVMOpcode on_integers, LLVMOpcode on_floats, Expr a, Expr 
     if (const Expr result = without_instruction(on_integers, a, b)) return result;
     if (const Expr result = without_instruction(on_integers, b, a); result && on_integers != LLVMSub) return result;
   }
-  return wrap(LLVMBuildBinOp(raw(), a.is_float() ? on_floats : on_integers, a.ref, b.ref, ""));
+  const LLVMOpcode opcode = a.is_float() ? on_floats : on_integers;
+  return once({opcode, a.ref, b.ref}, [&] { return LLVMBuildBinOp(raw(), opcode, a.ref, b.ref, ""); });
 }
 
 Expr Builder::compare(LLVMIntPredicate on_integers, LLVMRealPredicate on_floats, Expr a, Expr b) {
@@ -126,6 +133,15 @@ Expr Builder::select(Expr condition, Expr if_true, Expr if_false) {
   return wrap(LLVMBuildSelect(raw(), condition.ref, if_true.ref, if_false.ref, ""));
 }
 
+std::pair<Expr, Expr> Builder::split_constant(Expr integer) {
+  if (LLVMIsConstant(integer.ref)) return {integer.like(0), integer};
+  if (LLVMIsAInstruction(integer.ref) && LLVMGetInstructionOpcode(integer.ref) == LLVMAdd) {
+    const Expr first = wrap(LLVMGetOperand(integer.ref, 0)), second = wrap(LLVMGetOperand(integer.ref, 1));
+    if (LLVMIsConstant(second.ref)) return {first, second};
+  }
+  return {integer, integer.like(0)};
+}
+
 Expr Builder::negate(Expr value) {
   return value.is_float() ? wrap(LLVMBuildFNeg(raw(), value.ref, "")) : value.like(0) - value;
 }
@@ -141,7 +157,9 @@ Expr Builder::cast(LLVMOpcode opcode, Expr value, LLVMTypeRef element) {
 }
 
 Expr Builder::resize(Expr integer, LLVMTypeRef element, bool is_signed) {
-  return wrap(LLVMBuildIntCast2(raw(), integer.ref, vector_of(element, integer.lanes()), is_signed, ""));
+  return once({is_signed ? LLVMSExt : LLVMZExt, integer.ref, element}, [&] {
+    return LLVMBuildIntCast2(raw(), integer.ref, vector_of(element, integer.lanes()), is_signed, "");
+  });
 }
 
 LLVMValueRef Builder::declare(std::string_view intrinsic, std::vector<LLVMTypeRef>& overloads) {
@@ -160,8 +178,10 @@ Expr Builder::intrinsic(std::string_view name, std::vector<LLVMTypeRef> overload
 Expr Builder::splat(Expr value, int lanes) {
   if (value.lanes() == lanes) return value;
   LLVMValueRef blank = LLVMGetPoison(LLVMVectorType(value.type(), lanes));
-  LLVMValueRef first = LLVMBuildInsertElement(raw(), blank, value.ref, zero(DType::I32).ref, "");
-  return wrap(LLVMBuildShuffleVector(raw(), first, blank, zero(DType::I32, lanes).ref, ""));
+  return once({LLVMShuffleVector, value.ref, blank}, [&] {
+    LLVMValueRef first = LLVMBuildInsertElement(raw(), blank, value.ref, zero(DType::I32).ref, "");
+    return LLVMBuildShuffleVector(raw(), first, blank, zero(DType::I32, lanes).ref, "");
+  });
 }
 
 Expr Builder::lane(Expr vector, int index) {
@@ -178,7 +198,8 @@ Expr Builder::all(Expr mask) { return equal(wrap(LLVMBuildBitCast(raw(), mask.re
 
 Expr Builder::advance(Expr address, Expr offset) {
   if (offset.lanes() == 1 && LLVMIsNull(offset.ref)) return address;
-  return wrap(LLVMBuildGEP2(raw(), int_type(8), address.ref, &offset.ref, 1, ""));
+  return once({LLVMGetElementPtr, address.ref, offset.ref},
+              [&] { return LLVMBuildGEP2(raw(), int_type(8), address.ref, &offset.ref, 1, ""); });
 }
 
 Expr Builder::opaque(Expr value) { return wrap(LLVMBuildFreeze(raw(), value.ref, "")); }
@@ -197,10 +218,12 @@ Expr Builder::load(Expr address, DType dtype, int lanes) {
 
 Expr Builder::load_invariant(Expr address, LLVMTypeRef type) {
   constexpr std::string_view kInvariant = "invariant.load";
-  LLVMValueRef value = LLVMBuildLoad2(raw(), type, pointer_to(type, address), "");
-  LLVMSetMetadata(value, LLVMGetMDKindIDInContext(context_, kInvariant.data(), kInvariant.size()),
-                  LLVMMetadataAsValue(context_, LLVMMDNodeInContext2(context_, nullptr, 0)));
-  return wrap(value);
+  return once({LLVMLoad, address.ref, type}, [&] {
+    LLVMValueRef value = LLVMBuildLoad2(raw(), type, pointer_to(type, address), "");
+    LLVMSetMetadata(value, LLVMGetMDKindIDInContext(context_, kInvariant.data(), kInvariant.size()),
+                    LLVMMetadataAsValue(context_, LLVMMDNodeInContext2(context_, nullptr, 0)));
+    return value;
+  });
 }
 
 Expr Builder::gather(Expr address, Expr offsets, Expr mask, DType dtype) {
@@ -253,6 +276,7 @@ void Builder::enter(LLVMBasicBlockRef block) {
   LLVMBasicBlockRef last = LLVMGetLastBasicBlock(function_);
   if (block != last) LLVMMoveBasicBlockAfter(block, last);
   LLVMPositionBuilderAtEnd(raw(), block);
+  in_this_block_.clear();
 }
 
 Expr Builder::phi(Expr value, LLVMBasicBlockRef from) {
@@ -261,7 +285,7 @@ Expr Builder::phi(Expr value, LLVMBasicBlockRef from) {
   return node;
 }
 
-Exprs Builder::loop_at_least_once(Expr begin, Expr end, int64_t step, const Exprs& initial, const LoopBody& body) {
+Exprs Builder::do_while(Expr begin, Expr end, int64_t step, const Exprs& initial, const LoopBody& body) {
   LLVMBasicBlockRef before = LLVMGetInsertBlock(raw()), head = new_block();
   LLVMBuildBr(raw(), head);
   enter(head);
@@ -280,17 +304,21 @@ Exprs Builder::loop_at_least_once(Expr begin, Expr end, int64_t step, const Expr
 
 Exprs Builder::loop(Expr begin, Expr end, const Exprs& initial, const LoopBody& body) {
   return branch(
-      begin < end, [&] { return loop_at_least_once(begin, end, 1, initial, body); }, [&] { return initial; });
+      begin < end, [&] { return do_while(begin, end, 1, initial, body); }, [&] { return initial; });
 }
 
 void Builder::loop(Expr begin, Expr end, const std::function<void(Expr)>& body) {
   loop(begin, end, {}, carrying_nothing(body));
 }
 
+void Builder::loop_at_least_once(Expr begin, Expr end, const std::function<void(Expr)>& body) {
+  do_while(begin, end, 1, {}, carrying_nothing(body));
+}
+
 Exprs Builder::repeat(int64_t end, int64_t step, const Exprs& initial, const LoopBody& body) {
   ZL_ASSERT(end % step == 0);
   if (end == 0) return initial;
-  return end == step ? body(int64(0), initial) : loop_at_least_once(int64(0), int64(end), step, initial, body);
+  return end == step ? body(int64(0), initial) : do_while(int64(0), int64(end), step, initial, body);
 }
 
 void Builder::repeat(int64_t end, int64_t step, const std::function<void(Expr)>& body) {

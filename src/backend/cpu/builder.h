@@ -8,7 +8,9 @@
 #include <concepts>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "backend/cpu/llvm_support.h"
@@ -66,6 +68,7 @@ class Builder {
   Expr binary(LLVMOpcode opcode, Expr a, Expr b) { return binary(opcode, opcode, a, b); }
   Expr compare(LLVMIntPredicate on_integers, LLVMRealPredicate on_floats, Expr a, Expr b);
   Expr select(Expr condition, Expr if_true, Expr if_false);
+  std::pair<Expr, Expr> split_constant(Expr integer);  // into two terms, of which the second is a constant
   Expr negate(Expr value);
   Expr multiply_add(Expr a, Expr b, Expr c);  // fused where the target can
   Expr cast(LLVMOpcode opcode, Expr value, LLVMTypeRef element);
@@ -99,6 +102,7 @@ class Builder {
   using LoopBody = std::function<Exprs(Expr counter, const Exprs& carried)>;
   Exprs loop(Expr begin, Expr end, const Exprs& initial, const LoopBody& body);
   void loop(Expr begin, Expr end, const std::function<void(Expr counter)>& body);
+  void loop_at_least_once(Expr begin, Expr end, const std::function<void(Expr counter)>& body);
   // Counts 0, step, ... below `end`, a multiple of `step`. With fewer than two trips it emits no loop.
   Exprs repeat(int64_t end, int64_t step, const Exprs& initial, const LoopBody& body);
   void repeat(int64_t end, int64_t step, const std::function<void(Expr counter)>& body);
@@ -114,8 +118,13 @@ class Builder {
   LLVMBasicBlockRef new_block();
   void enter(LLVMBasicBlockRef block);
   Expr phi(Expr value, LLVMBasicBlockRef from);
-  Exprs loop_at_least_once(Expr begin, Expr end, int64_t step, const Exprs& initial, const LoopBody& body);
+  Exprs do_while(Expr begin, Expr end, int64_t step, const Exprs& initial, const LoopBody& body);
 
+  // Builds an instruction that has no effect, unless this block already has the same.
+  using Instruction = std::tuple<LLVMOpcode, const void*, const void*>;
+  Expr once(const Instruction& instruction, auto build);
+
+  std::map<Instruction, LLVMValueRef> in_this_block_;
   LLVMModuleRef module_;
   LLVMContextRef context_;
   Owned<LLVMBuilderRef, LLVMDisposeBuilder> builder_;

@@ -12,13 +12,31 @@ namespace {
 
 std::string host_triple() { return take_message(LLVMGetDefaultTargetTriple()); }
 
+// Needs LLVM's lock. Each is kept for the life of the process, since it takes a millisecond to set up.
+LLVMTargetMachineRef machine_for(const Target& target) {
+  static auto& machines = *new std::map<std::string_view, LLVMTargetMachineRef>;
+  LLVMTargetMachineRef& machine = machines[target.name];
+  if (machine) return machine;
+  const std::string triple = host_triple();
+  LLVMTargetRef architecture = nullptr;
+  char* message = nullptr;
+  if (LLVMGetTargetFromTriple(triple.c_str(), &architecture, &message)) {
+    ZL_UNREACHABLE("LLVM failed: ", take_message(message));
+  }
+  return machine = LLVMCreateTargetMachine(architecture, triple.c_str(), std::string(target.cpu).c_str(), "",
+                                           LLVMCodeGenLevelDefault, LLVMRelocPIC, LLVMCodeModelSmall);
+}
+
 // The code is emitted as it should run, so LLVM's mid-level passes are skipped: they would triple the compile time.
 class Module {
  public:
   Module(const ir::Program& program, const Target& target)
-      : context_(LLVMContextCreate()),
+      : machine_(machine_for(target)),
+        context_(LLVMContextCreate()),
         module_(LLVMModuleCreateWithNameInContext(program.name.c_str(), context_.get())) {
-    create_machine(target);
+    LLVMSetTarget(module_.get(), host_triple().c_str());
+    const Owned<LLVMTargetDataRef, LLVMDisposeTargetData> layout(LLVMCreateTargetDataLayout(machine_));
+    LLVMSetModuleDataLayout(module_.get(), layout.get());
     int number = 0;
     for (const ir::Op* grid : ir::grids(program)) emit_grid(number++, GridPlan(program, *grid, target));
     char* message = nullptr;
@@ -32,7 +50,7 @@ class Module {
   std::string object_file() {
     char* message = nullptr;
     LLVMMemoryBufferRef bytes = nullptr;
-    if (LLVMTargetMachineEmitToMemoryBuffer(machine_.get(), module_.get(), LLVMObjectFile, &message, &bytes)) {
+    if (LLVMTargetMachineEmitToMemoryBuffer(machine_, module_.get(), LLVMObjectFile, &message, &bytes)) {
       ZL_UNREACHABLE("LLVM failed: ", take_message(message));
     }
     const Owned<LLVMMemoryBufferRef, LLVMDisposeMemoryBuffer> owner(bytes);
@@ -40,20 +58,6 @@ class Module {
   }
 
  private:
-  void create_machine(const Target& target) {
-    const std::string triple = host_triple();
-    LLVMTargetRef architecture = nullptr;
-    char* message = nullptr;
-    if (LLVMGetTargetFromTriple(triple.c_str(), &architecture, &message)) {
-      ZL_UNREACHABLE("LLVM failed: ", take_message(message));
-    }
-    machine_.reset(LLVMCreateTargetMachine(architecture, triple.c_str(), std::string(target.cpu).c_str(), "",
-                                           LLVMCodeGenLevelDefault, LLVMRelocPIC, LLVMCodeModelSmall));
-    LLVMSetTarget(module_.get(), triple.c_str());
-    const Owned<LLVMTargetDataRef, LLVMDisposeTargetData> layout(LLVMCreateTargetDataLayout(machine_.get()));
-    LLVMSetModuleDataLayout(module_.get(), layout.get());
-  }
-
   void emit_grid(int number, const GridPlan& plan) {
     Builder builder(module_.get());
     LLVMValueRef arena_bytes = LLVMAddGlobal(module_.get(), builder.int_type(64), arena_symbol(number).c_str());
@@ -72,9 +76,9 @@ class Module {
   }
 
   const std::unique_lock<std::mutex> lock_ = lock_llvm();
+  LLVMTargetMachineRef machine_;
   Owned<LLVMContextRef, LLVMContextDispose> context_;
   Owned<LLVMModuleRef, LLVMDisposeModule> module_;
-  Owned<LLVMTargetMachineRef, LLVMDisposeTargetMachine> machine_;
 };
 
 std::string explain_dot(const GridPlan& plan, const ir::Op& dot) {

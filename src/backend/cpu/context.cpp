@@ -11,6 +11,15 @@ using ir::Op;
 using ir::OpKind;
 using ir::Value;
 
+// Constants are added last, so that the neighbours of an element share its address register.
+Expr View::at(Expr row, Expr col) const {
+  Builder& builder = *base.builder;
+  const auto [first_row, rows] = builder.split_constant(row);
+  const auto [first_col, cols] = builder.split_constant(col);
+  const Expr corner = builder.advance(base, first_row * pitch + first_col * element_bytes);
+  return builder.advance(corner, rows * pitch + cols * element_bytes);
+}
+
 GridPlan::GridPlan(const ir::Program& program, const Op& grid, const Target& target)
     : target(target),
       parameters(parameters_of(grid)),

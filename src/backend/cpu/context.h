@@ -32,7 +32,7 @@ struct View {
   Expr pitch;  // bytes from row to row
   int element_bytes = 0;
 
-  Expr at(Expr row, Expr col) const { return base.builder->advance(base, row * pitch + col * element_bytes); }
+  Expr at(Expr row, Expr col) const;
 };
 
 class Context {

@@ -2,6 +2,7 @@
 // loads those vectors of the right operand, and broadcasts one element of the left for each row. So the left operand
 // may have any strides, and is read wherever it lies.
 #include <algorithm>
+#include <numeric>
 
 #include "backend/cpu/steps.h"
 
@@ -11,10 +12,11 @@ namespace {
 constexpr int kMaxRows = 8;  // each may need a general register for its address
 constexpr int kFloatBytes = 4;
 
-// Half cycles for one trip, on a core with two multipliers of latency 4 and two load ports.
+// Half cycles for one trip, on a core with two multipliers and two load ports. Eight sums would only just cover the
+// latency of the multipliers.
 double cost_of_trip(int rows, int vectors) {
   const int products = rows * vectors, loads = rows + vectors;
-  return products == 0 ? 0 : std::max({products, loads, 8}) + 0.25 * loads;
+  return products == 0 ? 0 : std::max({products, loads, 9}) + 0.25 * loads;
 }
 
 double cost_of_dot(const Layout& result, RegisterTile tile) {
@@ -26,8 +28,8 @@ double cost_of_dot(const Layout& result, RegisterTile tile) {
   return full_panels * cost_of_panel(tile.vectors) + cost_of_panel(result.vectors() % tile.vectors);
 }
 
-int unroll_for(int depth) {
-  return depth % 2 == 0 ? 2 : 1;
+int unroll_for(int depth, const Target& target) {
+  return std::gcd(depth, target.lanes == 8 ? 4 : 2);
 }
 
 class DotEmitter {
@@ -41,7 +43,7 @@ class DotEmitter {
         tile_(choose_register_tile(result_, context.target)),
         row_tiles_(ceil_div(result_.rows, tile_.rows)),
         depth_(context.type(op_.operands[1]).rows()),
-        unroll_(unroll_for(depth_)),
+        unroll_(unroll_for(depth_, context.target)),
         left_(context.view(op_.operands[0])),
         right_(context.view(op_.operands[1])) {
     if (!context.prefetches.contains(&op_)) return;

@@ -15,7 +15,7 @@ using ir::OpKind;
 using ir::Reduction;
 
 constexpr int kMaxUnroll = 4;
-constexpr int kLongOp = 64;  // instructions; too many to unroll
+constexpr int kMaxUnrolledInstructions = 64;
 
 int instructions_in(const Context& context, const Op& op) {
   const int halves = bytes_of(domain_of(context.program, op).dtype) == 8 ? 2 : 1;
@@ -33,51 +33,57 @@ int instructions_in(const Context& context, const Op& op) {
     case Gather:
     case Scatter:
     case ScatterAdd:
-      return kLongOp;
+      return kMaxUnrolledInstructions;
     default:
       return halves;
   }
 }
 
 // It divides the row, so that no loop needs a remainder. A vector is too little work to be worth the compile time.
-int vectors_per_trip(const Context& context, const Step& step) {
-  const Layout domain = context.domain(step);
+int vectors_per_trip(const Context& context, const std::vector<const Step*>& steps) {
+  const Layout domain = context.domain(*steps[0]);
   if (domain.rows * domain.vectors() <= 16) return 1;
-  int instructions = instructions_in(context, *step.op);
-  for (const Op* op : step.fused) instructions += instructions_in(context, *op);
-  int count = std::clamp(2 * context.target.registers / instructions, 1, kMaxUnroll);
+  int instructions = 0;
+  for (const Step* step : steps) {
+    instructions += instructions_in(context, *step->op);
+    for (const Op* op : step->fused) instructions += instructions_in(context, *op);
+  }
+  int count = std::clamp(kMaxUnrolledInstructions / instructions, 1, kMaxUnroll);
   while (domain.vectors() % count != 0) --count;
   return count;
 }
 
-class Nest {
+void visit_all(const Context& context, const std::vector<const Step*>& steps,
+               const std::function<void(Point&, const Op&)>& visit) {
+  const Layout domain = context.domain(*steps[0]);
+  const int unroll = vectors_per_trip(context, steps);
+  context.builder.repeat(domain.rows, 1, [&](Expr row) {
+    context.builder.repeat(domain.padded_cols(), unroll * domain.lanes, [&](Expr col) {
+      for (const Step* step : steps) {
+        for (int i = 0; i < unroll; ++i) {
+          Point point(context, *step, row, col + i * domain.lanes);
+          visit(point, *step->op);
+        }
+      }
+    });
+  });
+}
+
+Expr compute_and_keep(Point& point, const Op& op) {
+  Builder& builder = point.context.builder;
+  const Expr value = builder.splat(point.compute(op), point.domain.lanes);
+  builder.store(point.context.buffer(op.result()).at(point.row, point.col), value);
+  return value;
+}
+
+class Reducer {
  public:
-  Nest(const Context& context, const Step& step)
+  Reducer(const Context& context, const Step& step)
       : context_(context),
         builder_(context.builder),
         step_(step),
         domain_(context.domain(step)),
-        unroll_(vectors_per_trip(context, step)) {}
-
-  void visit_all(const std::function<void(Point&)>& visit) const {
-    builder_.repeat(domain_.rows, 1, [&](Expr row) {
-      builder_.repeat(domain_.padded_cols(), unroll_ * domain_.lanes, [&](Expr col) {
-        for (int i = 0; i < unroll_; ++i) {
-          Point point = point_at(row, col, i);
-          visit(point);
-        }
-      });
-    });
-  }
-
-  // The step's value at a point, stored unless only a reduction needs it.
-  Expr produce(Point& point) const {
-    const Op& op = *step_.op;
-    if (op.kind == OpKind::Reduce) return point.read_lanes(op.operands[0]);
-    const Expr value = builder_.splat(point.compute(op), domain_.lanes);
-    builder_.store(context_.buffer(op.result()).at(point.row, point.col), value);
-    return value;
-  }
+        unroll_(vectors_per_trip(context, {&step})) {}
 
   void reduce_down_columns() const {
     builder_.repeat(domain_.padded_cols(), unroll_ * domain_.lanes, [&](Expr col) {
@@ -98,10 +104,6 @@ class Nest {
   }
 
  private:
-  Point point_at(Expr row, Expr col, int vector) const {
-    return {context_, step_, row, vector == 0 ? col : col + vector * domain_.lanes};
-  }
-
   DType reduced_dtype() const { return context_.type(step_.reduce->result()).dtype; }
 
   Expr identity() const {
@@ -132,8 +134,9 @@ class Nest {
 
   Exprs accumulate(Expr row, Expr col, Exprs totals) const {
     for (int i = 0; i < unroll_; ++i) {
-      Point point = point_at(row, col, i);
-      Expr value = produce(point);
+      const Op& op = *step_.op;
+      Point point(context_, step_, row, col + i * domain_.lanes);
+      Expr value = op.kind == OpKind::Reduce ? point.read_lanes(op.operands[0]) : compute_and_keep(point, op);
       const bool may_hold_padding = domain_.is_padded() && i == unroll_ - 1;
       if (may_hold_padding && step_.reduce->attributes.axis == 1) value = select(point.is_live(), value, identity());
       totals[i] = combine(totals[i], value);
@@ -155,18 +158,16 @@ class Nest {
 }  // namespace
 
 void for_each_point(const Context& context, const Step& step, const std::function<void(Point&)>& visit) {
-  Nest(context, step).visit_all(visit);
+  visit_all(context, {&step}, [&](Point& point, const Op&) { visit(point); });
 }
 
-void emit_nest(const Context& context, const Step& step) {
-  const Nest nest(context, step);
-  if (!step.reduce) {
-    nest.visit_all([&](Point& point) { nest.produce(point); });
-  } else if (step.reduce->attributes.axis == 0) {
-    nest.reduce_down_columns();
-  } else {
-    nest.reduce_along_rows();
-  }
+void emit_maps(const Context& context, const std::vector<const Step*>& steps) {
+  visit_all(context, steps, compute_and_keep);
+}
+
+void emit_reduction(const Context& context, const Step& step) {
+  const Reducer reducer(context, step);
+  step.reduce->attributes.axis == 0 ? reducer.reduce_down_columns() : reducer.reduce_along_rows();
 }
 
 }  // namespace zellige::cpu

@@ -1,6 +1,7 @@
 #include "backend/cpu/steps.h"
 
 #include <span>
+#include <utility>
 
 namespace zellige::cpu {
 namespace {
@@ -8,6 +9,8 @@ namespace {
 using ir::Op;
 using ir::OpKind;
 using ir::Value;
+
+constexpr size_t kMaxMapsInLoop = 8;
 
 // Control flow carries only scalars, since the tiles of one carried value all share a buffer.
 Exprs scalars_among(const Context& context, std::span<const Value> values) {
@@ -69,20 +72,46 @@ void emit_step(Context& context, const Step& step) {
     case OpKind::ScatterAdd:
       return for_each_point(context, step, [&](Point& point) { emit_scatter(point, op); });
     default:
-      break;
+      return emit_reduction(context, step);
   }
-  if (context.type(op.result()).is_scalar()) {
-    const Expr origin = context.builder.int64(0);
-    context.set_scalar(op.result(), Point(context, step, origin, origin).compute(op));
-  } else if (!is_copy(context.program, op) || !context.shares_bytes(op.result(), op.operands[0])) {
-    emit_nest(context, step);
-  }
+}
+
+bool gives_scalar(const Context& context, const Op& op) {
+  return op.blocks.empty() && !op.results.empty() && context.type(op.result()).is_scalar();
+}
+
+bool is_map(const Step& step) {
+  using enum OpKind;
+  const OpKind kind = step.op->kind;
+  return !step.reduce &&
+         (is_elementwise(kind) || kind == Iota || kind == Broadcast || kind == UnpackBits || kind == Gather);
 }
 
 }  // namespace
 
+// Neighbouring maps of one shape share a loop. None can tell, since each touches only the point that it is at, and a
+// loop costs more to compile than its body. Scalars depend on no map, so they go ahead of those that wait.
 void emit_steps(Context& context, const Steps& steps) {
-  for (const Step& step : steps) emit_step(context, step);
+  std::vector<const Step*> maps;
+  const auto flush = [&] {
+    if (!maps.empty()) emit_maps(context, std::exchange(maps, {}));
+  };
+  for (const Step& step : steps) {
+    const Op& op = *step.op;
+    if (gives_scalar(context, op)) {
+      const Expr origin = context.builder.int64(0);
+      context.set_scalar(op.result(), Point(context, step, origin, origin).compute(op));
+    } else if (!is_map(step)) {
+      flush();
+      emit_step(context, step);
+    } else if (!is_copy(context.program, op) || !context.shares_bytes(op.result(), op.operands[0])) {
+      if (maps.size() == kMaxMapsInLoop ||
+          (!maps.empty() && context.type(maps[0]->op->result()).shape != context.type(op.result()).shape))
+        flush();
+      maps.push_back(&step);
+    }
+  }
+  flush();
 }
 
 }  // namespace zellige::cpu

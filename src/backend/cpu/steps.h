@@ -12,7 +12,8 @@ void emit_steps(Context& context, const Steps& steps);
 
 // In nest.cpp.
 void for_each_point(const Context& context, const Step& step, const std::function<void(Point&)>& visit);
-void emit_nest(const Context& context, const Step& step);  // an elementwise result, a reduction, or both
+void emit_maps(const Context& context, const std::vector<const Step*>& steps);  // which compute tiles of one shape
+void emit_reduction(const Context& context, const Step& step);  // and the tile that it reduces, if that is kept
 
 // In dot.cpp. A dot keeps this many rows by this many vectors of its result in registers.
 struct RegisterTile {

@@ -11,6 +11,8 @@ using ir::Op;
 
 // Further from any array than a tile can reach, yet far from overflowing.
 constexpr int64_t kFarAway = int64_t{1} << 32;
+// A row of up to this many bytes is always copied, which takes less code than choosing.
+constexpr int kShortRow = 4 * kCacheLine;
 
 // The part of an array that a load or a store covers.
 class Window {
@@ -35,6 +37,8 @@ class Window {
 
   bool has_dense_rows() const { return layout_.cols == 1 || axes_[1] == context_.type(access_.array).unit_axis; }
 
+  bool is_worth_using_in_place() const { return has_dense_rows() && (layout_.rows > 1 || layout_.pitch() > kShortRow); }
+
   View in_array() const { return {corner_, stride(0), layout_.element_bytes}; }
 
   Expr is_interior() const {
@@ -53,15 +57,17 @@ class Window {
   // Visits the live elements, a row at a time or one by one.
   void for_each_run(const View& arena, bool by_rows, const Visitor& visit) const {
     const Range rows = live_range(0), cols = live_range(1);
-    builder_.when(pinned_inside_ & (cols.begin < cols.end), [&] {
-      builder_.loop(rows.begin, rows.end, [&](Expr row) {
-        const auto visit_from = [&](Expr col, Expr count) {
-          visit(builder_.advance(corner_, row * stride(0) + col * stride(1)), arena.at(row, col),
-                count * layout_.element_bytes);
-        };
-        if (by_rows) return visit_from(cols.begin, cols.end - cols.begin);
-        builder_.loop(cols.begin, cols.end, [&](Expr col) { visit_from(col, col.like(1)); });
-      });
+    const auto visit_row = [&](Expr row) {
+      const auto visit_from = [&](Expr col, Expr count) {
+        visit(builder_.advance(corner_, row * stride(0) + col * stride(1)), arena.at(row, col),
+              count * layout_.element_bytes);
+      };
+      if (layout_.cols == 1) return visit_from(row.like(0), row.like(1));
+      if (by_rows) return visit_from(cols.begin, cols.end - cols.begin);
+      builder_.loop(cols.begin, cols.end, [&](Expr col) { visit_from(col, col.like(1)); });
+    };
+    builder_.when(pinned_inside_ & (cols.begin < cols.end) & (rows.begin < rows.end), [&] {
+      layout_.rows == 1 ? visit_row(builder_.int64(0)) : builder_.loop_at_least_once(rows.begin, rows.end, visit_row);
     });
   }
 
@@ -126,8 +132,8 @@ void emit_load(Context& context, const Op& op) {
   const auto clear = [&] { builder.clear_bytes(buffer.base, layout.rows * layout.pitch()); };
 
   const bool would_overrun = layout.is_padded() && context.fusion.read_as_vectors[tile.id];
-  if (!window.has_dense_rows() || would_overrun || context.fusion.written[op.operands[0].id]) {
-    builder.when(~window.is_interior() | builder.zero(DType::Bool).like(layout.is_padded()), clear);
+  if (!window.is_worth_using_in_place() || would_overrun || context.fusion.written[op.operands[0].id]) {
+    layout.is_padded() || layout.rows == 1 ? clear() : builder.when(~window.is_interior(), clear);
     return copy_live_part();
   }
   const View in_array = window.in_array();
@@ -154,7 +160,7 @@ void emit_store(const Context& context, const Step& step) {
   const View staging = context.staging(layout);
   View destination = staging;
   Expr direct = builder.zero(DType::Bool);
-  if (!adds && window.has_dense_rows() && !layout.is_padded()) {
+  if (!adds && window.is_worth_using_in_place() && !layout.is_padded()) {
     direct = window.is_interior();
     destination.base = select(direct, window.in_array().base, staging.base);
     destination.pitch = select(direct, window.in_array().pitch, staging.pitch);
