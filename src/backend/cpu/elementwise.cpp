@@ -1,5 +1,7 @@
 #include "backend/cpu/elementwise.h"
 
+#include <bit>
+
 #include "support/check.h"
 
 namespace zellige::cpu {
@@ -7,11 +9,39 @@ namespace {
 
 using ir::OpKind;
 
+// The upper half of the unsigned product of int64 lanes, from the 32-bit multiplications that vector units have.
+Expr high_product(Expr a, uint64_t b) {
+  const auto low = [](Expr x) { return x & int64_t{UINT32_MAX}; };
+  const auto high = [](Expr x) { return x.builder->binary(LLVMLShr, x, x.like(32)); };
+  const int64_t b_low = b & UINT32_MAX, b_high = b >> 32;
+  const Expr first = high(a) * b_low + high(low(a) * b_low), second = low(a) * b_high + low(first);
+  return high(a) * b_high + high(first) + high(second);
+}
+
+// For a magnitude that is no power of two. The reciprocal is rounded up, by too little to show in 63 bits.
+Expr quotient_by_reciprocal(Expr a, uint64_t magnitude, bool negative) {
+  const int shift = std::bit_width(magnitude) - 1;
+  uint64_t reciprocal = 0, rest = uint64_t{1} << shift;  // long division of 2^(64 + shift)
+  for (int bit = 0; bit < 64; ++bit) {
+    rest *= 2;
+    reciprocal = 2 * reciprocal + (rest >= magnitude);
+    rest %= magnitude;
+  }
+  const Expr size = a.builder->binary(LLVMLShr, high_product(emit_abs(a), reciprocal + 1), a.like(shift));
+  return select(negative ? a >= 0 : a < 0, -size, size);
+}
+
 Expr truncated_quotient(Expr a, Expr b, DType dtype) {
   Builder& builder = *a.builder;
-  // LLVM turns a constant divisor into a multiplication, but would divide by any other one lane at a time. float64
-  // holds the quotient of two int32 values closely enough to truncate it.
-  if (dtype == DType::I64 || LLVMIsConstant(b.ref) || (a.lanes() == 1 && b.lanes() == 1)) return a / b;
+  if (a.lanes() == 1 && b.lanes() == 1) return a / b;
+  // LLVM keeps only two cases in vectors: a power of two, and an int32 constant.
+  if (dtype == DType::I64 && LLVMIsAConstantInt(b.ref) && b.lanes() == 1) {
+    const int64_t divisor = LLVMConstIntGetSExtValue(b.ref);
+    const uint64_t magnitude = divisor < 0 ? -static_cast<uint64_t>(divisor) : divisor;
+    if (!std::has_single_bit(magnitude)) return quotient_by_reciprocal(a, magnitude, divisor < 0);
+  }
+  if (dtype == DType::I64 || LLVMIsConstant(b.ref)) return a / b;
+  // float64 holds the quotient of two int32 values closely enough to truncate it.
   LLVMTypeRef wide = builder.type_of(DType::F64);
   const Expr quotient = builder.cast(LLVMSIToFP, a, wide) / builder.cast(LLVMSIToFP, b, wide);
   return builder.cast(LLVMFPToSI, quotient, a.element_type());

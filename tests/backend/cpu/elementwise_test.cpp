@@ -89,7 +89,8 @@ TEST(CpuElementwise, IntegersNeverTrap) {
 
 TEST(CpuElementwise, DivisionByConstants) {
   for (const DType dtype : {I32, I64}) {
-    for (const int64_t divisor : {int64_t{48}, int64_t{-7}, int64_t{-1}, int64_t{0}, ir::lowest(dtype)}) {
+    for (const int64_t divisor : std::initializer_list<int64_t>{3, 48, -7, -1, 0, ir::lowest(dtype),
+                                                                ir::highest(dtype) / 5, ir::highest(dtype)}) {
       for (const std::string op : {"floor_div", "mod"}) {
         const Array x = edge_cases(dtype);
         const Kernel kernel(ir::parse(fill_in(
