@@ -28,9 +28,7 @@ double cost_of_dot(const Layout& result, RegisterTile tile) {
   return full_panels * cost_of_panel(tile.vectors) + cost_of_panel(result.vectors() % tile.vectors);
 }
 
-int unroll_for(int depth, const Target& target) {
-  return std::gcd(depth, target.lanes == 8 ? 4 : 2);
-}
+int unroll_for(int depth, const Target& target) { return std::gcd(depth, target.lanes == 8 ? 4 : 2); }
 
 class DotEmitter {
  public:

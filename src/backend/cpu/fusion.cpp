@@ -29,9 +29,11 @@ class Fuser {
     fusion_.definitions = ir::definitions(program);
     fusion_.in_memory.resize(program.types.size());
     fusion_.read_as_vectors.resize(program.types.size());
+    fusion_.read_by_columns.resize(program.types.size());
     fusion_.written.resize(program.types.size());
     ir::walk(program.body, [&](const Op& op) {
       if (writes_memory(op.kind)) fusion_.written[op.operands[0].id] = true;
+      if (op.attributes.transpose_a) fusion_.read_by_columns[op.operands[0].id] = true;
       for (size_t i = op.kind == OpKind::Dot ? 1 : 0; i < op.operands.size(); ++i) {
         fusion_.read_as_vectors[op.operands[i].id] = true;
       }

@@ -32,6 +32,7 @@ struct Fusion {
   std::vector<const ir::Op*> definitions;  // by value
   std::vector<bool> in_memory;             // by value: the tiles that need a buffer
   std::vector<bool> read_as_vectors;       // by value: the tiles whose padding may be read
+  std::vector<bool> read_by_columns;       // by value: the tiles that a dot walks down, a few columns at a time
   std::vector<bool> written;               // by value: the arrays that the grid writes
 
   // What a reader of `value` really reads: it looks through broadcasts and transposed vectors.

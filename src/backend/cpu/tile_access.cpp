@@ -13,6 +13,8 @@ using ir::Op;
 constexpr int64_t kFarAway = int64_t{1} << 32;
 // A row of up to this many bytes is always copied, which takes less code than choosing.
 constexpr int kShortRow = 4 * kCacheLine;
+// With rows a multiple of this apart, a column falls into so few sets of the cache that it pushes itself out.
+constexpr int kCrowdingPitch = 1024;
 
 // The part of an array that a load or a store covers.
 class Window {
@@ -137,13 +139,16 @@ void emit_load(Context& context, const Op& op) {
     return copy_live_part();
   }
   const View in_array = window.in_array();
+  const Expr interior = window.is_interior();
+  Expr in_place = interior;
+  if (context.fusion.read_by_columns[tile.id]) in_place = in_place & unequal(in_array.pitch & (kCrowdingPitch - 1), 0);
   const Exprs chosen = builder.branch(
-      window.is_interior(),
+      in_place,
       [&] {
         return Exprs{in_array.base, in_array.pitch};
       },
       [&] {
-        clear();
+        in_place.ref == interior.ref ? clear() : builder.when(~interior, clear);
         copy_live_part();
         return Exprs{buffer.base, buffer.pitch};
       });

@@ -238,6 +238,15 @@ TEST(CpuDot, EveryFlagAndAwkwardShapes) {
   }
 }
 
+TEST(CpuDot, ALeftOperandWhosePitchCrowdsTheCache) {
+  const Kernel kernel = kernel_of(kInAndOut + ", %row: int32", R"(
+      %a: float32[16x16] = load %x, %row, %one, %all, %all $axes
+      %product: float32[16x16] = dot %a, %a {transpose_a}
+      store %out, $at, %product $axes)");
+  const Array x = small_integers(F32, {20, 256}), out = guarded(F32, {16, 16});
+  for (const int64_t row : {4, 9}) expect_as_interpreted(kernel, {x, out, row}, out);
+}
+
 TEST(CpuDot, ChainsAndSharedOperands) {
   const Array x = small_integers(F32, {128, 64}), out = guarded(F32, {64, 64});
   const Kernel kernel = kernel_of(kInAndOut, R"(
