@@ -27,12 +27,12 @@ def zellige_attention(module, q, k, v, attention_mask, scaling=None, **kwargs):
 @torch.no_grad()
 def generate(model, tokens, count, options):
     """Greedy decoding with a cache. `options(first, end)` gives the model's options for those positions."""
-    cache, new, logits = None, tokens, []
+    cache, new, logits = transformers.DynamicCache(), tokens, []
     for _ in range(count):
         end = tokens.shape[1]
-        result = model(new, past_key_values=cache, use_cache=True, **options(end - new.shape[1], end))
+        result = model(new, cache, use_cache=True, **options(end - new.shape[1], end))
         logits.append(result.logits[0, -1])
-        cache, new = result.past_key_values, logits[-1].argmax().view(1, 1)
+        new = logits[-1].argmax().view(1, 1)
         tokens = torch.cat([tokens, new], dim=1)
     return tokens[0, -count:].tolist(), torch.stack(logits)
 

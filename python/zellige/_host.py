@@ -35,12 +35,12 @@ class _HostMask:
         self._bar: Any = None
         self._convert: Callable[[Any], Any] = lambda positions: positions
         error = self._probe(np.int64(0), np.int64(0))
-        if error and not isinstance(error, IndexError) and "torch" in sys.modules:
-            self._convert = sys.modules["torch"].as_tensor  # it may be written with PyTorch's functions
+        if error and not isinstance(error, IndexError):  # position 0 may be one that the call never asks about
+            if "torch" in sys.modules:
+                self._convert = sys.modules["torch"].as_tensor  # it may be written with PyTorch's functions
             if self._probe(np.int64(0), np.int64(0)):
                 raise _faults.blame("mask", error, function) from error
-        elif error and not isinstance(error, IndexError):  # position 0 may be one that the call never asks about
-            raise _faults.blame("mask", error, function) from error
+            error = None
         b, h = _Tripwire(), _Tripwire()
         # A library may reject the tripwire by its type alone, without touching it.
         self.reads_batch = bool(self._probe(b, np.int64(0)) and not error) or b.touched

@@ -6,6 +6,9 @@ from typing import Any
 
 from zellige import _arrays, _core, _faults, _host, _tracing
 
+# The call that makes a mask, by which it is printed, copied and pickled.
+Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
+
 
 class Mask:
     """Says which keys each query may see.
@@ -15,22 +18,27 @@ class Mask:
 
     __array_ufunc__ = None  # makes `array & mask` ours
 
-    def __init__(self, name: str, lower: Callable[[], _core.Mask], predicate: Callable[..., Any]) -> None:
-        self._name = name
+    def __init__(self, recipe: Recipe, lower: Callable[[], _core.Mask], predicate: Callable[..., Any]) -> None:
+        self._recipe = recipe
         self._lower = lower  # runs on each use, since what a function captures may have changed
         self._predicate = predicate
 
     def __call__(self, b: Any, h: Any, i: Any, j: Any) -> Any:
         return self._predicate(b, h, i, j)
 
+    def __reduce__(self) -> Recipe:
+        return self._recipe
+
     def __repr__(self) -> str:
-        return self._name
+        maker, arguments = self._recipe
+        names = ["array" if _arrays.find_library(x) else getattr(x, "__name__", None) or repr(x) for x in arguments]
+        return _SPELLINGS[maker].format(*names) if maker in _SPELLINGS else f"{maker.__name__}({', '.join(names)})"
 
     def __and__(self, other: Any) -> "Mask":
-        return _combine("&", operator.and_, self, as_mask(other))
+        return _combine(operator.and_, self, as_mask(other))
 
     def __or__(self, other: Any) -> "Mask":
-        return _combine("|", operator.or_, self, as_mask(other))
+        return _combine(operator.or_, self, as_mask(other))
 
     def __rand__(self, other: Any) -> "Mask":
         return as_mask(other) & self
@@ -40,15 +48,15 @@ class Mask:
 
     def __invert__(self) -> "Mask":
         # `^ True` is "not" for a Python bool too, which `~` turns into a negative number.
-        return Mask(f"~{self!r}", lambda: ~self._lower(), lambda b, h, i, j: self(b, h, i, j) ^ True)
+        return Mask((operator.invert, (self,)), lambda: ~self._lower(), lambda b, h, i, j: self(b, h, i, j) ^ True)
 
     def __bool__(self) -> bool:
         raise _core.CompileError("masks do not combine with Python's `and`, `or` and `not`; write `&`, `|` and `~`")
 
 
-def _combine(symbol: str, op: Callable[[Any, Any], Any], left: Mask, right: Mask) -> Mask:
+def _combine(op: Callable[[Any, Any], Any], left: Mask, right: Mask) -> Mask:
     return Mask(
-        f"({left!r} {symbol} {right!r})",
+        (op, (left, right)),
         lambda: op(left._lower(), right._lower()),
         lambda b, h, i, j: op(left(b, h, i, j), right(b, h, i, j)),
     )
@@ -82,14 +90,22 @@ def as_mask(mask: Any) -> Mask:
     if callable(mask):
         if getattr(mask, "__module__", None) == "zellige.masks":
             raise TypeError(f"`{mask.__name__}` makes a mask, and is not one itself; write `{mask.__name__}(...)`")
-        return Mask(getattr(mask, "__name__", "function"), lambda: _lower_function(mask), mask)
+        return Mask((as_mask, (mask,)), lambda: _lower_function(mask), mask)
     if _arrays.find_library(mask):
-        return Mask("array", lambda: _core.dense_mask(_tracing.capture(mask, "the mask")), not_callable)
+        return Mask((as_mask, (mask,)), lambda: _core.dense_mask(_tracing.capture(mask, "the mask")), not_callable)
     _arrays.refuse_jax(mask, "the mask")
     raise TypeError(
         "a mask is a function of (b, h, i, j), one of zellige.masks, a bool array or a plan, "
         f"but this is a {type(mask).__name__}"
     )
+
+
+_SPELLINGS: dict[Any, str] = {
+    operator.and_: "({} & {})",
+    operator.or_: "({} | {})",
+    operator.invert: "~{}",
+    as_mask: "{}",
+}
 
 
 def lower(mask: Any) -> _core.Mask:

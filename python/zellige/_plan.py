@@ -11,7 +11,7 @@ class Plan(_mask.Mask):
 
     def __init__(self, core: _core.Plan) -> None:
         mask = core.mask
-        super().__init__(f"plan({core.q_len}, {core.kv_len})", lambda: mask, _mask.not_callable)
+        super().__init__((plan, (core.q_len, core.kv_len)), lambda: mask, _mask.not_callable)
         self._core = core
 
     @property

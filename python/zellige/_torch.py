@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from zellige import _core
 from zellige._arrays import unsupported_dtype
@@ -12,7 +13,9 @@ from zellige._arrays import unsupported_dtype
 DTYPES = {getattr(torch, code.name): code for code in _core.DType}
 
 
-def refuse_gradients(tensor: Any, what: str) -> None:
+def _refuse_gradients(tensor: Any, what: str) -> None:
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ValueError(f"{what} has a forward-mode gradient, which zellige cannot carry; pass its primal")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"{what} requires a gradient, and zellige has no backward pass yet; "
@@ -24,7 +27,7 @@ class _Torch:
     name = "PyTorch tensor"
 
     def view(self, array: Any, what: str) -> _core.Array:
-        refuse_gradients(array, what)
+        _refuse_gradients(array, what)
         dtype = DTYPES.get(array.dtype)
         if dtype is None:
             raise unsupported_dtype(what, array.dtype)
@@ -34,10 +37,11 @@ class _Torch:
             address, shape, strides = array.data_ptr(), array.shape, array.stride()
         except RuntimeError:
             address = None
-        if address is None or (address == 0 and array.numel()):
+        # A tensor without storage, or whose storage was freed, gives its offset from a null pointer.
+        if address is None or (address == array.storage_offset() * array.itemsize and array.numel()):
             raise TypeError(
-                f"{what} has no plain strided memory: sparse, nested, distributed and fake tensors, and those inside "
-                "torch.func transforms, are not supported; pass an ordinary dense tensor"
+                f"{what} has no plain strided memory: sparse, nested, distributed, fake and freed tensors, and those "
+                "inside torch.func transforms, are not supported; pass an ordinary dense tensor"
             )
         if array.is_neg() or address % array.itemsize:
             return self.view(array.clone(), what)

@@ -85,6 +85,13 @@ def _to(x: Any, target: Any = None, *, dtype: Any = None, device: Any = None) ->
     return x if dtype is None else _cast(x, dtype)
 
 
+def _new_scalar(value: int, x: Any, size: Any, *, dtype: Any = None) -> Any:
+    """FlexAttention's `and_masks`, `or_masks` and `noop_mask` start from one."""
+    if size != ():
+        raise Untraceable(f"a new tensor of size {size} cannot be traced")
+    return _cast(value, dtype) if dtype else Traced(_core.cast(to_expr(value), to_expr(x).dtype))
+
+
 _NATIVE = frozenset(_core.op_names())
 
 # Each receives traced values or numbers.
@@ -104,6 +111,8 @@ _DERIVED: dict[str, Callable[..., Any]] = {
     "logical_or": lambda a, b: _truth(a) | _truth(b),
     "logical_xor": lambda a, b: _truth(a) ^ _truth(b),
     "long": lambda x: _cast(x, np.int64),
+    "new_ones": functools.partial(_new_scalar, 1),
+    "new_zeros": functools.partial(_new_scalar, 0),
     "positive": lambda x: x,
     "relu": lambda x: _clip(x, 0),
     "rsqrt": lambda x: 1 / apply("sqrt", x),
@@ -145,6 +154,7 @@ class Traced(NDArrayOperatorsMixin):
 
     __slots__ = ("expr",)
     expr: _core.Expr
+    device = "cpu"  # where a function written for PyTorch should make its constants
 
     def __init__(self, expr: _core.Expr) -> None:
         self.expr = expr
@@ -153,8 +163,6 @@ class Traced(NDArrayOperatorsMixin):
         return f"<traced {self.expr.dtype.name}>"
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if options.get("out", [None])[0] is inputs[0]:
-            del options["out"]  # `x += 1` rebinds x
         if method != "__call__":
             raise Untraceable(f"`{ufunc.__name__}.{method}` cannot be traced")
         return apply(ufunc.__name__, *inputs, **options)
@@ -166,7 +174,10 @@ class Traced(NDArrayOperatorsMixin):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = function.__name__.strip("_")
+        name = function.__name__
+        name = name.strip("_") if name.startswith("__") else name  # `add_` writes in place, and is not `add`
+        if function is sys.modules["torch"].Tensor.where:
+            return apply("where", args[1], args[0], *args[2:], **(kwargs or {}))
         if name == "getitem":
             return Table(args[0])[args[1]]
         if name in ("max", "min") and isinstance(args[-1], int):
@@ -193,6 +204,11 @@ class Traced(NDArrayOperatorsMixin):
             "a position is used as a Python number; wrap lists in `zl.table(...)`, and use `zl.exp` and the like in "
             "place of the `math` module"
         )
+
+
+# `x += 1` rebinds x, as it does for a number.
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"):
+    setattr(Traced, f"__i{_name}__", getattr(Traced, f"__{_name}__"))
 
 
 class Table:

@@ -12,21 +12,21 @@ def causal(offset: int = 0) -> Mask:
     """`j <= i + offset`."""
     offset = _arrays.integer(offset, "[causal] offset")
     core = _core.causal(offset)
-    return Mask(f"causal({offset})", lambda: core, lambda b, h, i, j: j - i <= offset)
+    return Mask((causal, (offset,)), lambda: core, lambda b, h, i, j: j - i <= offset)
 
 
 def window(left: int, right: int = 0) -> Mask:
     """`i - left <= j <= i + right`."""
     left, right = _arrays.integer(left, "[window] left"), _arrays.integer(right, "[window] right")
     core = _core.window(left, right)
-    return Mask(f"window({left}, {right})", lambda: core, lambda b, h, i, j: (i - j <= left) & (j - i <= right))
+    return Mask((window, (left, right)), lambda: core, lambda b, h, i, j: (i - j <= left) & (j - i <= right))
 
 
 def chunked(size: int) -> Mask:
     """`i` and `j` lie in the same chunk of `size` positions."""
     size = _arrays.integer(size, "[chunked] size")
     core = _core.chunked(size)
-    return Mask(f"chunked({size})", lambda: core, lambda b, h, i, j: i // size == j // size)
+    return Mask((chunked, (size,)), lambda: core, lambda b, h, i, j: i // size == j // size)
 
 
 def prefix(length: _Any) -> Mask:
@@ -34,11 +34,11 @@ def prefix(length: _Any) -> Mask:
     if not isinstance(length, list | tuple) and not _arrays.find_library(length):
         length = _arrays.integer(length, "[prefix] length")
         core = _core.prefix(length)
-        return Mask(f"prefix({length})", lambda: core, lambda b, h, i, j: j < length)
+        return Mask((prefix, (length,)), lambda: core, lambda b, h, i, j: j < length)
     lengths = _arrays.as_array(length, "[prefix] length")
     table = _tracing.Table(lengths)
     mask = Mask(
-        "prefix(array)",
+        (prefix, (lengths,)),
         lambda: _core.prefix(_tracing.capture(lengths, "[prefix] length")),
         lambda b, h, i, j: j < (table[b] if lengths.shape not in ((), (1,)) else lengths.reshape(())),
     )
@@ -55,7 +55,7 @@ def documents(ids: _Any) -> Mask:
         return table[position] if ids.ndim == 1 else table[b if len(ids) > 1 else 0, position]
 
     mask = Mask(
-        "documents(array)",
+        (documents, (ids,)),
         lambda: _core.documents(_tracing.capture(ids, "[documents] ids")),
         lambda b, h, i, j: of(b, i) == of(b, j),
     )

@@ -1,5 +1,8 @@
 """zl.masks, and plans."""
 
+import copy
+import pickle
+
 import numpy as np
 import PIL.Image
 import pytest
@@ -51,6 +54,14 @@ def test_a_mask_means_the_same_planned_called_in_a_function_and_called_on_arrays
 def test_masks_combine_with_arrays_on_either_side(array):
     for mask, expected in [(causal() & array, (J <= I) & RANDOM), (array | ~causal(), RANDOM | (J > I))]:
         check(zl.attention, *random_qkv(150), mask, expected_mask=expected)
+
+
+def test_masks_print_pickle_and_copy():
+    mask = ~(window(10) | even) & documents(IDS[0]) & RANDOM
+    assert repr(mask) == "((~(window(10, 0) | even) & documents(array)) & array)"
+    plan = zl.plan(mask, 150, 150)
+    for twin in (pickle.loads(pickle.dumps(mask)), copy.deepcopy(mask), copy.deepcopy(plan)):
+        np.testing.assert_array_equal(zl.plan(twin, 150, 150).to_dense(), plan.to_dense())
 
 
 def test_a_plan_combines_like_any_mask():

@@ -75,9 +75,23 @@ def test_needing_gradients_is_refused_rather_than_dropped(call):
             torch.testing.assert_close(call(x, t), x)
 
 
+def freed(x):
+    view = torch.cat([x, x])[1:]
+    view.untyped_storage().resize_(0)
+    return view
+
+
+def with_a_tangent(x):
+    with torch.autograd.forward_ad.dual_level():
+        zl.attention(torch.autograd.forward_ad.make_dual(x, x), x, x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
+        (lambda x: zl.attention(x, freed(x), x), TypeError, "k has no plain strided memory"),
+        (with_a_tangent, ValueError, "q has a forward-mode gradient"),
         (lambda x: zl.attention(x, x.numpy(), x), TypeError, "q is a PyTorch tensor but k is a NumPy array"),
         (lambda x: zl.attention(x, x, x.to("meta")), ValueError, "v is on meta"),
         (lambda x: zl.attention(x, x.to_sparse(), x), TypeError, "k has no plain strided memory"),

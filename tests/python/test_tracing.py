@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from reference import check, compiles, dense, random_qkv, to_numpy
+from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
 
 import zellige as zl
 
@@ -22,9 +23,9 @@ def planned(mask):
 
 
 def in_place(b, h, i, j):
-    total = i + 0
-    before = total
-    total = total + j
+    total = before = i + 0 * j
+    total = total + 0
+    total += j
     total //= 3
     total -= 1
     return total > before
@@ -73,6 +74,8 @@ def test_a_traced_mask_means_what_numpy_makes_of_it(mask):
         lambda b, h, i, j: (torch.tensor(50) - i > j) & (torch.tensor(100) // (i + 1) != torch.tensor(9) % (j + 1)),
         lambda b, h, i, j: torch.tensor(True) & (torch.tensor(20) <= i) | (torch.tensor(3) * j == i),
         lambda b, h, i, j: torch.where(h == 0, torch.abs(i - j) < 9, torch.minimum(i, j) > torch.max(b, h)),
+        lambda b, h, i, j: torch.tensor(3).where(i > 30, j) == 3,
+        and_masks(noop_mask, or_masks(lambda b, h, i, j: i > j, lambda b, h, i, j: TENSOR[0, j] == 2)),
         lambda b, h, i, j: torch.logical_and(i >= j, torch.logical_not(torch.eq(i, 7))),
         lambda b, h, i, j: torch.div(i - 30, 8, rounding_mode="trunc") == torch.div(j - 30, 8, rounding_mode="floor"),
         lambda b, h, i, j: (i - j).abs().clamp(max=30).float().to(torch.int32).to("cpu") < torch.clamp(j, min=5),
@@ -192,6 +195,8 @@ def test_the_innermost_line_is_blamed():
         (lambda s, b, h, i, j: s + VALUES[b, j], "zl.table"),
         (lambda s, b, h, i, j: math.exp(s), "zl.exp"),
         (lambda s, b, h, i, j: np.sin(s), "`sin` cannot be traced"),
+        (lambda s, b, h, i, j: [np.add(s, 1, out=s), s][1], "`add` cannot be traced with the options"),
+        (lambda s, b, h, i, j: torch.zeros(()).add_(s), "`add_` cannot be traced"),
         (lambda s, b, h, i, j: s if s > 0 else 0.0, "zl.where"),
         (lambda s, b, h, i, j: None, "NoneType"),
         (lambda b, h, i, j: 0.0, "takes 4 positional arguments but 5 were given"),
