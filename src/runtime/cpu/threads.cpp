@@ -13,7 +13,11 @@
 namespace zellige::runtime {
 namespace {
 
-constexpr double kSecondsWorthThreads = 50e-6;
+constexpr double kMinSecondsWorthThreads = 50e-6;
+
+// On a busy machine a thread may come milliseconds late, and the launch must wait for it. Launches then stay on the
+// calling thread for twice the time that was lost, before threads are tried again.
+constinit std::atomic<double> seconds_to_stay_alone = 0;
 
 // OpenMP's threads do not survive a fork, and its next parallel region would wait for them for ever.
 constinit std::atomic<bool> is_forked_child = false;
@@ -51,6 +55,10 @@ void* arena_of_this_thread(int64_t bytes) noexcept {
   return lines.get();
 }
 
+double seconds_worth_threads() {
+  return std::max(kMinSecondsWorthThreads, seconds_to_stay_alone.load(std::memory_order_relaxed));
+}
+
 class Stopwatch {
  public:
   double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
@@ -64,7 +72,7 @@ class Stopwatch {
 GridRunner::GridRunner(cpu::GridFunction* function, int64_t arena_bytes, const ir::Op& grid)
     : function_(function), arena_bytes_(arena_bytes), dynamic_(grid.attributes.schedule.dynamic) {
   ir::walk(grid.blocks[0], [&](const ir::Op& op) {
-    if (op.kind == ir::OpKind::For) seconds_per_index_ = kSecondsWorthThreads;  // one index alone may take any time
+    if (op.kind == ir::OpKind::For) seconds_per_index_ = kMinSecondsWorthThreads;  // one index alone may take any time
   });
 }
 
@@ -72,7 +80,7 @@ void GridRunner::run(const int64_t* arguments, int32_t count) const {
   const int threads = is_forked_child || count == 1 ? 1 : omp_get_max_threads();
   int32_t locks[cpu::kLocks] = {};
   int32_t done = 0;
-  if (threads == 1 || count * seconds_per_index_.load(std::memory_order_relaxed) < kSecondsWorthThreads) {
+  if (threads == 1 || count * seconds_per_index_.load(std::memory_order_relaxed) < seconds_worth_threads()) {
     done = run_alone(arguments, locks, count, threads > 1);
   }
   if (done < count) run_on_threads(arguments, locks, done, count, threads);
@@ -92,8 +100,9 @@ int32_t GridRunner::run_alone(const int64_t* arguments, int32_t* locks, int32_t 
     const int64_t next_look = std::min<int64_t>(count, int64_t{done} + done / 2 + 1);
     for (; done < next_look; ++done) function_(arguments, arena, locks, done);
     seconds = stopwatch.seconds();
-  } while (done < count && (seconds < kSecondsWorthThreads || done == count - 1));
+  } while (done < count && (seconds < seconds_worth_threads() || done == count - 1));
   seconds_per_index_.store(seconds / done, std::memory_order_relaxed);
+  if (seconds_to_stay_alone > 0) seconds_to_stay_alone -= seconds;
   return done;
 }
 
@@ -102,9 +111,12 @@ void GridRunner::run_on_threads(const int64_t* arguments, int32_t* locks, int32_
   const int64_t count = end - begin;
   std::atomic<int64_t> next = begin;
   std::atomic<bool> out_of_memory = false;
+  const Stopwatch since_the_call;
+  double longest_delay = 0;
   // A team of another size would make OpenMP end and restart threads, so spare threads join it and find no work.
-#pragma omp parallel num_threads(threads)
+#pragma omp parallel num_threads(threads) reduction(max : longest_delay)
   {
+    longest_delay = since_the_call.seconds();
     const int thread = omp_get_thread_num(), team = omp_get_num_threads();
     void* const arena = arena_of_this_thread(arena_bytes_);
     const Stopwatch stopwatch;
@@ -120,6 +132,7 @@ void GridRunner::run_on_threads(const int64_t* arguments, int32_t* locks, int32_
     }
     if (thread == 0 && done > 0) seconds_per_index_.store(stopwatch.seconds() / done, std::memory_order_relaxed);
   }
+  seconds_to_stay_alone = 2 * longest_delay;
   if (out_of_memory) throw std::bad_alloc();
 }
 

@@ -85,13 +85,24 @@ TEST(CpuLaunch, OverlappingAtomicAddsLoseNothing) {
                                           {{"other", other}})));
     const Array pages = guarded(DType::F32, {2048});
     const ArrayView across_a_page(address_of(pages, 1000), DType::F32, {2, 40});
-    on_fresh_thread(2, [&] { expect_as_interpreted(kernel, {across_a_page, 10'000}, pages); });
+    constexpr int kRounds = 30'000;
+    const std::vector<Argument> arguments = {across_a_page, 7 * kRounds};
+    for (const std::string& target : runtime::cpu_targets()) {
+      std::memset(pages.data, 0, pages.size() * sizeof(float));
+      on_fresh_thread(2, [&] { kernel.run_on(target, arguments); });
+      for (int i = 0; i < 80; ++i) {
+        const int col = i % 40, tiles_over_it = std::min(col, 6) - std::max(col - 36, 0) + 1;
+        ASSERT_EQ(number_at(across_a_page, i), kRounds * (tiles_over_it + (!other.empty() && i < 7))) << i << target;
+      }
+    }
   }
 }
 
 TEST(CpuLaunch, ALargeLaunchUsesAsManyThreadsAsOpenMpAllows) {
   on_fresh_thread(33, [] {
-    EXPECT_TRUE(counts_rightly(counting_kernel(1), 1, 64, 1000));
+    // Launches stay on one thread for a while if threads came late to an earlier one.
+    const Kernel kernel = counting_kernel(1);
+    for (int i = 0; i < 1000 && threads_in_process() <= 33; ++i) EXPECT_TRUE(counts_rightly(kernel, 1, 64, 10'000));
     EXPECT_GT(threads_in_process(), 33);
   });
 }
