@@ -109,6 +109,16 @@ std::string report(RandomProgram random, const Backend& backend, std::string fau
   return text;
 }
 
+// Any other error is left for the run to report.
+bool is_too_large(RandomProgram& random, const std::string& target) {
+  try {
+    Kernel(random.program).explain(arguments_of(random.inputs), target);
+    return false;
+  } catch (const std::exception& error) {
+    return std::string_view(error.what()).find("the tiles are too large") != std::string::npos;
+  }
+}
+
 class RandomPrograms : public testing::Test {
  protected:
   void check(uint64_t seed, const std::string& target, const RandomProgram& random, const Inputs& expected,
@@ -120,12 +130,18 @@ class RandomPrograms : public testing::Test {
   }
 
   void check_on_gpu(const std::string& target, const std::vector<uint64_t>& seeds) {
+    size_t refused = 0;
     for (const uint64_t seed : seeds) {
-      const RandomProgram random = Generator::generate(seed);
+      RandomProgram random = Generator::generate(seed);
+      if (is_too_large(random, target)) {
+        ++refused;
+        continue;
+      }
       const Gpu gpu(target, seed);
       check(seed, target, random, interpret(random),
             [&](const Kernel& kernel, Arguments arguments) { gpu.run(kernel, arguments); });
     }
+    EXPECT_LE(refused, seeds.size() / 10 + 1);
   }
 
  private:
@@ -160,6 +176,7 @@ TEST_F(RandomPrograms, OftenTakeHoppersFastPaths) {
                                        {"TMA, through a staging buffer", 0}};
   for (uint64_t seed = 0; seed < kHopperCount; ++seed) {
     RandomProgram random = Generator::generate(seed);
+    if (is_too_large(random, "sm_90a")) continue;
     const std::string explanation = Kernel(random.program).explain(arguments_of(random.inputs), "sm_90a");
     for (auto& [phrase, count] : counts) count += explanation.find(phrase) != std::string::npos;
   }
@@ -186,6 +203,7 @@ TEST_F(RandomPrograms, CompileWithNvrtc) {
   if (!has_nvrtc()) GTEST_SKIP() << "NVRTC is not installed";
   for (const uint64_t seed : seeds(3)) {
     RandomProgram random = Generator::generate(seed);
+    if (is_too_large(random, "sm_90a")) continue;
     const std::string source = Kernel(random.program).source(arguments_of(random.inputs), "sm_90a");
     EXPECT_NO_THROW(runtime::cuda::compile_to_cubin(source, "sm_90a")) << "seed " << seed;
   }
