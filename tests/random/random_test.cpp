@@ -22,11 +22,16 @@ using Backend = std::function<void(const Kernel&, Arguments)>;
 
 constexpr int kFailuresShown = 5;
 constexpr int kHopperCount = 40;
+#ifdef __OPTIMIZE__
+constexpr int kSlowdown = 1;
+#else
+constexpr int kSlowdown = 4;  // so an unoptimised build runs fewer programs
+#endif
 
 std::vector<uint64_t> seeds(int usual_count) {
   const char* first = std::getenv("ZELLIGE_RANDOM_SEED");
   const char* count = std::getenv("ZELLIGE_RANDOM_COUNT");
-  std::vector<uint64_t> all(count ? std::stoi(count) : usual_count);
+  std::vector<uint64_t> all(count ? std::stoi(count) : (usual_count + kSlowdown - 1) / kSlowdown);
   for (size_t i = 0; i < all.size(); ++i) all[i] = (first ? std::stoull(first) : 0) + i;
   return all;
 }
