@@ -1,0 +1,298 @@
+// Attention on a GPU against float64: on the emulator, or on hardware with ZELLIGE_TEST_GPU=1.
+#include "emulator/gpu.h"
+
+#include <gmock/gmock.h>
+
+#include "kernels/attention/call.h"
+#include "kernels/attention/reference.h"
+#include "refusal.h"
+#include "runtime/executable.h"
+#include "runtime/memory.h"
+#include "zellige/zellige.h"
+
+namespace zellige::test {
+namespace {
+
+using lang::Expr;
+using enum DType;
+
+constexpr auto kModulo = [](auto, auto, auto i, auto j) { return i % 48 <= j % 48; };
+constexpr auto kCausal = [](auto, auto, auto i, auto j) { return j <= i; };
+
+struct Shape {
+  int64_t queries = 150, keys = 300, depth = 16, width = 16, batch = 2, heads = 2, kv_heads = 1;
+  DType dtype = BF16;
+};
+
+// On the host, as [B, H, S, D] with any strides.
+struct Operands {
+  explicit Operands(const Shape& s = {})
+      : q(normal_array(s.dtype, {s.batch, s.heads, s.queries, s.depth}, 1, 0.3)),
+        k(normal_array(s.dtype, {s.batch, s.kv_heads, s.keys, s.depth}, 2, -0.5)),
+        v(normal_array(s.dtype, {s.batch, s.kv_heads, s.keys, s.width}, 3, 3)) {}
+
+  Array q, k, v;
+};
+
+Array fetched(const Gpu& gpu, const ArrayView& array) {
+  Array host = Array::empty(array.dtype, {array.shape.begin(), array.shape.begin() + array.rank});
+  gpu.fetch(array, host);
+  return host;
+}
+
+// Also checks that the call stays on its stream and never makes the host wait.
+testing::AssertionResult check(const Gpu& gpu, const Operands& x, AttentionOptions options,
+                               const Reference& reference = {}) {
+  const Array q = gpu.put(x.q), k = gpu.put(x.k), v = gpu.put(x.v);
+  options.return_lse = true;
+  options.stream = gpu.stream();
+  emulator::counters() = {};
+  const AttentionResult result = attention(q, k, v, options);
+  EXPECT_EQ(emulator::counters().host_waits, 0);
+  EXPECT_THAT(emulator::counters().streams, testing::Each(gpu.stream().handle));
+  return matches(fetched(gpu, result.out), fetched(gpu, result.lse), x.q, x.k, x.v, reference);
+}
+
+// Of the last `check`. Hardware does not tell.
+bool used_wgmma_and_tma() {
+  return !Gpu::is_emulated() || (emulator::counters().wgmmas > 0 && emulator::counters().tma_transfers > 0);
+}
+
+TEST(GpuAttention, TakesAnyLengths) {
+  const Gpu gpu;
+  for (const auto& [queries, keys] :
+       {std::pair(0, 5), {5, 0}, {1, 1}, {1, 300}, {64, 128}, {65, 129}, {257, 2}, {260, 515}}) {
+    const Operands x({.queries = queries, .keys = keys, .batch = 1});
+    EXPECT_TRUE(check(gpu, x, {})) << queries << " x " << keys;
+    EXPECT_TRUE(check(gpu, x, {.mask = kCausal}, {kCausal})) << queries << " x " << keys;
+  }
+}
+
+TEST(GpuAttention, UsesTensorCoresAtEveryAlignedHeadSize) {
+  const Gpu gpu;
+  for (const auto& [depth, width, dtype] : {std::tuple(64, 64, F16),
+                                            {128, 128, BF16},
+                                            {256, 256, BF16},
+                                            {192, 128, F16},
+                                            {80, 40, BF16},
+                                            {8, 72, F16},
+                                            {512, 512, BF16}}) {
+    EXPECT_TRUE(check(gpu, Operands({130, 200, depth, width, 1, 1, 1, dtype}), {.mask = kModulo}, {kModulo})) << depth;
+    EXPECT_TRUE(used_wgmma_and_tma()) << depth;
+  }
+}
+
+TEST(GpuAttention, TakesOddHeadSizesAndFloat32) {
+  const Gpu gpu;
+  for (const auto& [depth, width, dtype] : {std::tuple(1, 1, BF16),
+                                            {3, 40, F16},
+                                            {24, 7, BF16},
+                                            {257, 300, F16},
+                                            {64, 64, F32},
+                                            {5, 130, F32},
+                                            {512, 512, F32}}) {
+    EXPECT_TRUE(check(gpu, Operands({70, 140, depth, width, 1, 1, 1, dtype}), {.mask = kModulo}, {kModulo})) << depth;
+  }
+}
+
+TEST(GpuAttention, RunsOnAnOlderGpu) {
+  const Gpu gpu("sm_80");
+  for (const auto& [queries, depth, dtype] : {std::tuple(70, 64, BF16), {3, 128, F16}, {70, 24, F32}}) {
+    EXPECT_TRUE(check(gpu, Operands({queries, 140, depth, depth, 1, 2, 1, dtype}), {.mask = kModulo}, {kModulo}))
+        << depth;
+  }
+}
+
+TEST(GpuAttention, SharesKeysAmongGroupsOfHeads) {
+  const Gpu gpu;
+  EXPECT_TRUE(check(gpu, Operands({.queries = 70, .keys = 70, .batch = 3, .heads = 6, .kv_heads = 3}),
+                    {.mask = kCausal}, {kCausal}));
+}
+
+// Blocks with no, one and several visits follow each other, and the barriers' phases must keep step through them.
+TEST(GpuAttention, GivesZeroForRowsAndBlocksThatSeeNothing) {
+  const auto sparse = [](auto b, auto h, auto i, auto j) {
+    return (b == 0) & ((i + 128 * h) % 256 < 128) & (i != 2) & (2 * j < 200 + i);
+  };
+  const Operands x({.queries = 520});
+  for (uint64_t seed = 0; seed < 3; ++seed) EXPECT_TRUE(check(Gpu("sm_90a", seed), x, {.mask = sparse}, {sparse}));
+  const auto never = [](auto, auto, auto, auto j) { return j < 0; };
+  EXPECT_TRUE(check(Gpu(), x, {.mask = never}, {never}));
+}
+
+TEST(GpuAttention, PlansMasksThatReadDeviceArraysOnTheDevice) {
+  const Gpu gpu;
+  const Operands x({.queries = 300});
+  for (const int length : {70, 130}) {
+    const Array ids = array_of(I32, {2, 300}, [&](const auto& at) { return at[1] / (length + at[0]); });
+    const Array on_gpu = gpu.put(ids);
+    const Reference same_document{[&](auto b, auto, auto i, auto j) {
+      return j <= i && get(ids, {b, i}) == get(ids, {b, j});
+    }};
+    EXPECT_TRUE(check(gpu, x, {.mask = masks::causal() & masks::documents(lang::Table(on_gpu))}, same_document));
+    EXPECT_TRUE(!Gpu::is_emulated() || emulator::counters().launches > 1);
+    EXPECT_TRUE(
+        check(gpu, x, {.mask = masks::causal(), .q_segment_ids = on_gpu, .kv_segment_ids = on_gpu}, same_document));
+    EXPECT_TRUE(check(gpu, x, {.mask = masks::causal() & masks::documents(lang::Table(ids))}, same_document));
+  }
+  const Array dense =
+      array_of(Bool, {2, 1, 300, 300}, [](const auto& at) { return at[3] < 200 && (at[2] ^ at[3]) % 3 == at[0]; });
+  const Array dense_on_gpu = gpu.put(dense);
+  EXPECT_TRUE(check(gpu, x, {.mask = Mask::dense(lang::Table(dense_on_gpu))}, {[&](auto b, auto, auto i, auto j) {
+                      return get(dense, {b, 0, i, j}) != 0;
+                    }}));
+}
+
+TEST(GpuAttention, EvaluatesTheMaskInlineWhenItsBitsDoNotFit) {
+  const Gpu gpu;
+  const Operands x;
+  const Array limits = array_of(I32, {150}, [](const auto& at) { return at[0] * 37 % 300; });
+  const Array q = gpu.put(x.q), k = gpu.put(x.k), v = gpu.put(x.v), limits_on_gpu = gpu.put(limits);
+  const lang::Table table(limits_on_gpu);
+  const AttentionOptions options{.mask = [&](auto, auto, auto i, auto j) { return j < table(i); },
+                                 .stream = gpu.stream()};
+  const attend::Problem problem(q, k, v, options);
+  const std::string target = runtime::cuda_target(gpu.device());
+  const Array out = gpu.put(filled_array(BF16, {2, 2, 150, 16}, NAN));
+  const attend::Call roomy(problem, out, {}, target), cramped(problem, out, {}, target, 4096);
+  EXPECT_NE(cramped.kernel().ir(cramped.arguments()), roomy.kernel().ir(roomy.arguments()));
+  cramped.kernel()(cramped.arguments(), gpu.stream());
+  EXPECT_TRUE(matches(fetched(gpu, out), {}, x.q, x.k, x.v,
+                      {[&](auto, auto, auto i, auto j) { return j < get(limits, {i}); }}));
+}
+
+TEST(GpuAttention, APlanServesAnotherStreamAndMayBeDroppedWhileItRuns) {
+  const Gpu gpu;
+  const Operands x({.queries = 300});
+  const Array ids = array_of(I32, {300}, [](const auto& at) { return at[0] / 110; });
+  const Array q = gpu.put(x.q), k = gpu.put(x.k), v = gpu.put(x.v);
+  const Stream first = gpu.new_stream();
+  for (const bool tables_on_gpu : {true, false}) {
+    const Array out = gpu.put(filled_array(BF16, {2, 2, 300, 16}, NAN));
+    const Array table = tables_on_gpu ? gpu.put(ids) : ids;
+    fetched(gpu, q);  // waits, so that the other stream may read the inputs
+    AttentionResult earlier;
+    {
+      const Plan plan(masks::documents(lang::Table(table)), 300, 300, {}, {}, first);
+      earlier = attention(q, k, v, {.mask = plan, .stream = first});
+      attention_into(out, {}, q, k, v, {.mask = plan, .stream = gpu.stream()});
+    }
+    const Reference reference{[](auto, auto, auto i, auto j) { return i / 110 == j / 110; }};
+    EXPECT_TRUE(matches(fetched(gpu, out), {}, x.q, x.k, x.v, reference));
+    const Array host = Array::empty(BF16, {2, 2, 300, 16});
+    runtime::copy_span(earlier.out, host.data, Device::cpu(), first);
+    EXPECT_TRUE(matches(host, {}, x.q, x.k, x.v, reference));
+  }
+}
+
+TEST(GpuAttention, NeverLetsKeysPastTheirLengthMatter) {
+  const Array lengths = listed_array(I32, {5}, {-3, 128, 131, 1, 1000});
+  const auto inside = [&](auto b, auto, auto, auto j) { return j < get(lengths, {b}); };
+  for (const DType dtype : {BF16, F32}) {
+    const Operands x({.queries = 70, .batch = 5, .heads = 1, .dtype = dtype});
+    for (const Array* array : {&x.k, &x.v}) {
+      for_each_position(*array, [&](const auto& at) {
+        if (at[2] >= get(lengths, {at[0]})) set(*array, at, NAN);
+      });
+    }
+    const Gpu gpu;
+    const Array on_gpu = gpu.put(lengths);
+    EXPECT_TRUE(check(gpu, x, {.kv_lens = on_gpu}, {inside}));
+    EXPECT_TRUE(check(gpu, x, {.mask = kModulo, .kv_lens = on_gpu},
+                      {[&](auto b, auto h, auto i, auto j) { return kModulo(b, h, i, j) && inside(b, h, i, j); }}));
+  }
+}
+
+TEST(GpuAttention, OffsetsQueries) {
+  const Gpu gpu;
+  const Operands x;
+  EXPECT_TRUE(check(gpu, x, {.mask = masks::window(40), .q_offset = 133},
+                    {[](auto, auto, auto i, auto j) { return j <= i + 133 && j >= i + 93; }}));
+  const Array offsets = listed_array(I64, {2}, {-140, 61});
+  const Array on_gpu = gpu.put(offsets);
+  EXPECT_TRUE(check(gpu, x, {.mask = masks::causal(), .q_offset = on_gpu},
+                    {[&](auto b, auto, auto i, auto j) { return j <= i + get(offsets, {b}); }}));
+}
+
+TEST(GpuAttention, ScalesCapsScoresAndSinks) {
+  const Gpu gpu;
+  const Operands x;
+  const Array sinks = listed_array(F32, {2}, {-INFINITY, 3}), slopes = listed_array(F32, {2}, {0.125, 0});
+  const Array sinks_on_gpu = gpu.put(sinks), slopes_on_gpu = gpu.put(slopes);
+  for (const Array* where : {&slopes, &slopes_on_gpu}) {
+    const lang::Table table(*where);
+    const Score alibi = [&](const Expr& s, const Expr&, const Expr& h, const Expr& i, const Expr& j) {
+      return s + table(h) * (j - i);
+    };
+    EXPECT_TRUE(check(
+        gpu, x,
+        {.mask = masks::causal(), .score = alibi, .scale = 0.7, .soft_cap = 2.5, .sinks = sinks_on_gpu, .q_offset = -3},
+        {[](auto, auto, auto i, auto j) { return j <= i - 3; },
+         [&](double s, auto, auto h, auto i, auto j) {
+           return 2.5 * std::tanh(s / 2.5) + get(slopes, {h}) * (j - i + 3);
+         },
+         0.7, values_of(sinks)}));
+  }
+  EXPECT_TRUE(check(gpu, x, {.sinks = sinks_on_gpu}, {.sinks = values_of(sinks)}));
+  for (const double scale : {0.0, -0.4, 3.0})
+    EXPECT_TRUE(check(gpu, x, {.mask = kCausal, .scale = scale}, {kCausal, {}, scale}));
+  const Score hide = [](const Expr& s, const Expr&, const Expr&, const Expr& i, const Expr& j) {
+    return where(i == 7, -INFINITY, where(j < 140, s - 1e30, s));
+  };
+  EXPECT_TRUE(check(gpu, x, {.score = hide}, {[](auto, auto, auto i, auto j) { return i != 7 && j >= 140; }}));
+}
+
+TEST(GpuAttention, ReadsThroughAnyStrides) {
+  const Gpu gpu;
+  Operands x;
+  const auto view = [](const Array& array, const ArrayView& as) { return Array(as, array.owner()); };
+  // Slices of one [B, S, 3 H, D] projection.
+  const Array fused = normal_array(BF16, {2, 150, 6, 16}, 4, 0.5);
+  ArrayView slice = fused.swap_axes(1, 2);
+  slice.shape[1] = 2;
+  for (Array* array : {&x.q, &x.k, &x.v}) {
+    *array = view(fused, slice);
+    slice.data = address_of(slice, {0, 2, 0, 0});
+  }
+  EXPECT_TRUE(check(gpu, x, {.mask = kCausal}, {kCausal}));
+  EXPECT_TRUE(used_wgmma_and_tma());
+
+  const Array transposed = normal_array(BF16, {2, 2, 16, 152}, 5);
+  x.k = view(transposed, transposed.swap_axes(2, 3));
+  x.k.shape[2] = 150;
+  x.v.strides[0] = 0;
+  x.q.data = static_cast<uint16_t*>(x.q.data) + 1;
+  EXPECT_TRUE(check(gpu, x, {.mask = kCausal}, {kCausal}));
+}
+
+TEST(GpuAttention, WritesBshdResultsAndNothingBesideThem) {
+  const Gpu gpu;
+  for (const int64_t width : {16, 12}) {
+    const Operands x({.width = width});
+    const Array q = gpu.put(x.q), k = gpu.put(x.k), v = gpu.put(x.v);
+    const Array room = gpu.put(filled_array(BF16, {2, 160, 2, 24}, 77));
+    ArrayView out = room;
+    out.shape[1] = 150;
+    out.shape[3] = width;
+    attention_into(out, {}, q.swap_axes(1, 2), k.swap_axes(1, 2), v.swap_axes(1, 2),
+                   {.layout = Layout::BSHD, .stream = gpu.stream()});
+    const Array host = fetched(gpu, room);
+    out.data = host.data;
+    EXPECT_TRUE(matches(out.swap_axes(1, 2), {}, x.q, x.k, x.v));
+    int spoiled = 0;
+    for_each_position(host,
+                      [&](const auto& at) { spoiled += (at[1] >= 150 || at[3] >= width) && get(host, at) != 77; });
+    EXPECT_EQ(spoiled, 0) << width;
+  }
+}
+
+TEST(GpuAttention, RefusesArraysOnMixedDevices) {
+  const Gpu gpu;
+  const Operands x;
+  const Array q = gpu.put(x.q), k = gpu.put(x.k);
+  EXPECT_REFUSED(std::invalid_argument, "cpu", attention(q, k, x.v, {.stream = gpu.stream()}));
+  EXPECT_EQ(emulator::counters().launches, 0);
+}
+
+}  // namespace
+}  // namespace zellige::test
