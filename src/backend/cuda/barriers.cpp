@@ -9,6 +9,8 @@ namespace {
 
 using Kind = Statement::Kind;
 
+constexpr int kExactDepth = 3;
+
 bool meet(const std::set<int>& a, const std::set<int>& b) {
   return std::ranges::any_of(a, [&](int item) { return b.contains(item); });
 }
@@ -23,7 +25,7 @@ class BarrierPlacer {
   explicit BarrierPlacer(const Kernel& kernel) : kernel_(kernel) {}
 
   // `since` is all that may have happened since the last barrier.
-  void place(Block& block, Effects& since) const {
+  void place(Block& block, Effects& since) {
     for (size_t i = 0; i < block.size(); ++i) {
       if (conflicts(since, block[i].effects)) block.insert(block.begin() + i, {.kind = Kind::Barrier});
       step(block[i], since);
@@ -31,7 +33,7 @@ class BarrierPlacer {
   }
 
   // Between grid indices only shared memory needs an order.
-  void place_in_loop(Block& body, Effects& since, bool order_arrays) const {
+  void place_in_loop(Block& body, Effects& since, bool order_arrays) {
     for (size_t known = SIZE_MAX; known != size_of(since);) {
       known = size_of(since);
       Effects after = since;
@@ -42,11 +44,14 @@ class BarrierPlacer {
   }
 
  private:
-  void step(Statement& statement, Effects& since) const {
+  void step(Statement& statement, Effects& since) {
     if (statement.kind == Kind::Barrier) {
       since = {};
     } else if (statement.kind == Kind::For) {
+      // Each level goes round at least twice, so deep ones assume the worst from the start.
+      if (++depth_ > kExactDepth) since.add(statement.effects);
       place_in_loop(statement.blocks[0], since, true);
+      --depth_;
     } else if (statement.kind == Kind::If) {
       Effects other = since;
       place(statement.blocks[0], since);
@@ -81,6 +86,7 @@ class BarrierPlacer {
   }
 
   const Kernel& kernel_;
+  int depth_ = 0;
 };
 
 }  // namespace

@@ -18,6 +18,7 @@ using ir::Value;
 namespace {
 
 constexpr int kMaxAccumulatorRegisters = 208;
+constexpr int kBarrierCost = 50;
 
 // Disjoint sets of values, by id, and of ops, by their place among the live ones.
 class Families {
@@ -70,6 +71,14 @@ class Families {
   std::vector<int> leaders_;
 };
 
+// Whether a split by rows would spare the op's result a trip through shared memory.
+bool makes_left_operand(const Facts& facts, const Placement& placement, const Op& op) {
+  return op.kind != OpKind::Load && !op.results.empty() &&
+         std::ranges::any_of(facts.uses(op.result()), [&](const Use& use) {
+           return placement.tensor_dots.contains(use.op) && use.index == 0 && !use.op->attributes.transpose_a;
+         });
+}
+
 // Roughly, the instructions that one thread spends on an op.
 double cost_of(const Facts& facts, const Placement& placement, const Op& op, const Distribution& distribution) {
   const RegisterLayout layout(distribution, facts.domain(op));
@@ -81,14 +90,17 @@ double cost_of(const Facts& facts, const Placement& placement, const Op& op, con
   }
   if (op.kind == OpKind::Dot) {
     const int depth = facts.extents(op.operands[0])[op.attributes.transpose_a ? 0 : 1];
-    if (placement.tensor_dots.contains(&op)) return size * (size > kMaxAccumulatorRegisters ? 1e6 : 1 + depth / 16.0);
-    return depth * (size + 4.0 * (layout.slots(0) + layout.slots(1)));
+    if (!placement.tensor_dots.contains(&op)) return depth * (size + 4.0 * (layout.slots(0) + layout.slots(1)));
+    if (size > kMaxAccumulatorRegisters) return size * 1e6;
+    // Each 64 rows read their part of both operands from shared memory.
+    return size + depth / 32.0 * layout.slots(0) * (kWgmmaRows + layout.group_width()) / 2;
   }
   if (!distribution.fragment && (ir::reads_memory(op.kind) || ir::writes_memory(op.kind))) {
     const int adjacent = std::min(layout.extent(1), kWarp);
     return size * (4 + static_cast<double>(adjacent) / std::min(adjacent, distribution.split[1]));
   }
-  return size;
+  const bool detour = distribution.fragment && distribution.split[1] > 1 && makes_left_operand(facts, placement, op);
+  return detour ? 4 * size + kBarrierCost : size;
 }
 
 // Of equals, the first is the best.

@@ -115,6 +115,11 @@ std::string SharedLayout::offset(const std::string& row, const std::string& col)
   return concat(times(grouped(line), pitch(*this)), " + ", byte);
 }
 
+Extents zero_padded(Extents extents) {
+  for (int& side : extents) side = side == 1 ? 1 : round_up(side, kWgmmaDepth);
+  return extents;
+}
+
 int swizzle_dividing(int bytes) { return std::min(bytes & -bytes, 128); }
 
 }  // namespace zellige::cuda

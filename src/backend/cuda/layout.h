@@ -98,6 +98,9 @@ struct SharedLayout {
   bool operator==(const SharedLayout&) const = default;
 };
 
+// wgmma contracts 16 at a time, so a swizzled tile is padded with zeros to that. No vector reaches wgmma.
+Extents zero_padded(Extents extents);
+
 // The widest swizzle whose panels tile `bytes`, which is a multiple of 32.
 int swizzle_dividing(int bytes);
 

@@ -42,6 +42,7 @@ std::string valid_count(Emitter& emitter, const ir::Op& access, int axis);
 std::string coordinate(Emitter& emitter, const ir::Op& access, int array_axis);
 
 // Opens a loop in which `threads` threads, counted by `thread`, take the `row` and `col` of a box in turn.
-void open_box_loop(Emitter& emitter, const std::string& thread, int threads, const Extents& box, int inner);
+void open_box_loop(Emitter& emitter, const std::string& thread, int threads, const Extents& box, int inner,
+                   int unroll = 1);
 
 }  // namespace zellige::cuda

@@ -10,11 +10,11 @@ using Kind = low::Statement::Kind;
 
 namespace {
 
-// wgmma contracts 16 at a time, so a tile that it reads is padded with zeros to that.
-Extents zero_padded(const Emitter& emitter, Value tile) {
+constexpr int kLoadsInFlight = 8;
+
+Extents written_extents(const Emitter& emitter, Value tile) {
   const Extents extents = emitter.facts.extents(tile);
-  if (!emitter.placement.home(tile).shared->swizzle) return extents;
-  return {round_up(extents[0], kWgmmaDepth), round_up(extents[1], kWgmmaDepth)};
+  return emitter.placement.home(tile).shared->swizzle ? zero_padded(extents) : extents;
 }
 
 int allocate(Emitter& emitter, Value tile) {
@@ -39,7 +39,8 @@ void load_into_shared(Emitter& emitter, const Op& load) {
   const Window window(emitter, load);
   const int unit_axis = emitter.facts.type(load.operands[0]).unit_axis;
   const int inner = unit_axis != ir::kNoAxis && load.attributes.row_axis == unit_axis ? 0 : 1;
-  open_box_loop(emitter, "thread", emitter.placement.threads, zero_padded(emitter, load.result()), inner);
+  open_box_loop(emitter, "thread", emitter.placement.threads, written_extents(emitter, load.result()), inner,
+                kLoadsInFlight);
   emitter.line("store_shared(", emitter.address(buffer, "row", "col"), ", ",
                read_element(emitter, load, window, "row", "col"), ");");
   emitter.line("}");
@@ -80,8 +81,9 @@ std::string coordinate(Emitter& emitter, const Op& access, int array_axis) {
   return emitter.facts.type(origin).dtype == DType::I32 ? text : concat("narrowed(", text, ")");
 }
 
-void open_box_loop(Emitter& emitter, const std::string& thread, int threads, const Extents& box, int inner) {
-  emitter.line("#pragma unroll 4");
+void open_box_loop(Emitter& emitter, const std::string& thread, int threads, const Extents& box, int inner,
+                   int unroll) {
+  emitter.line("#pragma unroll ", unroll);
   emitter.line("for (u32 i = ", thread, "; i < ", box[0] * box[1], "; i += ", threads, ") {");
   emitter.line("const u32 row = i ", inner == 1 ? "/ " : "% ", box[inner], ", col = i ", inner == 1 ? "% " : "/ ",
                box[inner], ";");
@@ -172,7 +174,7 @@ void share(Emitter& emitter, Value tile) {
     loop.line_if(loop.is_owner(), concat("store_shared(", emitter.address(buffer, row, col), ", ", element, ");"));
   }
   loop.close();
-  if (const Extents padded = zero_padded(emitter, tile); padded != layout.extents()) {
+  if (const Extents padded = written_extents(emitter, tile); padded != layout.extents()) {
     open_box_loop(emitter, "thread", emitter.placement.threads, padded, 1);
     emitter.line("if (row >= ", layout.extent(0), " || col >= ", layout.extent(1), ") store_shared(",
                  emitter.address(buffer, "row", "col"), ", u16(0));");

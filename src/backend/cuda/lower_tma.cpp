@@ -22,7 +22,11 @@ class Boxes {
         op_(access),
         array_(access.operands[0]),
         axes_{access.attributes.row_axis, access.attributes.col_axis} {
-    map_ = {{axes_[shared.inner], axes_[shared.outer()]}, {shared.panel_elements(), lines}, shared.swizzle};
+    map_ = {{axes_[shared.inner]}, {shared.panel_elements()}, shared.swizzle};
+    if (axes_[shared.outer()] != ir::kNoAxis) {
+      map_.axes.push_back(axes_[shared.outer()]);
+      map_.box.push_back(lines);
+    }
     for (int axis = emitter.facts.type(array_).rank() - 1; axis >= 0; --axis) {
       if (axis == axes_[0] || axis == axes_[1]) continue;
       map_.axes.push_back(axis);
@@ -48,9 +52,14 @@ class Boxes {
     for (int side = 0; side < 2; ++side) {
       const auto valid = emitter_.facts.constant(side == 0 ? access.valid_rows : access.valid_cols);
       const int64_t least = std::clamp<int64_t>(valid.value_or(0), 0, emitter_.facts.domain(op_)[side]);
+      if (least == reach[side]) continue;
+      if (axes_[side] == ir::kNoAxis) {
+        conditions.push_back(valid_count(emitter_, op_, side) + " == 0");
+        continue;
+      }
       const int64_t size = emitter_.facts.type(array_).shape[axes_[side]];
       const bool from_start = emitter_.facts.constant(access.origin[axes_[side]]) == 0;
-      if (least == reach[side] || (from_start && size != ir::kDynamic && size <= least)) continue;
+      if (from_start && size != ir::kDynamic && size <= least) continue;
       conditions.push_back(concat("overhangs(", coordinate(emitter_, op_, axes_[side]), ", ",
                                   valid_count(emitter_, op_, side), ", ", emitter_.size(array_, axes_[side]), ", ",
                                   reach[side], ")"));
@@ -142,8 +151,7 @@ void lower_fill(Emitter& emitter, const Op& load) {
   const int buffer = emitter.buffer(load.result());
   const std::string name = emitter.kernel.buffers[buffer].name;
   const SharedLayout shared = emitter.kernel.buffers[buffer].layout;
-  const Extents extents = emitter.facts.domain(load);
-  const Extents reach = {round_up(extents[0], kWgmmaDepth), round_up(extents[1], kWgmmaDepth)};
+  const Extents reach = zero_padded(emitter.facts.domain(load));
   const int lines = box_lines(reach[shared.outer()]);
   const int panels = ceil_div(reach[shared.inner], shared.panel_elements());
   const Boxes boxes(emitter, load, shared, lines);

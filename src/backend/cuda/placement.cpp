@@ -123,13 +123,17 @@ class Placer {
   std::string why_no_tma(const Op& op) const {
     const ir::TileAccess access(op);
     const ir::Type& array = facts_.type(access.array);
-    if (std::min(facts_.domain(op)[0], facts_.domain(op)[1]) == 1) return "it is a vector";
+
+    // The runtime looks at the alignment of a parameter only if it holds floats and is read or written in matrices.
+    if (!array.aligned && !is_float(array.dtype)) return "the array holds no floats";
+    if (!array.aligned && std::ranges::min(facts_.domain(op)) == 1) return "it is a vector";
     if (!array.aligned)
       return "the array needs an axis of stride 1, and a base and strides that are multiples of 16 bytes";
     if (array.rank() > kMaxTensorMapRank) return concat("the array has more than ", kMaxTensorMapRank, " axes");
-    if (array_axis(op, 0) != array.unit_axis && array_axis(op, 1) != array.unit_axis) {
-      return "neither side of the tile has stride 1";
-    }
+    const auto is_contiguous = [&](int side) {
+      return array_axis(op, side) == array.unit_axis && facts_.domain(op)[side] > 1;
+    };
+    if (!is_contiguous(0) && !is_contiguous(1)) return "neither side of the tile has stride 1";
     if (!facts_.is_multiple(access.origin[array.unit_axis], kTmaAlignment / bytes_of(array.dtype))) {
       return "the origin along the axis of stride 1 may not be a multiple of 16 bytes";
     }
@@ -156,6 +160,7 @@ class Placer {
     const Value array = store.operands[0];
     const ir::Type& type = facts_.type(array);
     if (!placement_.distributions.at(&store).fragment) return "it is no fragment";
+    if (std::ranges::min(facts_.domain(store)) == 1) return "it is a vector";
     if (std::string reason = why_no_tma(store); !reason.empty()) return reason;
     if (array_axis(store, 1) != type.unit_axis) return "its rows do not have stride 1";
     if (!is_half(type.dtype) && type.dtype != DType::F32) return "its dtype is not float32, bfloat16 or float16";
@@ -232,6 +237,8 @@ bool reads_shared(const Placement& placement, const Use& use) {
          (use.index == 1 || (use.index == 0 && !placement.register_operands.contains(use.op)));
 }
 
-int box_lines(int lines) { return round_up(ceil_div(lines, ceil_div(lines, kMaxBoxSide)), kWgmmaDepth); }
+int box_lines(int lines) {
+  return lines == 1 ? 1 : round_up(ceil_div(lines, ceil_div(lines, kMaxBoxSide)), kWgmmaDepth);
+}
 
 }  // namespace zellige::cuda

@@ -1,5 +1,6 @@
 // Steps through the consumers' statements, keeping track of the dots in flight and the buffers held.
 #include <algorithm>
+#include <map>
 
 #include "backend/cuda/low.h"
 #include "support/check.h"
@@ -26,7 +27,7 @@ class Verifier {
  public:
   explicit Verifier(const Kernel& kernel) : kernel_(kernel) {}
 
-  void run(const Block& block, State& state, bool first_iteration = false) const {
+  void run(const Block& block, State& state, bool first_iteration = false) {
     for (const Statement& statement : block) {
       if (statement.guard == Statement::Guard::AfterFirstIteration && first_iteration) continue;
       step(statement, state);
@@ -34,7 +35,7 @@ class Verifier {
   }
 
  private:
-  void step(const Statement& statement, State& state) const {
+  void step(const Statement& statement, State& state) {
     switch (statement.kind) {
       case Kind::For:
         return run_loop(statement.blocks[0], state);
@@ -59,13 +60,17 @@ class Verifier {
     }
   }
 
-  void run_loop(const Block& body, State& state) const {
-    const State before = state;
-    run(body, state, true);
-    if (state == before) return;
-    const State steady = state;
-    run(body, state);
-    ZL_ASSERT(state == steady, "dots or buffers pile up in a loop");
+  void run_loop(const Block& body, State& state) {
+    const auto [known, added] = loops_.try_emplace(&body);
+    auto& [before, steady] = known->second;
+    if (added || before != state) {
+      before = state;
+      run(body, state, true);
+      steady = state;
+      if (state != before) run(body, state);
+      ZL_ASSERT(state == steady, "dots or buffers pile up in a loop");
+    }
+    state = steady;
   }
 
   void hold(int index, State& state) const {
@@ -98,7 +103,8 @@ class Verifier {
   void access(const Statement& statement, State& state) const {
     const Effects& effects = statement.effects;
     const bool dot = statement.kind == Kind::StartDot;
-    for (const Statement* flying : dot ? State().dots : state.dots) {
+    for (const Statement* flying : state.dots) {
+      if (dot) break;  // wgmma runs in order
       for (int variable : flying->effects.variables.writes) {
         ZL_ASSERT(!effects.variables.reads.contains(variable) && !effects.variables.writes.contains(variable),
                   kernel_.variables[variable].name, " is used before its dot is awaited");
@@ -119,6 +125,7 @@ class Verifier {
   }
 
   const Kernel& kernel_;
+  std::map<const Block*, std::pair<State, State>> loops_;  // before and after, or nested loops would take 2^depth steps
 };
 
 // The stages in order, with the heads of the loops and branches around them.

@@ -157,6 +157,24 @@ TEST(Producer, LeavesWhatDependsOnTheGridsOwnWrites) {
                     HasSubstr("may not be a multiple of 16 bytes")));
 }
 
+TEST(Producer, TakesVectorsInLoops) {
+  const Kernel kernel = trace_kernel("vectors", [] {
+    const Ref a = matrix_in(BF16), c = matrix_out(F32);
+    grid(1, [&](const Expr&) {
+      const Expr x = a.load({rows(0, 72), cols(0, 72)});
+      Var total(full(72, 72, 0.0));
+      loop(0, 4, [&](const Expr& i) {
+        const Expr across = whole(a.load({i * 30, cols(i * 8, 72, 70 - i)}));
+        const Expr down = whole(a.load({cols(i, 1, i), rows(0, 72)}));
+        total += dot(x, x) * cast(across, F32) + cast(down, F32);
+      });
+      c.store({rows(0, 72), cols(0, 72)}, total);
+    });
+  });
+  const Array a = numbers(BF16, {80, 88}), c = numbers(F32, {72, 72});
+  EXPECT_THAT(expect_exact(kernel, {a, c}, {c}), Not(HasSubstr("because")));
+}
+
 TEST(Producer, RingsShrinkToFit) {
   EXPECT_THAT(expect_product({128, 128, 192, {.stages = 4}}, 16, 16, 600), HasSubstr("of depth 2"));
 }
@@ -208,7 +226,7 @@ TEST(Waits, SourceOrderIsThePipeline) {
 TEST(Stores, GradientShapedKernelRunsOnTensorCores) {
   const Kernel kernel = trace_kernel("five_products", [] {
     const Ref q = matrix_in(BF16), k = matrix_in(BF16), v = matrix_in(BF16), g = matrix_in(BF16);
-    const Ref bias = input(F32, {kAnySize}), dq = matrix_out(F32), dk = matrix_out(BF16), dv = matrix_out(BF16);
+    const Ref bias = matrix_in(F32), dq = matrix_out(F32), dk = matrix_out(BF16), dv = matrix_out(BF16);
     const auto body = [&](const Expr& block) {
       const Index own = rows(block * 128, 128), all = cols(0, 128);
       const Expr keys = whole(k.load({own, all})), values = whole(v.load({own, all}));
@@ -216,7 +234,7 @@ TEST(Stores, GradientShapedKernelRunsOnTensorCores) {
       loop(0, ceil_div(q.size(0), 64), [&](const Expr& step) {
         const Expr queries = whole(q.load({rows(step * 64, 64), all})), s = dot(keys, transpose(queries));
         const Expr grads = whole(g.load({rows(step * 64, 64), all})), dp = dot(values, transpose(grads));
-        const Expr p = where(s > whole(bias.load({cols(step * 64, 64)})) + 40, 1.0, 0.0);
+        const Expr p = where(s > whole(bias.load({1, cols(step * 64, 64, 140 - step * 64)})) + 40, 1.0, 0.0);
         v_sum = dot(cast(p, BF16), grads, v_sum);
         const Expr ds = cast(p * clamp(dp, -4, 4), BF16), part = dot(transpose(ds), keys);
         k_sum = dot(ds, queries, k_sum);
@@ -227,12 +245,12 @@ TEST(Stores, GradientShapedKernelRunsOnTensorCores) {
     };
     grid(ceil_div(k.size(0), 128), body, {.warpgroups = 2, .stages = 2});
   });
-  const Array q = numbers(BF16, {150, 128}), g = numbers(BF16, {150, 128}), bias = numbers(F32, {150});
+  const Array q = numbers(BF16, {150, 128}), g = numbers(BF16, {150, 128}), bias = numbers(F32, {2, 152});
   const Array k = numbers(BF16, {200, 128}), v = numbers(BF16, {200, 128});
   const Array dq = numbers(F32, {150, 128}), dk = numbers(BF16, {200, 128}), dv = numbers(BF16, {200, 128});
   const std::string explanation = expect_exact(kernel, {q, k, v, g, bias, dq, dk, dv}, {dq, dk, dv});
   EXPECT_THAT(explanation, AllOf(Not(HasSubstr("multiply-adds")), HasSubstr("split by columns"),
-                                 ContainsRegex("atomic_add[^\n]*TMA")));
+                                 ContainsRegex("atomic_add[^\n]*TMA"), ContainsRegex("in registers.*in registers")));
 }
 
 TEST(Stores, WideFragmentLeavesInRounds) {

@@ -204,6 +204,22 @@ TEST(Limits, LargeTilesRunOrAreRefusedWithTheReason) {
       ThrowsMessage<CompileError>(AllOf(HasSubstr("bytes of shared memory"), HasSubstr("Use smaller tiles"))));
 }
 
+TEST(Limits, DeepNestsCompile) {
+  const Kernel kernel = single(BF16, [](const Ref& a, const Ref& b, const Ref& out, const Expr& count) {
+    const Expr x = square(a, 0, 16), y = square(b, 0, 16);
+    const std::function<void(int)> nest = [&](int depth) {
+      Var total(full(16, 16, 0.0));
+      loop(0, count, [&](const Expr&) {
+        if (depth > 1) nest(depth - 1);
+        total = dot(x, y, total);
+      });
+      put(out, total + out.at({0, 0}));
+    };
+    nest(30);
+  });
+  run(kernel, BF16, 1);
+}
+
 TEST(LowLevelForm, VerifierCatchesWhatThePassesMustNotDo) {
   using Kind = cuda::low::Statement::Kind;
   const Kernel kernel = single(BF16, [](const Ref& a, const Ref& b, const Ref& out, const Expr& count) {
