@@ -85,7 +85,7 @@ def _to(x: Any, target: Any = None, *, dtype: Any = None, device: Any = None) ->
     return x if dtype is None else _cast(x, dtype)
 
 
-def _new_scalar(value: int, x: Any, size: Any, *, dtype: Any = None) -> Any:
+def _new_scalar(value: int, x: Any, size: Any, *, dtype: Any = None, device: Any = None) -> Any:
     """FlexAttention's `and_masks`, `or_masks` and `noop_mask` start from one."""
     if size != ():
         raise Untraceable(f"a new tensor of size {size} cannot be traced")
