@@ -51,6 +51,9 @@ struct ArrayView {
   ArrayView(const void* data, DType dtype, const std::vector<int64_t>& shape, const std::vector<int64_t>& strides,
             Device device = {});
 
+  // The same elements of the same memory.
+  bool operator==(const ArrayView& other) const;
+
   int64_t size() const;
   ArrayView swap_axes(int a, int b) const;
   ArrayView insert_axis(int axis) const;

@@ -49,12 +49,25 @@ struct AttentionOptions {
   std::optional<ArrayView> kv_lens;
   Layout layout = Layout::BHSD;
   bool return_lse = false;
+  // The backward pass then gives the same bits on every run, as the forward pass always does. It may be slower.
+  bool deterministic = false;
   Stream stream;
 };
 
+// The results, in the caller's memory.
+struct AttentionOutputs {
+  ArrayView out;                 // [B, Hq, Sq, Dv], in q's dtype and layout
+  std::optional<ArrayView> lse;  // float32, natural log, of out's shape less its last axis
+  // Like the lse, and written only with a score function. Under a bias such as -1e30, float32 rounds away the part of
+  // the lse that normalises the weights; the backward pass finds it here.
+  std::optional<ArrayView> lse_remainder;
+};
+
 struct AttentionResult {
-  Array out;  // [B, Hq, Sq, Dv], in q's dtype and layout
-  Array lse;  // if asked for: float32, natural log, of out's shape less its last axis
+  Array out;
+  Array lse, lse_remainder;  // if `return_lse` asks for them
+
+  operator AttentionOutputs() const;
 };
 
 // softmax(q k^T) v over the visible keys, for q [B, Hq, Sq, D], k [B, Hkv, Sk, D] and v [B, Hkv, Sk, Dv]; B may be left
@@ -63,8 +76,43 @@ AttentionResult attention(const ArrayView& q, const ArrayView& k, const ArrayVie
                           const AttentionOptions& options = {});
 
 // The same into the caller's arrays, which may have any strides but may not overlap each other or the inputs.
-void attention_into(const ArrayView& out, const std::optional<ArrayView>& lse, const ArrayView& q, const ArrayView& k,
-                    const ArrayView& v, const AttentionOptions& options = {});
+void attention_into(const AttentionOutputs& outputs, const ArrayView& q, const ArrayView& k, const ArrayView& v,
+                    const AttentionOptions& options = {});
+
+// The gradients of a loss with respect to attention's results, with their shapes and dtypes.
+struct AttentionCotangents {
+  ArrayView out;
+  std::optional<ArrayView> lse;
+};
+
+struct AttentionGradients {
+  Array q, k, v;
+  Array sinks;                // if there are any
+  std::vector<Array> tables;  // float32, for each of the `tables` asked for
+};
+
+// The backward pass. `outputs` are the forward pass's, lse included, for the same inputs and options. `tables` are
+// float arrays that the score function reads. Hidden pairs and rows that see nothing contribute nothing.
+AttentionGradients attention_backward(const AttentionCotangents& cotangents, const AttentionOutputs& outputs,
+                                      const ArrayView& q, const ArrayView& k, const ArrayView& v,
+                                      const AttentionOptions& options = {}, const std::vector<ArrayView>& tables = {});
+
+struct TableGradient {
+  ArrayView table;
+  ArrayView gradient;  // of the table's shape, float32, dense and row-major, on q's device
+};
+
+// Each has the shape and dtype of what it is the gradient of.
+struct AttentionGradientViews {
+  ArrayView q, k, v;
+  std::optional<ArrayView> sinks;
+  std::vector<TableGradient> tables;
+};
+
+// The same into the caller's arrays, which are overwritten.
+void attention_backward_into(const AttentionGradientViews& gradients, const AttentionCotangents& cotangents,
+                             const AttentionOutputs& outputs, const ArrayView& q, const ArrayView& k,
+                             const ArrayView& v, const AttentionOptions& options = {});
 
 // Checks q, k and v against each other, and gives the shape of `out`.
 std::vector<int64_t> attention_shape(const ArrayView& q, const ArrayView& k, const ArrayView& v,
@@ -77,5 +125,9 @@ struct AttentionListing {
 // What such a call compiles to on a target (see Kernel), which this machine need not have.
 AttentionListing explain_attention(const ArrayView& q, const ArrayView& k, const ArrayView& v,
                                    const AttentionOptions& options, const std::string& target);
+// Likewise for its backward pass.
+AttentionListing explain_attention_backward(const ArrayView& q, const ArrayView& k, const ArrayView& v,
+                                            const AttentionOptions& options, const std::string& target,
+                                            const std::vector<ArrayView>& tables = {});
 
 }  // namespace zellige

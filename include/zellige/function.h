@@ -45,6 +45,9 @@ class Function {
   // To be passed where the kernel declared its Captures.
   const std::vector<Argument>& captures() const;
 
+  // Where this view stands among the captures, if the function reads it.
+  std::optional<int> place_of(const ArrayView& table) const;
+
   struct TableUse {
     ArrayView table;
     int axis = 0;
@@ -72,9 +75,37 @@ class Captures {
   Expr operator()(const std::vector<Expr>& arguments) const;
 
  private:
+  friend class Derivative;
   friend class RangeFunction;
   Function function_;
   std::vector<std::variant<Ref, Expr>> captures_;
+};
+
+// A function with a float result, applied elementwise in a kernel so that it can then be differentiated.
+class Derivative {
+ public:
+  Derivative(const Captures& function, const std::vector<Expr>& arguments);
+
+  const Expr& value() const { return value_; }
+
+  // One read of a float table: each element of `cotangent` belongs to the entry at its `indices`, if there is one.
+  struct Read {
+    int capture;
+    Ref table;
+    std::vector<Expr> indices;
+    Expr cotangent;
+  };
+  // Nothing is summed over the axes along which an argument was broadcast.
+  struct Cotangents {
+    std::vector<std::optional<Expr>> parameters;  // none where the value does not move with the parameter
+    std::vector<Read> reads;
+  };
+  Cotangents pull_back(const Expr& cotangent) const;
+
+ private:
+  struct Data;
+  std::shared_ptr<const Data> data_;
+  Expr value_;
 };
 
 // Both ends are included. They are int64, with 0 and 1 for a bool.

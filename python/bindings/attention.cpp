@@ -117,7 +117,7 @@ void bind_attention(nb::module_& module) {
   module.def(
       "attention_into",
       [](const Array& out, const Array* lse, const Array& q, const Array& k, const Array& v, const Options& options) {
-        attention_into(out, view_of(lse), q, k, v, options);
+        attention_into({out, view_of(lse)}, q, k, v, options);
       },
       nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), WithoutGil());
 }

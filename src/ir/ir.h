@@ -168,7 +168,7 @@ enum class OpKind : uint8_t {
   // with scalars these are the scalar load and store. Elements outside the array load as zero and are not stored.
   Gather,      // (array, indices...) -> scalar or tile
   Scatter,     // (array, indices..., value, bool predicate); of several writes to one element, any one lands
-  ScatterAdd,  // as Scatter, but adds atomically; float32 or int32
+  ScatterAdd,  // as Scatter, but adds atomically; float32, int32 or int64
 
   // (begin, end, initial values...) -> final values. Its block takes (counter, carried values...) and yields the next
   // ones. The step is 1; begin, end and the counter share one integer dtype.

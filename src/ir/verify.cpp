@@ -91,8 +91,9 @@ class OpVerifier {
     require(!op_.operands.empty() && operand(0).is_array(), "needs an array first");
     require(op_.operands.size() == 1 + operand(0).rank() + other_operands, "needs one index for each axis");
     require(operand(0).writable || !writes_memory(op_.kind), "writes to an array that is only an input");
-    if (op_.kind == AtomicAdd || op_.kind == ScatterAdd)
-      require(operand(0).dtype == DType::F32 || operand(0).dtype == DType::I32, "needs float32 or int32");
+    const DType dtype = operand(0).dtype;
+    if (op_.kind == AtomicAdd) require(dtype == DType::F32 || dtype == DType::I32, "needs float32 or int32");
+    if (op_.kind == ScatterAdd) require(dtype == DType::F32 || is_index(dtype), "needs float32, int32 or int64");
     return operand(0);
   }
 

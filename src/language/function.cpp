@@ -92,6 +92,13 @@ bool Function::reads(int parameter) const { return data_->reads.at(parameter); }
 const std::string& Function::text() const { return data_->text; }
 const std::vector<Argument>& Function::captures() const { return data_->captures; }
 
+std::optional<int> Function::place_of(const ArrayView& table) const {
+  for (int place = 0; place < data_->captures.size(); ++place)
+    if (const auto* view = std::get_if<ArrayView>(&data_->captures[place]); view != nullptr && *view == table)
+      return place;
+  return {};
+}
+
 std::vector<Function::TableUse> Function::direct_uses() const {
   std::vector<TableUse> uses;
   uses.reserve(data_->direct_uses.size());

@@ -18,10 +18,9 @@ class Inliner {
   Expr run_all();
 
   const Expr& expr(ir::Value value) const { return std::get<Expr>(values_[value.id]); }
-
- private:
   const Ref& ref(ir::Value value) const { return std::get<Ref>(values_[value.id]); }
 
+ private:
   const ir::Program& program_;
   std::vector<Captured> values_;
 };

@@ -23,11 +23,6 @@ constexpr int64_t kSmallInteger = 1 << 28;
 thread_local Tracer* innermost = nullptr;
 std::atomic<uint64_t> traces{0};
 
-bool same_view(const ArrayView& a, const ArrayView& b) {
-  return a.data == b.data && a.dtype == b.dtype && a.device == b.device && a.rank == b.rank && a.shape == b.shape &&
-         a.strides == b.strides;
-}
-
 void find_uses(Tracer::FunctionData& data) {
   const ir::Program& program = data.program;
   const std::vector<Value>& arguments = program.body.arguments;
@@ -130,7 +125,7 @@ Ref Tracer::capture(const Array& table) {
   size_t tables = 0;
   for (size_t i = 0; i < captures_.size(); ++i) {
     const auto* seen = std::get_if<ArrayView>(&captures_[i]);
-    if (seen != nullptr && same_view(*seen, table)) return ref_of(program_.body.arguments[first_capture + i]);
+    if (seen != nullptr && *seen == table) return ref_of(program_.body.arguments[first_capture + i]);
     tables += seen != nullptr;
   }
   if (tables == kMaxTables)

@@ -53,6 +53,13 @@ ArrayView::ArrayView(const void* data, DType dtype, const std::vector<int64_t>& 
   std::copy(strides.begin(), strides.end(), this->strides.begin());
 }
 
+bool ArrayView::operator==(const ArrayView& other) const {
+  bool same = data == other.data && dtype == other.dtype && device == other.device && rank == other.rank;
+  for (int axis = 0; same && axis < rank; ++axis)
+    same = shape[axis] == other.shape[axis] && (strides[axis] == other.strides[axis] || shape[axis] <= 1);
+  return same;
+}
+
 int64_t ArrayView::size() const {
   int64_t count = 1;
   for (int axis = 0; axis < rank; ++axis) count *= shape[axis];

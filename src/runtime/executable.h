@@ -25,6 +25,8 @@ class Executable {
 std::vector<std::string> cpu_targets();
 // The best one, unless ZELLIGE_CPU_TARGET names another.
 const std::string& default_cpu_target();
+// How many threads a launch from this thread may use.
+int cpu_threads();
 std::unique_ptr<Executable> make_cpu_executable(const ir::Program& program, const std::string& target);
 
 // In runtime/cuda. Targets are named as NVRTC names them: "sm_90a", "sm_80".

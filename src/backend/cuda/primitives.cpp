@@ -48,6 +48,7 @@ DEVICE bool vote_all(bool b) { return __all_sync(~0u, b); }
 
 DEVICE void atomic_add(f32* p, f32 v) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(p), "f"(v) : "memory"); }
 DEVICE void atomic_add(i32* p, i32 v) { asm volatile("red.global.add.s32 [%0], %1;" ::"l"(p), "r"(v) : "memory"); }
+DEVICE void atomic_add(i64* p, i64 v) { asm volatile("red.global.add.u64 [%0], %1;" ::"l"(p), "l"(v) : "memory"); }
 DEVICE u32 fetch_add(u32* p, u32 v) { return atomicAdd(p, v); }
 
 DEVICE f32 op_exp2(f32 x) { f32 y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }

@@ -6,39 +6,96 @@
 namespace zellige {
 namespace {
 
-void run(const attend::Problem& problem, const ArrayView& out, const std::optional<ArrayView>& lse) {
-  if (out.size() == 0) return;
-  const Device device = problem.q.device;
-  const attend::Call call(problem, out, lse,
-                          device.is_cuda() ? runtime::cuda_target(device) : runtime::default_cpu_target());
+using attend::Problem;
+
+std::string target_of(const Problem& problem) {
+  return problem.q.device.is_cuda() ? runtime::cuda_target(problem.q.device) : runtime::default_cpu_target();
+}
+
+template <class Call>
+void run(const Call& call, const Problem& problem) {
   call.kernel()(call.arguments(), problem.options.stream);
 }
 
-AttentionResult allocate_results(const attend::Problem& problem) {
-  const Device device = problem.q.device;
-  const Stream& stream = problem.options.stream;
-  return {Array::empty(problem.q.dtype, problem.out_shape(), device, stream),
-          problem.options.return_lse ? Array::empty(DType::F32, problem.lse_shape(), device, stream) : Array()};
+template <class Call>
+AttentionListing list(const Call& call, const std::string& target) {
+  const Kernel kernel = call.kernel();
+  return {kernel.ir(call.arguments()), kernel.source(call.arguments(), target),
+          kernel.explain(call.arguments(), target)};
 }
 
-std::optional<ArrayView> lse_of(const AttentionResult& result) {
-  return result.lse.owner() ? std::optional<ArrayView>(result.lse) : std::nullopt;
+Array allocate(const Problem& problem, DType dtype, const std::vector<int64_t>& shape) {
+  return Array::empty(dtype, shape, problem.q.device, problem.options.stream);
+}
+
+AttentionResult allocate_results(const Problem& problem, bool with_lse) {
+  AttentionResult result{allocate(problem, problem.q.dtype, problem.out_shape())};
+  if (with_lse) result.lse = allocate(problem, DType::F32, problem.lse_shape());
+  if (with_lse && problem.options.score) result.lse_remainder = allocate(problem, DType::F32, problem.lse_shape());
+  return result;
+}
+
+AttentionGradients allocate_gradients(const Problem& problem, const std::vector<ArrayView>& tables) {
+  const auto like = [&](const ArrayView& input) { return allocate(problem, input.dtype, problem.shape_of(input)); };
+  AttentionGradients gradients{like(problem.q), like(problem.k), like(problem.v)};
+  if (const auto& sinks = problem.options.sinks) gradients.sinks = allocate(problem, sinks->dtype, {sinks->shape[0]});
+  for (const ArrayView& table : tables)
+    gradients.tables.push_back(allocate(problem, DType::F32, {table.shape.begin(), table.shape.begin() + table.rank}));
+  return gradients;
+}
+
+std::optional<ArrayView> if_allocated(const Array& array) {
+  return array.owner() ? std::optional<ArrayView>(array) : std::nullopt;
+}
+
+AttentionGradientViews views_of(const AttentionGradients& gradients, const std::vector<ArrayView>& tables) {
+  AttentionGradientViews views{gradients.q, gradients.k, gradients.v, if_allocated(gradients.sinks)};
+  for (size_t i = 0; i < tables.size(); ++i) views.tables.push_back({tables[i], gradients.tables[i]});
+  return views;
+}
+
+void run_forward(const Problem& problem, const AttentionOutputs& outputs) {
+  if (outputs.out.size() > 0) run(attend::Call(problem, outputs, target_of(problem)), problem);
+}
+
+void run_backward(const Problem& problem, const AttentionGradientViews& gradients,
+                  const AttentionCotangents& cotangents, AttentionOutputs outputs) {
+  problem.check_backward(gradients, cotangents, outputs);
+  if (!problem.options.score) outputs.lse_remainder.reset();
+  run(attend::BackwardCall(problem, gradients, outputs, cotangents, target_of(problem)), problem);
 }
 
 }  // namespace
 
+AttentionResult::operator AttentionOutputs() const { return {out, if_allocated(lse), if_allocated(lse_remainder)}; }
+
 AttentionResult attention(const ArrayView& q, const ArrayView& k, const ArrayView& v, const AttentionOptions& options) {
-  const attend::Problem problem(q, k, v, options);
-  AttentionResult result = allocate_results(problem);
-  run(problem, result.out, lse_of(result));
+  const Problem problem(q, k, v, options);
+  AttentionResult result = allocate_results(problem, options.return_lse);
+  run_forward(problem, result);
   return result;
 }
 
-void attention_into(const ArrayView& out, const std::optional<ArrayView>& lse, const ArrayView& q, const ArrayView& k,
-                    const ArrayView& v, const AttentionOptions& options) {
-  const attend::Problem problem(q, k, v, options);
-  problem.check_results(out, lse);
-  run(problem, out, lse);
+void attention_into(const AttentionOutputs& outputs, const ArrayView& q, const ArrayView& k, const ArrayView& v,
+                    const AttentionOptions& options) {
+  const Problem problem(q, k, v, options);
+  problem.check_outputs(outputs);
+  run_forward(problem, outputs);
+}
+
+AttentionGradients attention_backward(const AttentionCotangents& cotangents, const AttentionOutputs& outputs,
+                                      const ArrayView& q, const ArrayView& k, const ArrayView& v,
+                                      const AttentionOptions& options, const std::vector<ArrayView>& tables) {
+  const Problem problem(q, k, v, options);
+  AttentionGradients gradients = allocate_gradients(problem, tables);
+  run_backward(problem, views_of(gradients, tables), cotangents, outputs);
+  return gradients;
+}
+
+void attention_backward_into(const AttentionGradientViews& gradients, const AttentionCotangents& cotangents,
+                             const AttentionOutputs& outputs, const ArrayView& q, const ArrayView& k,
+                             const ArrayView& v, const AttentionOptions& options) {
+  run_backward(Problem(q, k, v, options), gradients, cotangents, outputs);
 }
 
 std::vector<int64_t> attention_shape(const ArrayView& q, const ArrayView& k, const ArrayView& v, Layout layout) {
@@ -47,12 +104,18 @@ std::vector<int64_t> attention_shape(const ArrayView& q, const ArrayView& k, con
 
 AttentionListing explain_attention(const ArrayView& q, const ArrayView& k, const ArrayView& v,
                                    const AttentionOptions& options, const std::string& target) {
-  const attend::Problem problem(q, k, v, options);
-  const AttentionResult result = allocate_results(problem);
-  const attend::Call call(problem, result.out, lse_of(result), target);
-  const Kernel kernel = call.kernel();
-  return {kernel.ir(call.arguments()), kernel.source(call.arguments(), target),
-          kernel.explain(call.arguments(), target)};
+  const Problem problem(q, k, v, options);
+  const AttentionResult result = allocate_results(problem, options.return_lse);
+  return list(attend::Call(problem, result, target), target);
+}
+
+AttentionListing explain_attention_backward(const ArrayView& q, const ArrayView& k, const ArrayView& v,
+                                            const AttentionOptions& options, const std::string& target,
+                                            const std::vector<ArrayView>& tables) {
+  const Problem problem(q, k, v, options);
+  const AttentionResult result = allocate_results(problem, true);
+  const AttentionGradients gradients = allocate_gradients(problem, tables);
+  return list(attend::BackwardCall(problem, views_of(gradients, tables), result, {result.out}, target), target);
 }
 
 }  // namespace zellige

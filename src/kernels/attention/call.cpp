@@ -1,72 +1,73 @@
 #include "kernels/attention/call.h"
 
-#include "kernels/attention/host_masks.h"
+#include "runtime/memory.h"
 
 namespace zellige::attend {
+namespace {
 
-Call::Call(const Problem& problem, const ArrayView& out, const std::optional<ArrayView>& lse, const std::string& target,
-           int64_t bit_pool_bytes) {
-  const AttentionOptions& options = problem.options;
-  const ArrayView &q = problem.q, &k = problem.k, &v = problem.v;
-  variant_.dtype = q.dtype;
-  variant_.head_size = static_cast<int>(q.shape[3]);
-  variant_.value_size = static_cast<int>(v.shape[3]);
-  variant_.schedule = (target.starts_with("sm_") ? gpu_schedule : cpu_schedule)(target, q, k, v);
-  // A folded scale multiplies -inf, and is multiplied by log2(e).
-  variant_.scales_first = !(problem.scale > 1e-30 && problem.scale < 1e30);
-  variant_.has_soft_cap = options.soft_cap.has_value();
-  if (options.score) variant_.score = masking::moved_to(q.device, options.score->function(), options.stream);
+bool is_gpu(const std::string& target) { return target.starts_with("sm_"); }
 
-  // Stores outside an array are dropped, so an empty lse needs no kernel of its own.
-  const ArrayView lse_or_empty = lse ? problem.canonical(*lse) : ArrayView(nullptr, DType::F32, {0, 0, 0}, q.device);
-  constexpr size_t kOffsetArgument = 7;
-  arguments_.reserve(16);
-  arguments_.insert(arguments_.end(), {q, k, v, problem.canonical(out), lse_or_empty, problem.scale,
-                                       options.soft_cap.value_or(1), int64_t{0}});
-  if (options.sinks) {
-    variant_.sinks = options.sinks->dtype;
-    arguments_.emplace_back(*options.sinks);
-  }
-  if (problem.kv_lens) {
-    variant_.kv_lens = problem.kv_lens->dtype;
-    arguments_.emplace_back(*problem.kv_lens);
-  }
-  if (const masking::MaskData* mask = masking::MaskData::of(problem.mask)) {
-    if (mask->host_masks.empty()) {
-      add_visits(problem, *mask, bit_pool_bytes);
-    } else {
-      add_visits(problem, masking::evaluate_host_masks(*mask, problem.extents(), problem.offset, options.stream),
-                 bit_pool_bytes);
-    }
-  }
-  for (const std::optional<lang::Function>* function : {&variant_.score, &variant_.inline_mask}) {
-    if (!*function) continue;
-    variant_.offsets = problem.offset.dtype();
-    arguments_[kOffsetArgument] = problem.offset.argument();
-    arguments_.insert(arguments_.end(), (*function)->captures().begin(), (*function)->captures().end());
-  }
+// Outside an array loads give zero and stores are dropped, so an absent one needs no kernel of its own.
+ArrayView rows_or_empty(const Problem& problem, const std::optional<ArrayView>& array) {
+  return array ? problem.canonical(*array) : ArrayView(nullptr, DType::F32, {0, 0, 0}, problem.q.device);
 }
 
-void Call::add_visits(const Problem& problem, const masking::MaskData& mask, int64_t bit_pool_bytes) {
-  const Device device = problem.q.device;
-  const Stream& stream = problem.options.stream;
-  visits_ = masking::visits_for(
-      mask, {problem.extents(), problem.offset, variant_.schedule.blocks, device, bit_pool_bytes}, stream);
-  variant_.has_visits = true;
-
-  masking::Buffers buffers = visits_->has_bits ? masking::Buffers() : mask.buffers;
-  if (visits_->buffer) buffers.push_back(visits_->buffer);
-  reading_.emplace(std::move(buffers), stream);
-  if (!visits_->has_bits) variant_.inline_mask = masking::moved_to(device, mask.function, stream);
-
-  ArrayView rows = visits_->rows;
-  for (const int axis : {0, 1}) {
-    if (rows.shape[axis] == 1) rows.strides[axis] = 0;
-    rows.shape[axis] = problem.q.shape[axis];
+BackwardVariant choose_backward(const Problem& problem, const AttentionGradientViews& gradients,
+                                const std::string& target) {
+  const bool deterministic = problem.options.deterministic;
+  BackwardVariant variant{(is_gpu(target) ? gpu_backward_schedule : cpu_backward_schedule)(target, problem.q, problem.k,
+                                                                                           problem.v, deterministic)};
+  for (const TableGradient& wanted : gradients.tables) {
+    const std::optional<Score>& score = problem.options.score;
+    variant.tables.push_back(score ? score->function().place_of(wanted.table).value_or(-1) : -1);
   }
-  const ArrayView& tiled = visits_->bits;
-  const ArrayView bits(tiled.data, tiled.dtype, {tiled.shape[0], tiled.shape[1] * tiled.shape[2]}, tiled.device);
-  arguments_.insert(arguments_.end(), {rows, visits_->keys, visits_->tiles, bits});
+  variant.has_query_grid = deterministic && (!variant.schedule.sequential_keys || !variant.tables.empty());
+  if (variant.has_query_grid) variant.schedule.sequential_keys = false;
+  return variant;
+}
+
+std::vector<masking::BlockShape> shapes_of(const BackwardVariant& variant) {
+  if (variant.has_query_grid) return {variant.schedule.blocks, variant.schedule.query_blocks};
+  return {variant.schedule.blocks};
+}
+
+}  // namespace
+
+Call::Call(const Problem& problem, const AttentionOutputs& outputs, const std::string& target, int64_t bit_pool_bytes)
+    : schedule_((is_gpu(target) ? gpu_schedule : cpu_schedule)(target, problem.q, problem.k, problem.v)),
+      setup_(problem, {schedule_.blocks}, bit_pool_bytes) {
+  std::vector<Argument>& arguments = setup_.arguments;
+  arguments.insert(arguments.end(), {problem.canonical(outputs.out), rows_or_empty(problem, outputs.lse)});
+  if (problem.options.score) arguments.emplace_back(rows_or_empty(problem, outputs.lse_remainder));
+  setup_.add_visits();
+}
+
+BackwardCall::BackwardCall(const Problem& problem, const AttentionGradientViews& gradients,
+                           const AttentionOutputs& outputs, const AttentionCotangents& cotangents,
+                           const std::string& target, int64_t bit_pool_bytes)
+    : variant_(choose_backward(problem, gradients, target)), setup_(problem, shapes_of(variant_), bit_pool_bytes) {
+  std::vector<Argument>& arguments = setup_.arguments;
+  const ArrayView& q = problem.q;
+  arguments.insert(arguments.end(), {problem.canonical(outputs.out), rows_or_empty(problem, outputs.lse),
+                                     rows_or_empty(problem, outputs.lse_remainder), problem.canonical(cotangents.out),
+                                     rows_or_empty(problem, cotangents.lse), problem.canonical(gradients.q),
+                                     problem.canonical(gradients.k), problem.canonical(gradients.v)});
+  if (problem.options.sinks)
+    arguments.emplace_back(gradients.sinks.value_or(ArrayView(nullptr, problem.options.sinks->dtype, {0}, q.device)));
+  for (const TableGradient& wanted : gradients.tables)
+    arguments.emplace_back(ArrayView(wanted.gradient.data, DType::F32, {wanted.gradient.size()}, q.device));
+
+  // Rows are padded to 16 bytes, so that TMA can take them.
+  const auto padded = [](int64_t size) { return masking::blocks_in(size, 4) * 4; };
+  add_scratch(DType::F32, {q.shape[0], q.shape[1], kRowStatistics, padded(q.shape[2])}, problem);
+  if (!variant_.has_query_grid)
+    add_scratch(DType::F32, {q.shape[0], q.shape[1], q.shape[2], padded(q.shape[3])}, problem);
+  setup_.add_visits();
+}
+
+void BackwardCall::add_scratch(DType dtype, const std::vector<int64_t>& shape, const Problem& problem) {
+  setup_.arguments.emplace_back(
+      scratch_.emplace_back(runtime::scratch_array(dtype, shape, problem.q.device, problem.options.stream)));
 }
 
 }  // namespace zellige::attend

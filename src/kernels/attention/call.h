@@ -1,32 +1,44 @@
+// A problem made ready for a target, as a kernel and its arguments.
 #pragma once
 
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "kernels/attention/backward.h"
 #include "kernels/attention/forward.h"
-#include "kernels/attention/planner.h"
-#include "kernels/attention/problem.h"
+#include "kernels/attention/setup.h"
 
 namespace zellige::attend {
 
-// A problem made ready for a target: its mask planned, its kernel chosen and its arguments lined up. It keeps alive
-// whatever they point to.
 class Call {
  public:
-  Call(const Problem& problem, const ArrayView& out, const std::optional<ArrayView>& lse, const std::string& target,
+  Call(const Problem& problem, const AttentionOutputs& outputs, const std::string& target,
        int64_t bit_pool_bytes = masking::kBitPoolBytes);
 
-  Kernel kernel() const { return forward_kernel(variant_); }
-  Arguments arguments() const { return arguments_; }
+  Kernel kernel() const { return forward_kernel(setup_.variant, schedule_); }
+  Arguments arguments() const { return setup_.arguments; }
 
  private:
-  void add_visits(const Problem& problem, const masking::MaskData& mask, int64_t bit_pool_bytes);
+  Schedule schedule_;
+  Setup setup_;
+};
 
-  Variant variant_;
-  std::vector<Argument> arguments_;
-  std::shared_ptr<const masking::Visits> visits_;
-  std::optional<masking::Reading> reading_;
+class BackwardCall {
+ public:
+  BackwardCall(const Problem& problem, const AttentionGradientViews& gradients, const AttentionOutputs& outputs,
+               const AttentionCotangents& cotangents, const std::string& target,
+               int64_t bit_pool_bytes = masking::kBitPoolBytes);
+
+  Kernel kernel() const { return backward_kernel(setup_.variant, variant_); }
+  Arguments arguments() const { return setup_.arguments; }
+
+ private:
+  void add_scratch(DType dtype, const std::vector<int64_t>& shape, const Problem& problem);
+
+  BackwardVariant variant_;
+  Setup setup_;
+  std::vector<Array> scratch_;
 };
 
 }  // namespace zellige::attend

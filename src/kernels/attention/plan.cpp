@@ -66,7 +66,7 @@ void for_each_block(const Mask& plan, int64_t batch, int64_t head, const std::fu
       words_of(rows) + batch % rows.shape[0] * rows.strides[0] + head % rows.shape[1] * rows.strides[1];
   for (int64_t number = 0; number < rows.shape[2]; ++number, row += kRowFields) {
     for (int32_t at = row[kFirstVisit]; at < row[kFirstVisit] + row[kVisitCount]; ++at) {
-      const int64_t query = row[kFirstQuery], key = words_of(visits->keys)[at], tile = words_of(visits->tiles)[at];
+      const int64_t query = row[kRowStart], key = words_of(visits->starts)[at], tile = words_of(visits->tiles)[at];
       visit({query, std::min(query + kShape.queries, extents.q_len), key, std::min(key + kShape.keys, extents.kv_len),
              tile == kWholeBlock ? nullptr : words_of(visits->bits) + tile * visits->bits.strides[0]});
     }
@@ -110,7 +110,7 @@ std::optional<int64_t> Plan::heads() const { return extents_of(mask_).heads; }
 double Plan::density() const {
   const std::shared_ptr<const Visits> visits = host_visits(mask_);
   const int64_t blocks = visits->rows.size() / kRowFields * blocks_in(kv_len(), kShape.keys);
-  return blocks == 0 ? 0 : static_cast<double>(visits->keys.size()) / static_cast<double>(blocks);
+  return blocks == 0 ? 0 : static_cast<double>(visits->starts.size()) / static_cast<double>(blocks);
 }
 
 Array Plan::to_dense() const {

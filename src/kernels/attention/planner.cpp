@@ -35,10 +35,12 @@ class Planner {
         stream_(stream),
         batch_(mask.reads(kBatch) || request.offset.array ? request.extents.batch.value_or(1) : 1),
         heads_(mask.reads(kHead) ? request.extents.heads.value_or(1) : 1),
-        query_blocks_(blocks_in(request.extents.q_len, request.shape.queries)),
-        key_blocks_(blocks_in(request.extents.kv_len, request.shape.keys)) {
-    if (batch_ * heads_ > kMaxRows / std::max<int64_t>(query_blocks_, 1))
-      fail("a plan may have at most 2^26 blocks of queries over all its samples and heads; split the call");
+        outer_len_(request.shape.by_keys ? request.extents.kv_len : request.extents.q_len),
+        inner_len_(request.shape.by_keys ? request.extents.q_len : request.extents.kv_len),
+        outer_blocks_(blocks_in(outer_len_, request.shape.outer())),
+        inner_blocks_(blocks_in(inner_len_, request.shape.inner())) {
+    if (batch_ * heads_ > kMaxRows / std::max<int64_t>(outer_blocks_, 1))
+      fail("a plan may have at most 2^26 rows of blocks over all its samples and heads; split the call");
   }
 
   Visits run(bool outlasts_call) {
@@ -56,14 +58,14 @@ class Planner {
   }
 
  private:
-  int64_t row_count() const { return batch_ * heads_ * query_blocks_; }
-  std::vector<int64_t> rows_shape() const { return {batch_, heads_, query_blocks_, kRowFields}; }
-  int64_t tile_size() const { return request_.shape.words() * request_.shape.queries; }
+  int64_t row_count() const { return batch_ * heads_ * outer_blocks_; }
+  std::vector<int64_t> rows_shape() const { return {batch_, heads_, outer_blocks_, kRowFields}; }
+  int64_t tile_size() const { return request_.shape.words() * request_.shape.outer(); }
 
   // The four tables in one block of memory.
   Visits allocate(int64_t rows, int64_t visits, int64_t tiles, Device device, bool outlasts_call) const {
     const std::vector<int64_t> shapes[] = {
-        {rows, kRowFields}, {visits}, {visits}, {tiles, request_.shape.words(), request_.shape.queries}};
+        {rows, kRowFields}, {visits}, {visits}, {tiles, request_.shape.words(), request_.shape.outer()}};
     const auto padded = [](int64_t words) { return blocks_in(words, 64) * 64; };
     const int64_t words = padded(rows * kRowFields) + 2 * padded(visits) + tiles * tile_size();
     Visits result;
@@ -77,7 +79,7 @@ class Planner {
     }
     const int32_t* next = static_cast<const int32_t*>(memory.data);
     const std::vector<int64_t>* shape = shapes;
-    for (Array* table : {&result.rows, &result.keys, &result.tiles, &result.bits}) {
+    for (Array* table : {&result.rows, &result.starts, &result.tiles, &result.bits}) {
       *table = {{next, DType::I32, *shape++, device}, memory.owner()};
       next += table == &result.bits ? 0 : padded(table->size());
     }
@@ -94,16 +96,15 @@ class Planner {
     if (rows == 0) return;
     ArrayView these_rows = into.rows;
     these_rows.shape[0] = rows;
-    const Extents& extents = request_.extents;
-    const auto group_size = static_cast<int64_t>(std::sqrt(key_blocks_)) + 1;
-    std::vector<Argument> arguments{these_rows, into.keys,     into.tiles,     into.bits,  first_row,
-                                    heads_,     extents.q_len, extents.kv_len, group_size, request_.offset.argument()};
+    const auto group_size = static_cast<int64_t>(std::sqrt(inner_blocks_)) + 1;
+    std::vector<Argument> arguments{these_rows, into.starts, into.tiles, into.bits,  first_row,
+                                    heads_,     outer_len_,  inner_len_, group_size, request_.offset.argument()};
     arguments.insert(arguments.end(), mask_.captures().begin(), mask_.captures().end());
     planner_kernel(mask_, request_.shape, request_.offset.dtype())(arguments, stream_);
   }
 
   Visits plan_on_device(bool outlasts_call) const {
-    const int64_t blocks = row_count() * key_blocks_;
+    const int64_t blocks = row_count() * inner_blocks_;
     if (blocks > kMaxBlocksOnDevice)
       fail("a mask that reads arrays on a GPU may have at most 2^28 blocks, not ", blocks, "; split the call");
     const bool has_bits = blocks * tile_size() * static_cast<int64_t>(sizeof(int32_t)) <= request_.bit_pool_bytes;
@@ -114,37 +115,39 @@ class Planner {
   }
 
   Visits plan_on_host() const {
-    const int64_t strip_rows = std::min(row_count(), kBlocksPerStrip / std::max<int64_t>(key_blocks_, 1) + 1);
-    const Visits strip = allocate(strip_rows, strip_rows * key_blocks_, strip_rows * key_blocks_, Device::cpu(), false);
+    const int64_t strip_rows = std::min(row_count(), kBlocksPerStrip / std::max<int64_t>(inner_blocks_, 1) + 1);
+    const Visits strip =
+        allocate(strip_rows, strip_rows * inner_blocks_, strip_rows * inner_blocks_, Device::cpu(), false);
     const auto words_of = [](const Array& table) { return static_cast<int32_t*>(table.data); };
     using Row = std::array<int32_t, kRowFields>;
     const Array all_rows = Array::empty(DType::I32, rows_shape());
     Row* const rows = static_cast<Row*>(all_rows.data);
-    Words keys, tiles;
-    TileSet bits(request_.shape.words(), request_.shape.queries);
+    Words starts, tiles;
+    TileSet bits(request_.shape.words(), request_.shape.outer());
 
     for (int64_t first = 0; first < row_count(); first += strip_rows) {
       const int64_t count = std::min(strip_rows, row_count() - first);
       launch(strip, first, count);
       for (int64_t i = 0; i < count; ++i) {
         const int32_t* row = words_of(strip.rows) + i * kRowFields;
-        rows[first + i] = {row[kFirstQuery], static_cast<int32_t>(keys.size()), row[kVisitCount]};
+        rows[first + i] = {row[kRowStart], static_cast<int32_t>(starts.size()), row[kVisitCount]};
         const std::span numbers(words_of(strip.tiles) + row[kFirstVisit], row[kVisitCount]);
         for (int32_t& tile : numbers)
           if (tile != kWholeBlock) tile = bits.insert(words_of(strip.bits) + tile * tile_size());
-        keys.append({words_of(strip.keys) + row[kFirstVisit], numbers.size()});
+        starts.append({words_of(strip.starts) + row[kFirstVisit], numbers.size()});
         tiles.append(numbers);
       }
     }
-    for (Row* plane = rows; plane != rows + row_count(); plane += query_blocks_)
-      std::stable_sort(plane, plane + query_blocks_,
+    const bool may_sort = !request_.shape.by_keys || heads_ == 1;
+    for (Row* plane = rows; may_sort && plane != rows + row_count(); plane += outer_blocks_)
+      std::stable_sort(plane, plane + outer_blocks_,
                        [](const Row& a, const Row& b) { return a[kVisitCount] > b[kVisitCount]; });
-    return {all_rows, keys.as_array({keys.size()}), tiles.as_array({tiles.size()}), bits.as_array()};
+    return {all_rows, starts.as_array({starts.size()}), tiles.as_array({tiles.size()}), bits.as_array()};
   }
 
   Visits upload(const Visits& host, bool outlasts_call) const {
-    const Visits visits = allocate(row_count(), host.keys.size(), host.bits.shape[0], request_.device, outlasts_call);
-    for (const auto table : {&Visits::rows, &Visits::keys, &Visits::tiles, &Visits::bits})
+    const Visits visits = allocate(row_count(), host.starts.size(), host.bits.shape[0], request_.device, outlasts_call);
+    for (const auto table : {&Visits::rows, &Visits::starts, &Visits::tiles, &Visits::bits})
       runtime::copy_span(host.*table, (visits.*table).data, request_.device, stream_);
     return finish(visits);
   }
@@ -152,7 +155,7 @@ class Planner {
   lang::Function mask_;
   const Request& request_;
   const Stream& stream_;
-  int64_t batch_, heads_, query_blocks_, key_blocks_;
+  int64_t batch_, heads_, outer_len_, inner_len_, outer_blocks_, inner_blocks_;
 };
 
 template <class T>
@@ -173,7 +176,7 @@ std::shared_ptr<const Visits> visits_for(const MaskData& mask, const Request& gi
     return plan(false);
 
   std::string key;
-  add_bytes(key, request.shape);
+  add_bytes(key, std::array<int, 3>{request.shape.queries, request.shape.keys, request.shape.by_keys});
   add_bytes(key, request.device.is_cuda() ? request.device.index : -1);
   add_bytes(key, request.offset.number);
   if (!mask.plan) {
@@ -191,7 +194,7 @@ std::shared_ptr<const Visits> visits_for(const MaskData& mask, const Request& gi
   LruCache<const Visits>& cache = mask.plan ? mask.plan->visits : unplanned;
   if (std::shared_ptr<const Visits> found = cache.find(key)) return found;
   std::shared_ptr<const Visits> visits = plan(true);
-  const bool is_small = 2 * visits->keys.size() + visits->bits.size() <= kMaxUnplannedWords;
+  const bool is_small = 2 * visits->starts.size() + visits->bits.size() <= kMaxUnplannedWords;
   return mask.plan || is_small ? cache.insert(key, visits) : visits;
 }
 

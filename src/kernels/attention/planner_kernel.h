@@ -8,13 +8,13 @@
 
 namespace zellige::masking {
 
-// The kernel that finds the visits of a run of rows, where a row is one block of queries in one sample and head. Its
-// arguments are:
+// The kernel that finds the visits of a run of rows, counted through all samples and heads. Its arguments are:
 //
-//   rows [n, kRowFields], keys [n * key blocks], tiles [n * key blocks], bits [n * key blocks or 0, words, queries],
-//   the number of the first row, the heads planned, q_len, kv_len, the key blocks in a group, the offset, the captures
+//   rows [n, kRowFields], starts [n * inner blocks], tiles [n * inner blocks], bits [n * inner blocks or 0, words,
+//   outer], the number of the first row, the heads planned, the outer and the inner length, the blocks in a group, the
+//   offset, the captures
 //
-// Each row has room for every key block, so rows need nothing from each other. Tiles are not shared.
+// Each row has room for every inner block, so rows need nothing from each other. Tiles are not shared.
 Kernel planner_kernel(const lang::Function& mask, BlockShape shape, std::optional<DType> offset_dtype);
 
 }  // namespace zellige::masking

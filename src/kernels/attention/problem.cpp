@@ -9,6 +9,8 @@
 namespace zellige::attend {
 namespace {
 
+constexpr size_t kMaxTableGradients = 16;
+
 template <class Error = std::invalid_argument, class... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
   fail<Error>("[attention] ", parts...);
@@ -21,6 +23,14 @@ bool has_shape(const ArrayView& array, const std::vector<int64_t>& shape) {
 void require_device(std::string_view name, const ArrayView& array, Device device) {
   if (array.device != device)
     refuse(name, " is on ", to_string(array.device), ", but q is on ", to_string(device), "; move them to one device");
+}
+
+void require_array(std::string_view name, const ArrayView& array, DType dtype, const std::vector<int64_t>& shape,
+                   Device device) {
+  if (array.dtype == dtype && array.device == device && has_shape(array, shape)) return;
+  const std::string message =
+      concat(name, " must be ", to_string(ArrayView(nullptr, dtype, shape, device)), ", not ", to_string(array));
+  array.dtype == dtype ? refuse(message) : refuse<TypeError>(message);
 }
 
 void require_readable_tables(std::string_view name, const lang::Function& function, Device device) {
@@ -82,10 +92,15 @@ ArrayView Inputs::canonical(const ArrayView& array) const {
   return layout == Layout::BHSD ? batched : batched.swap_axes(1, 2);
 }
 
+std::vector<int64_t> Inputs::shape_of(const ArrayView& canonical) const {
+  const ArrayView given = layout == Layout::BHSD ? canonical : canonical.swap_axes(1, 2);
+  return {given.shape.begin() + (has_batch ? 0 : 1), given.shape.begin() + 4};
+}
+
 std::vector<int64_t> Inputs::out_shape() const {
-  const int64_t shape[] = {q.shape[0], q.shape[layout == Layout::BHSD ? 1 : 2], q.shape[layout == Layout::BHSD ? 2 : 1],
-                           v.shape[3]};
-  return {std::begin(shape) + (has_batch ? 0 : 1), std::end(shape)};
+  std::vector<int64_t> shape = shape_of(q);
+  shape.back() = v.shape[3];
+  return shape;
 }
 
 std::vector<int64_t> Inputs::lse_shape() const {
@@ -133,16 +148,35 @@ Problem::Problem(const ArrayView& given_q, const ArrayView& given_k, const Array
   }
 }
 
-void Problem::check_results(const ArrayView& out, const std::optional<ArrayView>& lse) const {
-  const auto check = [&](std::string_view name, const ArrayView& array, DType dtype,
-                         const std::vector<int64_t>& shape) {
-    if (array.dtype == dtype && array.device == q.device && has_shape(array, shape)) return;
-    const std::string message =
-        concat(name, " must be ", to_string(ArrayView(nullptr, dtype, shape, q.device)), ", not ", to_string(array));
-    array.dtype == dtype ? refuse(message) : refuse<TypeError>(message);
-  };
-  check("out", out, q.dtype, out_shape());
-  if (lse) check("lse", *lse, DType::F32, lse_shape());
+void Problem::check_outputs(const AttentionOutputs& outputs) const {
+  require_array("out", outputs.out, q.dtype, out_shape(), q.device);
+  if (outputs.lse) require_array("lse", *outputs.lse, DType::F32, lse_shape(), q.device);
+  if (outputs.lse_remainder) require_array("lse_remainder", *outputs.lse_remainder, DType::F32, lse_shape(), q.device);
+}
+
+void Problem::check_backward(const AttentionGradientViews& gradients, const AttentionCotangents& cotangents,
+                             const AttentionOutputs& outputs) const {
+  check_outputs(outputs);
+  if (!outputs.lse) refuse("the backward pass needs the lse; set return_lse in the forward pass");
+  require_array("the gradient of out", cotangents.out, q.dtype, out_shape(), q.device);
+  if (cotangents.lse) require_array("the gradient of lse", *cotangents.lse, DType::F32, lse_shape(), q.device);
+  require_array("the gradient of q", gradients.q, q.dtype, shape_of(q), q.device);
+  require_array("the gradient of k", gradients.k, q.dtype, shape_of(k), q.device);
+  require_array("the gradient of v", gradients.v, q.dtype, shape_of(v), q.device);
+  if (gradients.sinks && !options.sinks) refuse("the gradient of sinks is asked for, but there are none");
+  if (gradients.sinks)
+    require_array("the gradient of sinks", *gradients.sinks, options.sinks->dtype, {q.shape[1]}, q.device);
+  if (gradients.tables.size() > kMaxTableGradients)
+    refuse("at most ", kMaxTableGradients, " tables can have gradients");
+  for (const auto& [table, gradient] : gradients.tables) {
+    if (!is_float(table.dtype)) refuse<TypeError>("only a table of floats has a gradient, not ", to_string(table));
+    if (table.size() > kMaxAxisSize)
+      refuse("a table with a gradient may have at most ", kMaxAxisSize, " entries, unlike ", to_string(table));
+    const std::vector<int64_t> shape(table.shape.begin(), table.shape.begin() + table.rank);
+    require_array("a table's gradient", gradient, DType::F32, shape, q.device);
+    if (gradient.size() > 0 && gradient != ArrayView(gradient.data, DType::F32, shape, q.device))
+      refuse("a table's gradient must be dense and row-major");
+  }
 }
 
 }  // namespace zellige::attend

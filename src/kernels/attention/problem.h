@@ -16,6 +16,7 @@ struct Inputs {
   ArrayView canonical(const ArrayView& array) const;
   masking::Extents extents() const { return {q.shape[0], q.shape[1], q.shape[2], k.shape[2]}; }
   // In the caller's layout.
+  std::vector<int64_t> shape_of(const ArrayView& canonical) const;
   std::vector<int64_t> out_shape() const;
   std::vector<int64_t> lse_shape() const;
 
@@ -28,7 +29,9 @@ struct Inputs {
 struct Problem : Inputs {
   Problem(const ArrayView& q, const ArrayView& k, const ArrayView& v, const AttentionOptions& options);
 
-  void check_results(const ArrayView& out, const std::optional<ArrayView>& lse) const;
+  void check_outputs(const AttentionOutputs& outputs) const;
+  void check_backward(const AttentionGradientViews& gradients, const AttentionCotangents& cotangents,
+                      const AttentionOutputs& outputs) const;
 
   const AttentionOptions& options;
   double scale = 1;

@@ -17,8 +17,22 @@ struct Schedule {
   lang::Schedule grid{.dynamic = true};
 };
 
+// The backward pass. Its blocks go by keys, and the queries in one are a multiple of 32.
+struct BackwardSchedule : Schedule {
+  masking::BlockShape query_blocks;  // for the deterministic grid, which goes by queries
+  lang::Schedule query_grid{.dynamic = true};
+  int rows_prepared = 64;  // queries in a tile of the elementwise grids
+  // One index takes all the keys of a key head in turn, so that adding into dQ needs no atomics.
+  bool sequential_keys = false;
+};
+
 // q, k and v are [B, H, S, D]. Every distinct schedule is a compile, so lengths should fall into only a few classes.
 Schedule cpu_schedule(const std::string& target, const ArrayView& q, const ArrayView& k, const ArrayView& v);
 Schedule gpu_schedule(const std::string& target, const ArrayView& q, const ArrayView& k, const ArrayView& v);
+// If `deterministic`, the choice must not depend on the number of threads.
+BackwardSchedule cpu_backward_schedule(const std::string& target, const ArrayView& q, const ArrayView& k,
+                                       const ArrayView& v, bool deterministic);
+BackwardSchedule gpu_backward_schedule(const std::string& target, const ArrayView& q, const ArrayView& k,
+                                       const ArrayView& v, bool deterministic);
 
 }  // namespace zellige::attend

@@ -33,19 +33,25 @@ class OnlineSoftmax {
     lang::Expr factor;  // turns sums over the weights into means
     lang::Expr is_empty;
     lang::Expr lse;
+    lang::Expr lse_remainder;  // what rounding took from the lse
   };
 
-  Result finish() const { return {1.0 / total_, total_ == 0.0, fma(peak_, unit_, log(total_))}; }
+  Result finish() const { return result(1.0, peak_ * unit_, total_); }
 
   // With one more score in each row, whose weight goes to no value.
   Result finish(const lang::Expr& sink) const {
     const lang::Expr own = peak_ * unit_, peak = maximum(own, sink);
     const lang::Expr decay = exp(own - finite(peak));
     const lang::Expr total = fma(total_, decay, exp(sink - finite(peak)));
-    return {decay / total, total_ == 0.0, peak + log(total)};
+    return result(decay, peak, total);
   }
 
  private:
+  Result result(const lang::Expr& decay, const lang::Expr& peak, const lang::Expr& total) const {
+    const lang::Expr log_total = log(total), lse = peak + log_total;
+    return {decay / total, total_ == 0.0, lse, where(total == 0.0, 0.0, (peak - lse) + log_total)};
+  }
+
   static lang::Expr finite(const lang::Expr& peak) { return where(peak == -INFINITY, 0.0, peak); }
 
   lang::Expr unit_;

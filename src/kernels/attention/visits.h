@@ -1,11 +1,12 @@
-// The tables that tell attention which blocks to visit. For a causal mask over 3 x 3 blocks of 64:
+// The tables that tell attention which blocks to visit. A row is one block of queries, which visits blocks of keys; for
+// the backward pass it is the other way round. For a causal mask over 3 x 3 blocks of 64:
 //
-//   rows     (128, 0, 3)  (64, 3, 2)  (0, 5, 1)     first query, first visit and count; the longest first
-//   keys     0  64  128   0  64       0             each visit's first key, ascending within a row
+//   rows     (128, 0, 3)  (64, 3, 2)  (0, 5, 1)     first position, first visit and count; the longest first
+//   starts   0  64  128   0  64       0             each visit's first position, ascending within a row
 //   tiles    -1 -1  0     -1 0        0             its bit tile, or kWholeBlock
 //   bits     one tile, the triangle, which the three partly masked blocks share
 //
-// Whole means wholly visible within the lengths: attention itself hides the keys past the end.
+// Whole means wholly visible within the lengths: attention itself hides what lies past the end.
 #pragma once
 
 #include <cstdint>
@@ -18,21 +19,24 @@ namespace zellige::masking {
 
 inline constexpr int kWordBits = 32;
 inline constexpr int kWholeBlock = -1;
-enum RowField : uint8_t { kFirstQuery, kFirstVisit, kVisitCount, kRowFields };
+enum RowField : uint8_t { kRowStart, kFirstVisit, kVisitCount, kRowFields };
 
 struct BlockShape {
   int queries = 64;
-  int keys = 64;  // a multiple of kWordBits
+  int keys = 64;
+  bool by_keys = false;  // rows are blocks of keys; they then come in the same order for every head
 
-  int words() const { return keys / kWordBits; }
+  int outer() const { return by_keys ? keys : queries; }
+  int inner() const { return by_keys ? queries : keys; }  // a multiple of kWordBits
+  int words() const { return inner() / kWordBits; }
 };
 
 // All are int32.
 struct Visits {
-  Array rows;   // [batch or 1, heads or 1, query blocks, kRowFields]
-  Array keys;   // [visits]
-  Array tiles;  // [visits]
-  Array bits;   // [tiles, words, queries]: bit k of word w is key 32 w + k
+  Array rows;    // [batch or 1, heads or 1, outer blocks, kRowFields]
+  Array starts;  // [visits]
+  Array tiles;   // [visits]
+  Array bits;    // [tiles, words, outer]: bit k of word w is inner position 32 w + k
   // False if the tiles might not have fitted their pool; attention must then evaluate the mask on partly masked blocks.
   bool has_bits = true;
   std::shared_ptr<runtime::cuda::SharedBuffer> buffer;  // holds tables on a GPU that outlast their call

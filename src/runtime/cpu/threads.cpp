@@ -10,6 +10,8 @@
 #include <memory>
 #include <new>
 
+#include "runtime/executable.h"
+
 namespace zellige::runtime {
 namespace {
 
@@ -69,6 +71,8 @@ class Stopwatch {
 
 }  // namespace
 
+int cpu_threads() { return is_forked_child ? 1 : omp_get_max_threads(); }
+
 GridRunner::GridRunner(cpu::GridFunction* function, int64_t arena_bytes, const ir::Op& grid)
     : function_(function), arena_bytes_(arena_bytes), dynamic_(grid.attributes.schedule.dynamic) {
   ir::walk(grid.blocks[0], [&](const ir::Op& op) {
@@ -77,7 +81,7 @@ GridRunner::GridRunner(cpu::GridFunction* function, int64_t arena_bytes, const i
 }
 
 void GridRunner::run(const int64_t* arguments, int32_t count) const {
-  const int threads = is_forked_child || count == 1 ? 1 : omp_get_max_threads();
+  const int threads = count == 1 ? 1 : cpu_threads();
   int32_t locks[cpu::kLocks] = {};
   int32_t done = 0;
   if (threads == 1 || count * seconds_per_index_.load(std::memory_order_relaxed) < seconds_worth_threads()) {

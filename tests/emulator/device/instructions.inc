@@ -25,6 +25,7 @@ DEVICE bool vote_all(bool b) { return emulator::ballot(b) == ~0u; }
 // Threads switch only where they synchronise, so any update is atomic.
 DEVICE u32 fetch_add(u32* p, u32 v) { return (*(u32*)emulator::global(p, 4) += v) - v; }
 DEVICE void atomic_add(i32* p, i32 v) { fetch_add((u32*)p, v); }
+DEVICE void atomic_add(i64* p, i64 v) { *(u64*)emulator::global(p, 8) += v; }
 DEVICE void atomic_add(f32* p, f32 v) { *(f32*)emulator::global(p, 4) += v; }
 
 template <class W> DEVICE void read_shared(u32 at, W& w) { emulator::read_shared(at, &w, sizeof w); }

@@ -1,7 +1,7 @@
 #include <thread>
 
 #include "kernels/attention/call.h"
-#include "kernels/attention/reference.h"
+#include "kernels/attention/example.h"
 #include "refusal.h"
 #include "runtime/executable.h"
 #include "zellige/zellige.h"
@@ -11,30 +11,6 @@ namespace {
 
 using lang::Expr;
 using enum DType;
-
-struct Sizes {
-  int64_t queries = 150, keys = 211, depth = 16, width = 16, batch = 2, heads = 4, kv_heads = 2;
-  DType dtype = F32;
-};
-
-struct Example {
-  explicit Example(const Sizes& s = {})
-      : q(normal_array(s.dtype, {s.batch, s.heads, s.queries, s.depth}, 1, 0.3)),
-        k(normal_array(s.dtype, {s.batch, s.kv_heads, s.keys, s.depth}, 2, -0.5)),
-        v(normal_array(s.dtype, {s.batch, s.kv_heads, s.keys, s.width}, 3, 3)) {}
-
-  testing::AssertionResult check(AttentionOptions options, const Reference& reference = {}) const {
-    options.return_lse = true;
-    const AttentionResult result = attention(q, k, v, options);
-    return matches(result.out, result.lse, q, k, v, reference);
-  }
-
-  Array q, k, v;
-};
-
-// Serves as the traced mask and as the plain one.
-constexpr auto kModulo = [](auto, auto, auto i, auto j) { return i % 48 <= j % 48; };
-constexpr auto kCausal = [](auto, auto, auto i, auto j) { return j <= i; };
 
 TEST(Attention, TakesAnyLengths) {
   for (const auto& [queries, keys] :
@@ -116,23 +92,6 @@ TEST(Attention, ScalesCapsScoresAndSinks) {
     EXPECT_TRUE(example.check({.mask = kCausal, .scale = scale}, {kCausal, {}, scale}));
 }
 
-TEST(Attention, EvaluatesTheMaskInlineWhenVisitsHaveNoBits) {
-  const Example example;
-  const AttentionOptions options{.mask = kModulo, .q_offset = 5};
-  const attend::Problem problem(example.q, example.k, example.v, options);
-  const Array out = filled_array(F32, {2, 4, 150, 16}, NAN);
-  const attend::Call call(problem, out, {}, runtime::default_cpu_target());
-  attend::Variant variant{F32, 16, 16,
-                          attend::cpu_schedule(runtime::default_cpu_target(), example.q, example.k, example.v), true};
-  variant.inline_mask = masking::MaskData::of(options.mask)->function;
-  std::vector<Argument> arguments(call.arguments().begin(), call.arguments().end());
-  arguments[7] = int64_t{5};
-  std::get<ArrayView>(arguments.back()).shape[0] = 0;
-  attend::forward_kernel(variant)(arguments);
-  EXPECT_TRUE(matches(out, {}, example.q, example.k, example.v,
-                      {[](auto, auto, auto i, auto j) { return (i + 5) % 48 <= j % 48; }}));
-}
-
 TEST(Attention, GivesTheSameOnEveryTargetAndInTheInterpreter) {
   const Example example({40, 100, 24, 5, 1, 2, 1, BF16});
   const AttentionOptions options{.mask = kModulo};
@@ -140,7 +99,7 @@ TEST(Attention, GivesTheSameOnEveryTargetAndInTheInterpreter) {
   targets.emplace_back("sm_90a");  // the GPU's schedule, interpreted
   for (const std::string& target : targets) {
     const Array out = filled_array(BF16, {1, 2, 40, 5}, NAN);
-    const attend::Call call(attend::Problem(example.q, example.k, example.v, options), out, {}, target);
+    const attend::Call call(attend::Problem(example.q, example.k, example.v, options), {out}, target);
     target == "sm_90a" ? call.kernel().interpret(call.arguments()) : call.kernel().run_on(target, call.arguments());
     EXPECT_TRUE(matches(out, {}, example.q, example.k, example.v, {kModulo})) << target;
   }
@@ -154,7 +113,7 @@ TEST(Attention, ReadsAndWritesThroughAnyStrides) {
   reversed.strides[3] *= -1;
   shared.strides[0] = 0;
   const Array out = filled_array(F32, {2, 150, 4, 16}, NAN), lse = filled_array(F32, {2, 150, 4}, NAN);
-  attention_into(out, lse, example.q.swap_axes(1, 2), reversed.swap_axes(1, 2), shared.swap_axes(1, 2),
+  attention_into({out, lse}, example.q.swap_axes(1, 2), reversed.swap_axes(1, 2), shared.swap_axes(1, 2),
                  {.layout = Layout::BSHD});
   EXPECT_TRUE(matches(out.swap_axes(1, 2), lse.swap_axes(1, 2), example.q, reversed, shared));
 }
@@ -204,7 +163,7 @@ TEST(Attention, RefusesBadInputBeforeAnythingRuns) {
   EXPECT_REFUSED(Invalid, "[Hq] = [4]", with({.sinks = like(F32, {2})}));
   EXPECT_REFUSED(TypeError, "kv_lens must hold integers", with({.kv_lens = like(F32, {2})}));
   EXPECT_REFUSED(Invalid, "q_offset must be from", with({.q_offset = INT64_MIN}));
-  EXPECT_REFUSED(Invalid, "overlaps", attention_into(example.q, {}, example.q, example.k, example.v));
+  EXPECT_REFUSED(Invalid, "overlaps", attention_into({example.q}, example.q, example.k, example.v));
   EXPECT_REFUSED(CompileError, "must return a boolean", Mask([](auto, auto, auto i, auto j) { return i - j; }));
   EXPECT_EQ(stats().launches, before);
 }

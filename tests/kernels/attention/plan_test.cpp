@@ -30,7 +30,7 @@ void expect_dense(const Plan& plan, const std::function<bool(int64_t, int64_t, i
 TEST(Planner, ListsTheLongestRowsFirstAndSharesTiles) {
   const auto visits = visits_of(masks::causal(), 192);
   EXPECT_THAT(values_of(visits->rows), ElementsAre(128, 0, 3, 64, 3, 2, 0, 5, 1));
-  EXPECT_THAT(values_of(visits->keys), ElementsAre(0, 64, 128, 0, 64, 0));
+  EXPECT_THAT(values_of(visits->starts), ElementsAre(0, 64, 128, 0, 64, 0));
   EXPECT_THAT(values_of(visits->tiles), ElementsAre(-1, -1, 0, -1, 0, 0));
   EXPECT_EQ(visits_of(kModulo, 1536)->bits.shape[0], 9);
 }
@@ -38,7 +38,7 @@ TEST(Planner, ListsTheLongestRowsFirstAndSharesTiles) {
 TEST(Planner, PlansALongWindowWithoutLookingAtEveryPair) {
   constexpr int64_t kLength = 1 << 19;  // 2^38 pairs, which would take minutes
   const auto visits = visits_of(masks::window(256), kLength);
-  EXPECT_EQ(visits->keys.size(), 5 * (kLength / 64) - 10);
+  EXPECT_EQ(visits->starts.size(), 5 * (kLength / 64) - 10);
   EXPECT_EQ(visits->bits.shape[0], 2);
 }
 

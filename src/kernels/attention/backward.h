@@ -1,0 +1,29 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/attention/variant.h"
+#include "zellige/kernel.h"
+
+namespace zellige::attend {
+
+// What the backward pass needs to know of each query. A weight is exp(unit * (score - shift) - remainder).
+enum RowStatistic : uint8_t { kShift, kRemainder, kDelta, kRowStatistics };
+
+struct BackwardVariant {
+  BackwardSchedule schedule;
+  // dQ comes from a second grid, by queries, and tables' gradients are summed as integers: no order of floats is left
+  // to chance.
+  bool has_query_grid = false;
+  // For each gradient wanted, the table's place among the score function's captures, or -1 if it is not there.
+  std::vector<int> tables;
+};
+
+// Its arguments are those of SharedParameters, then, leaving out what the variant lacks:
+//
+//   out, lse, its remainder or empty, d_out, d_lse or empty, dq, dk, dv, d_sinks or empty, each table's flat gradient,
+//   scratch for the statistics [B, H, kRowStatistics, Sq], scratch for the sum of dq, the visits by keys, those by
+//   queries
+Kernel backward_kernel(const Variant& variant, const BackwardVariant& backward);
+
+}  // namespace zellige::attend

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "kernels/attention/backward.h"
+#include "kernels/attention/shared_parameters.h"
+#include "kernels/attention/table_gradients.h"
+
+namespace zellige::attend {
+
+struct BackwardParameters : SharedParameters {
+  const BackwardVariant& backward;
+  const BackwardSchedule& schedule = backward.schedule;
+  lang::Ref out = lang::input(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.value_size});
+  lang::Ref lse = lang::input(DType::F32, {kAnySize, kAnySize, kAnySize});
+  lang::Ref lse_remainder = lang::input(DType::F32, {kAnySize, kAnySize, kAnySize});
+  lang::Ref d_out = lang::input(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.value_size});
+  lang::Ref d_lse = lang::input(DType::F32, {kAnySize, kAnySize, kAnySize});
+  lang::Ref dq = lang::output(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.head_size});
+  lang::Ref dk = lang::output(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.head_size});
+  lang::Ref dv = lang::output(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.value_size});
+  std::optional<lang::Ref> d_sinks = sinks ? std::optional(lang::output(sinks->dtype(), {kAnySize})) : std::nullopt;
+  TableGradients tables{backward.tables};
+  lang::Ref statistics = lang::output(DType::F32, {kAnySize, kAnySize, kRowStatistics, kAnySize});
+  std::optional<lang::Ref> dq_sum =
+      backward.has_query_grid ? std::nullopt
+                              : std::optional(lang::output(DType::F32, {kAnySize, kAnySize, kAnySize, kAnySize}));
+  std::optional<VisitTables> by_keys = tables_for(schedule.blocks);
+  std::optional<VisitTables> by_queries = backward.has_query_grid ? tables_for(schedule.query_blocks) : std::nullopt;
+
+  DType weight_dtype() const { return schedule.narrow_weights ? variant.dtype : DType::F32; }
+};
+
+// The grids that multiply, in backward_products.cpp. Both leave the scale out of the scores' gradient, and apply it to
+// what they store.
+void add_key_grid(const BackwardParameters& in);    // dK, dV, the tables and, without the other grid, the sum for dQ
+void add_query_grid(const BackwardParameters& in);  // dQ
+
+}  // namespace zellige::attend

@@ -1,0 +1,222 @@
+// With weights P = softmax(S) and delta = rowsum(dO * O) - dLSE, one pair of blocks gives
+//
+//   dP = dO V^T     dS = P * (dP - delta)     dV += P^T dO     dK += dS^T Q     dQ += dS K
+//
+// The grid by keys computes the scores transposed, so that P^T and dS^T feed their products as they stand.
+#include <cmath>
+#include <numbers>
+
+#include "kernels/attention/backward_parameters.h"
+
+namespace zellige::attend {
+namespace {
+
+using namespace lang;
+using masking::as_length;
+using masking::as_position;
+using masking::kWordBits;
+
+// One visit: a tile whose rows are outer positions, and whose columns are inner ones.
+class Pair {
+ public:
+  struct Place {
+    Expr b, h, kv_len;
+    Expr outer, inner;
+    Expr tile;
+  };
+
+  // Construct it under the product of the scores, which hides the latency of what it loads.
+  Pair(const BackwardParameters& in, const std::optional<VisitTables>& visits, masking::BlockShape shape,
+       const Place& at)
+      : in_(in), shape_(shape), at_(at), shift_(statistic(kShift)) {
+    if (visits && !in.mask) words_ = visits->words_of(at.tile);
+  }
+
+  Expr statistic(RowStatistic which) const {
+    const Index queries = shape_.by_keys ? cols(at_.inner, shape_.queries) : rows(at_.outer, shape_.queries);
+    return whole(in_.statistics.load({at_.b, at_.h, +which, queries}));
+  }
+
+  const Expr& weigh(const Expr& products) {
+    const Expr outer = at_.outer + row_indices(shape_.outer()), inner = at_.inner + col_indices(shape_.inner());
+    const Expr &row = shape_.by_keys ? inner : outer, &j = shape_.by_keys ? outer : inner;
+    const Expr i = row + in_.offset.of(at_.b);
+    scaled_ = in_.scaled(products);
+    Expr exponent = 0;
+    if (in_.score) {
+      derivative_.emplace(*in_.score, std::vector<Expr>{scaled_, at_.b, at_.h, i, j});
+      exponent = (tile_of(derivative_->value()) - shift_ - statistic(kRemainder)) * std::numbers::log2e;
+    } else {
+      exponent = (scaled_ - shift_) * (in_.unit() * std::numbers::log2e);
+    }
+
+    Var masked(exponent);
+    const Expr q_len = as_length(in_.q.size(2));
+    const Expr outer_left = (shape_.by_keys ? at_.kv_len : q_len) - at_.outer;
+    const Expr inner_left = (shape_.by_keys ? q_len : at_.kv_len) - at_.inner;
+    const Expr is_partial = at_.tile != masking::kWholeBlock;
+    when(is_partial | (outer_left < shape_.outer()) | (inner_left < shape_.inner()), [&] {
+      std::vector<Expr> words;
+      for (int word = 0; word < shape_.words(); ++word) {
+        const Expr inside =
+            where(row_indices(shape_.outer()) < outer_left, masking::lowest_bits(inner_left - word * kWordBits), 0);
+        words.push_back(words_.empty() ? inside : where(is_partial, words_[word], -1) & inside);
+      }
+      Expr visible = unpack_bits(words, shape_.inner());
+      if (in_.mask) visible = visible & (*in_.mask)({at_.b, at_.h, i, j, row});
+      masked = where(visible, masked, -INFINITY);
+    });
+    return weights_ = exp2(masked);
+  }
+
+  // The gradient of the scaled products, given that of the weights.
+  Expr pull_back(const Expr& d_weights, const Expr& delta) {
+    Expr gradient = weights_ * (d_weights - delta);
+    if (derivative_) {
+      const Derivative::Cotangents cotangents = derivative_->pull_back(gradient);
+      reads_ = cotangents.reads;
+      gradient = tile_of(cotangents.parameters[0].value_or(0.0));
+    }
+    if (in_.variant.has_soft_cap) {
+      const Expr tanh = scaled_ * (1.0 / in_.soft_cap);
+      gradient = gradient * ((1.0 - tanh) * (1.0 + tanh));
+    }
+    // A score function's slope may be infinite or NaN where the pair is hidden.
+    return derivative_ ? where(counts(), gradient, 0.0) : gradient;
+  }
+
+  Expr counts() const { return weights_ != 0.0; }
+  const std::vector<Derivative::Read>& reads() const { return reads_; }
+
+ private:
+  Expr tile_of(const Expr& x) const { return full(shape_.outer(), shape_.inner(), x); }
+
+  const BackwardParameters& in_;
+  masking::BlockShape shape_;
+  Place at_;
+  Expr shift_, scaled_ = 0, weights_ = 0;
+  std::vector<Expr> words_;
+  std::optional<Derivative> derivative_;
+  std::vector<Derivative::Read> reads_;
+};
+
+// Calls `body` with the first position and the bit tile of each of a row's visits. Without tables, all blocks up to
+// `row.count` are whole.
+void for_each_visit(const std::optional<VisitTables>& visits, masking::BlockShape shape, const VisitTables::Row& row,
+                    const std::function<void(const Expr& start, const Expr& tile)>& body) {
+  if (!visits)
+    return loop(0, row.count, [&](const Expr& step) { body(as_position(step * shape.inner()), masking::kWholeBlock); });
+  Var next_tile(
+      visits->tiles.at({row.first_visit}));  // read a step ahead, since the addresses of the bits depend on it
+  loop(0, row.count, [&](const Expr& step) {
+    const Expr tile = next_tile;
+    next_tile = visits->tiles.at({row.first_visit + step + 1});
+    body(as_position(visits->starts.at({row.first_visit + step})), tile);
+  });
+}
+
+VisitTables::Row row_of(const std::optional<VisitTables>& visits, masking::BlockShape shape, const Work& work,
+                        const Expr& inner_len) {
+  if (visits) return visits->row(work.b, work.h, work.rank);
+  return {as_position(work.rank * shape.outer()), 0, ceil_div(as_length(inner_len), shape.inner())};
+}
+
+Expr load_queries(const Ref& array, const Work& work, const Expr& start, int count, int width) {
+  return whole(array.load({work.b, work.h, rows(start, count), cols(0, width)}));
+}
+
+// What lies past kv_len is cleared, since 0 * NaN is NaN.
+Expr load_keys(const BackwardParameters& in, const Ref& array, const Work& work, const Expr& start, int count,
+               int width) {
+  const std::optional<Expr> valid = in.kv_lens ? std::optional(in.kv_len(work.b) - start) : std::nullopt;
+  return whole(array.load({work.b, work.h, rows(start, count, valid), cols(0, width)}));
+}
+
+// `work.h` is a key head. Its query heads take their turns, and add into the same dK and dV.
+void run_key_block(const BackwardParameters& in, const Work& work) {
+  const masking::BlockShape shape = in.schedule.blocks;
+  const int head_size = in.variant.head_size, value_size = in.variant.value_size;
+  const Expr first_head = work.h * in.group_size(), kv_len = in.kv_len(work.b);
+  const Expr key = row_of(in.by_keys, shape, {work.b, first_head, work.rank}, 0).start;
+  const Expr k = load_keys(in, in.k, work, key, shape.keys, head_size);
+  const Expr v = load_keys(in, in.v, work, key, shape.keys, value_size);
+  Var dk(full(shape.keys, head_size, 0.0)), dv(full(shape.keys, value_size, 0.0));
+
+  loop(0, where(key < kv_len, in.group_size(), 0), [&](const Expr& member) {
+    const Work head{work.b, cast(first_head + member, DType::I32) & INT32_MAX, work.rank};
+    const auto visit = [&](const Expr& query, const Expr& tile) {
+      const Expr q = load_queries(in.q, head, query, shape.queries, head_size);
+      const Expr products = dot(k, transpose(q));
+      Pair pair(in, in.by_keys, shape, {head.b, head.h, kv_len, key, query, tile});
+      const Expr d_out = load_queries(in.d_out, head, query, shape.queries, value_size);
+      const Expr d_weights = dot(v, transpose(d_out));
+      const Expr weights = cast(pair.weigh(products), in.weight_dtype());
+      const Expr d_scores = cast(pair.pull_back(d_weights, pair.statistic(kDelta)), in.weight_dtype());
+      in.tables.add(pair.reads(), pair.counts());
+      dv = dot(weights, d_out, dv);
+
+      const std::vector<Index> rows_of_dq{head.b, head.h, rows(query, shape.queries), cols(0, head_size)};
+      std::optional<Expr> dq;
+      if (in.schedule.sequential_keys) {
+        in.dq_sum->store(rows_of_dq, dot(transpose(d_scores), k, whole(in.dq_sum->load(rows_of_dq))));
+      } else if (in.dq_sum) {
+        dq = dot(transpose(d_scores), k);
+      }
+      dk = dot(d_scores, q, dk);
+      if (dq) in.dq_sum->atomic_add(rows_of_dq, *dq);
+    };
+    for_each_visit(in.by_keys, shape, row_of(in.by_keys, shape, head, in.q.size(2)), visit);
+  });
+  in.dk.store({work.b, work.h, rows(key, shape.keys), cols(0, head_size)}, dk * in.scale);
+  in.dv.store({work.b, work.h, rows(key, shape.keys), cols(0, value_size)}, dv);
+}
+
+void run_query_block(const BackwardParameters& in, const Work& work, const Expr& index) {
+  const masking::BlockShape shape = in.schedule.query_blocks;
+  const int head_size = in.variant.head_size, value_size = in.variant.value_size;
+  const Work kv_head{work.b, trunc_div(work.h, in.group_size()), 0};
+  const Expr kv_len = in.kv_len(work.b);
+  VisitTables::Row row = row_of(in.by_queries, shape, work, kv_len);
+  if (in.by_queries && in.kv_lens) row.count = in.by_queries->visits_before(row, kv_len);
+  const Expr q = load_queries(in.q, work, row.start, shape.queries, head_size);
+  const Expr d_out = load_queries(in.d_out, work, row.start, shape.queries, value_size);
+  in.tables.reset_block(index);
+  Var dq(full(shape.queries, head_size, 0.0));
+
+  for_each_visit(in.by_queries, shape, row, [&](const Expr& key, const Expr& tile) {
+    const Expr k = load_keys(in, in.k, kv_head, key, shape.keys, head_size);
+    const Expr products = dot(q, transpose(k));
+    Pair pair(in, in.by_queries, shape, {work.b, work.h, kv_len, row.start, key, tile});
+    const Expr d_weights = dot(d_out, transpose(load_keys(in, in.v, kv_head, key, shape.keys, value_size)));
+    pair.weigh(products);
+    const Expr d_scores = cast(pair.pull_back(d_weights, pair.statistic(kDelta)), in.weight_dtype());
+    in.tables.measure(index, pair.reads(), pair.counts());
+    dq = dot(d_scores, k, dq);
+  });
+  in.dq.store({work.b, work.h, rows(row.start, shape.queries), cols(0, head_size)}, dq * in.scale);
+}
+
+}  // namespace
+
+void add_key_grid(const BackwardParameters& in) {
+  const Expr planes = in.k.size(0) * in.k.size(1), blocks = ceil_div(in.k.size(2), in.schedule.blocks.keys);
+  const auto one_block = [&](const Expr& index) {
+    run_key_block(in, choose_work(index, in.k, blocks, in.schedule.heads_together));
+  };
+  const auto one_head = [&](const Expr& index) {
+    const Work work = choose_work(index, in.k, 1, 1);
+    loop(0, blocks, [&](const Expr& rank) { run_key_block(in, {work.b, work.h, as_position(rank)}); });
+  };
+  if (in.schedule.sequential_keys) return grid(planes, one_head, in.schedule.grid);
+  grid(planes * blocks, one_block, in.schedule.grid);
+}
+
+void add_query_grid(const BackwardParameters& in) {
+  const Expr blocks = ceil_div(in.q.size(2), in.schedule.query_blocks.queries);
+  const auto body = [&](const Expr& index) {
+    run_query_block(in, choose_work(index, in.q, blocks, in.schedule.heads_together), index);
+  };
+  grid(in.q.size(0) * in.q.size(1) * blocks, body, in.schedule.query_grid);
+}
+
+}  // namespace zellige::attend

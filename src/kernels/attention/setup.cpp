@@ -1,0 +1,73 @@
+#include "kernels/attention/setup.h"
+
+#include "kernels/attention/host_masks.h"
+
+namespace zellige::attend {
+
+Setup::Setup(const Problem& problem, const std::vector<masking::BlockShape>& shapes, int64_t bit_pool_bytes)
+    : batch_(problem.q.shape[0]), heads_(problem.q.shape[1]) {
+  const AttentionOptions& options = problem.options;
+  const ArrayView &q = problem.q, &k = problem.k, &v = problem.v;
+  variant.dtype = q.dtype;
+  variant.head_size = static_cast<int>(q.shape[3]);
+  variant.value_size = static_cast<int>(v.shape[3]);
+  // A folded scale multiplies -inf and log2(e), and divides the lse.
+  variant.scales_first = !(problem.scale > 1e-20 && problem.scale < 1e20);
+  variant.has_soft_cap = options.soft_cap.has_value();
+  if (options.score) variant.score = masking::moved_to(q.device, options.score->function(), options.stream);
+  if (const masking::MaskData* mask = masking::MaskData::of(problem.mask);
+      mask != nullptr && mask->host_masks.empty()) {
+    plan(problem, *mask, shapes, bit_pool_bytes);
+  } else if (mask != nullptr) {
+    plan(problem, masking::evaluate_host_masks(*mask, problem.extents(), problem.offset, options.stream), shapes,
+         bit_pool_bytes);
+  }
+
+  const masking::Offset offset = variant.score || variant.inline_mask ? problem.offset : masking::Offset();
+  variant.offsets = offset.dtype();
+  arguments.reserve(24);
+  arguments.insert(arguments.end(), {q, k, v, problem.scale, options.soft_cap.value_or(1), offset.argument()});
+  if (options.sinks) {
+    variant.sinks = options.sinks->dtype;
+    arguments.emplace_back(*options.sinks);
+  }
+  if (problem.kv_lens) {
+    variant.kv_lens = problem.kv_lens->dtype;
+    arguments.emplace_back(*problem.kv_lens);
+  }
+  for (const std::optional<lang::Function>* function : {&variant.score, &variant.inline_mask})
+    if (*function) arguments.insert(arguments.end(), (*function)->captures().begin(), (*function)->captures().end());
+}
+
+void Setup::plan(const Problem& problem, const masking::MaskData& mask, const std::vector<masking::BlockShape>& shapes,
+                 int64_t bit_pool_bytes) {
+  const Device device = problem.q.device;
+  const Stream& stream = problem.options.stream;
+  masking::Buffers buffers;
+  bool has_bits = true;
+  for (const masking::BlockShape shape : shapes) {
+    const auto& visits = visits_.emplace_back(
+        masking::visits_for(mask, {problem.extents(), problem.offset, shape, device, bit_pool_bytes}, stream));
+    has_bits &= visits->has_bits;
+    if (visits->buffer) buffers.push_back(visits->buffer);
+  }
+  if (!has_bits) buffers.insert(buffers.end(), mask.buffers.begin(), mask.buffers.end());
+  reading_.emplace(std::move(buffers), stream);
+  variant.has_visits = true;
+  if (!has_bits) variant.inline_mask = masking::moved_to(device, mask.function, stream);
+}
+
+void Setup::add_visits() {
+  for (const auto& visits : visits_) {
+    ArrayView rows = visits->rows;
+    for (const int axis : {0, 1}) {
+      if (rows.shape[axis] == 1) rows.strides[axis] = 0;
+      rows.shape[axis] = axis == 0 ? batch_ : heads_;
+    }
+    const ArrayView& tiled = visits->bits;
+    const ArrayView bits(tiled.data, tiled.dtype, {tiled.shape[0], tiled.shape[1] * tiled.shape[2]}, tiled.device);
+    arguments.insert(arguments.end(), {rows, visits->starts, visits->tiles, bits});
+  }
+}
+
+}  // namespace zellige::attend

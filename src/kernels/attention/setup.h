@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "kernels/attention/planner.h"
+#include "kernels/attention/problem.h"
+#include "kernels/attention/variant.h"
+
+namespace zellige::attend {
+
+// What a call of either pass starts with: the mask planned for each block shape, the variant chosen, and the arguments
+// of SharedParameters lined up. It keeps alive whatever they point to.
+class Setup {
+ public:
+  Setup(const Problem& problem, const std::vector<masking::BlockShape>& shapes, int64_t bit_pool_bytes);
+
+  // Appends the arguments of a VisitTables for each shape.
+  void add_visits();
+
+  Variant variant;
+  std::vector<Argument> arguments;
+
+ private:
+  void plan(const Problem& problem, const masking::MaskData& mask, const std::vector<masking::BlockShape>& shapes,
+            int64_t bit_pool_bytes);
+
+  int64_t batch_, heads_;
+  std::vector<std::shared_ptr<const masking::Visits>> visits_;
+  std::optional<masking::Reading> reading_;
+};
+
+}  // namespace zellige::attend

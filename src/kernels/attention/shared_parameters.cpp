@@ -1,0 +1,67 @@
+#include "kernels/attention/shared_parameters.h"
+
+#include <bit>
+
+namespace zellige::attend {
+
+using namespace lang;
+using masking::as_position;
+
+VisitTables::Row VisitTables::row(const Expr& b, const Expr& h, const Expr& rank) const {
+  const auto field = [&](int which) { return rows.at({b, h, rank, which}); };
+  return {as_position(field(masking::kRowStart)), field(masking::kFirstVisit) & (INT32_MAX >> 1),
+          as_position(field(masking::kVisitCount))};
+}
+
+// A binary search.
+Expr VisitTables::visits_before(const Row& row, const Expr& end) const {
+  const int steps = std::bit_width(static_cast<uint64_t>(kMaxLength / shape.inner()));
+  Var kept(constant(0, DType::I32));
+  loop(0, steps, [&](const Expr& step) {
+    const Expr more = kept + ((1 << (steps - 1)) >> cast(step, DType::I32));
+    kept = where((more <= row.count) & (starts.at({row.first_visit + more - 1}) < end), more, kept);
+  });
+  return as_position(kept);
+}
+
+std::vector<Expr> VisitTables::words_of(const Expr& tile) const {
+  std::vector<Expr> words;
+  words.reserve(shape.words());
+  for (int word = 0; word < shape.words(); ++word)
+    words.push_back(whole(bits.load({tile, lang::rows(word * shape.outer(), shape.outer())})));
+  return words;
+}
+
+std::optional<VisitTables> SharedParameters::tables_for(masking::BlockShape shape) const {
+  return variant.has_visits ? std::optional(VisitTables{shape}) : std::nullopt;
+}
+
+Expr SharedParameters::kv_len(const Expr& b) const {
+  return masking::as_length(kv_lens ? minimum(kv_lens->at({b}), k.size(2)) : k.size(2));
+}
+
+Expr SharedParameters::scaled(const Expr& products) const {
+  if (variant.has_soft_cap) return soft_cap * tanh(products * (scale / soft_cap));
+  return folds_scale() ? products : products * scale;
+}
+
+std::optional<Ref> SharedParameters::vector_of(std::optional<DType> dtype) {
+  return dtype ? std::optional(input(*dtype, {kAnySize})) : std::nullopt;
+}
+
+std::optional<Captures> SharedParameters::captures_of(const std::optional<Function>& function) {
+  return function ? std::optional(Captures(*function)) : std::nullopt;
+}
+
+// The runtime bounds a grid, so 32 bits suffice.
+Work choose_work(const Expr& wide_index, const Ref& array, const Expr& wide_blocks, int together) {
+  const auto narrow = [](const Expr& x) { return cast(x, DType::I32); };
+  const Expr index = narrow(wide_index), blocks = narrow(wide_blocks), heads = narrow(array.size(1));
+  const Expr first_plane = trunc_div(trunc_div(index, blocks), together) * together;
+  const Expr planes = clamp(narrow(array.size(0)) * heads - first_plane, 1, together);
+  const Expr place = index - first_plane * blocks;
+  const Expr plane = (first_plane + trunc_rem(place, planes)) & INT32_MAX;
+  return {trunc_div(plane, heads), trunc_rem(plane, heads), as_position(trunc_div(place, planes))};
+}
+
+}  // namespace zellige::attend

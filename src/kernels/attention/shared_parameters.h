@@ -1,0 +1,67 @@
+// The parts of attention's kernels that the forward and the backward pass have in common. Constructing one of these
+// structs declares its members as the kernel's next parameters; Setup (setup.h) lines up the arguments to match.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "kernels/attention/positions.h"
+#include "kernels/attention/variant.h"
+
+namespace zellige::attend {
+
+using lang::kAnySize;
+
+struct VisitTables {
+  masking::BlockShape shape;
+  lang::Ref rows = lang::input(DType::I32, {kAnySize, kAnySize, kAnySize, masking::kRowFields});
+  lang::Ref starts = lang::input(DType::I32, {kAnySize});
+  lang::Ref tiles = lang::input(DType::I32, {kAnySize});
+  lang::Ref bits = lang::input(DType::I32, {kAnySize, shape.words() * shape.outer()});  // flat, for constant offsets
+
+  struct Row {
+    lang::Expr start, first_visit, count;
+  };
+  Row row(const lang::Expr& b, const lang::Expr& h, const lang::Expr& rank) const;
+  // How many of the row's visits start before `end`.
+  lang::Expr visits_before(const Row& row, const lang::Expr& end) const;
+  // Those of a whole block lie outside the table, and so cost no read.
+  std::vector<lang::Expr> words_of(const lang::Expr& tile) const;
+};
+
+struct SharedParameters {
+  const Variant& variant;
+  lang::Ref q = lang::input(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.head_size});
+  lang::Ref k = lang::input(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.head_size});
+  lang::Ref v = lang::input(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.value_size});
+  lang::Expr scale = lang::parameter(DType::F32);
+  lang::Expr soft_cap = lang::parameter(DType::F32);
+  masking::OffsetParameter offset{variant.offsets};
+  std::optional<lang::Ref> sinks = vector_of(variant.sinks);
+  std::optional<lang::Ref> kv_lens = vector_of(variant.kv_lens);
+  std::optional<lang::Captures> score = captures_of(variant.score);
+  std::optional<lang::Captures> mask = captures_of(variant.inline_mask);
+
+  std::optional<VisitTables> tables_for(masking::BlockShape shape) const;
+  lang::Expr group_size() const { return trunc_div(q.size(1), k.size(1)); }
+  lang::Expr kv_len(const lang::Expr& b) const;
+
+  // What a score function is given is `unit() * scaled(q . k)`. A plain positive scale stays in the unit, where it
+  // joins the exponent's own factor.
+  bool folds_scale() const { return !variant.scales_first && !variant.has_soft_cap && !score; }
+  lang::Expr unit() const { return folds_scale() ? scale : lang::Expr(1.0); }
+  lang::Expr scaled(const lang::Expr& products) const;
+
+  static std::optional<lang::Ref> vector_of(std::optional<DType> dtype);
+  static std::optional<lang::Captures> captures_of(const std::optional<lang::Function>& function);
+};
+
+struct Work {
+  lang::Expr b, h;
+  lang::Expr rank;  // of the block within its head
+};
+
+// Spreads a grid over the `blocks` of each sample and head of `array`, a rank at a time within `together` heads.
+Work choose_work(const lang::Expr& index, const lang::Ref& array, const lang::Expr& blocks, int together);
+
+}  // namespace zellige::attend

@@ -1,0 +1,29 @@
+#include "kernels/attention/variant.h"
+
+#include <initializer_list>
+
+namespace zellige::attend {
+namespace {
+
+std::string bytes_of(std::initializer_list<int> numbers) {
+  return {reinterpret_cast<const char*>(numbers.begin()), numbers.size() * sizeof(int)};
+}
+
+}  // namespace
+
+std::string key_of(const Variant& variant) {
+  const auto code = [](std::optional<DType> dtype) { return dtype ? static_cast<int>(*dtype) : -1; };
+  std::string key =
+      bytes_of({code(variant.dtype), variant.head_size, variant.value_size, variant.has_visits, variant.scales_first,
+                variant.has_soft_cap, code(variant.sinks), code(variant.kv_lens), code(variant.offsets)});
+  if (variant.score) key += "score " + variant.score->text();
+  if (variant.inline_mask) key += "mask " + variant.inline_mask->text();
+  return key;
+}
+
+std::string key_of(const Schedule& schedule) {
+  return bytes_of({schedule.blocks.queries, schedule.blocks.keys, schedule.heads_together, schedule.narrow_weights,
+                   schedule.grid.dynamic, schedule.grid.warpgroups, schedule.grid.stages});
+}
+
+}  // namespace zellige::attend

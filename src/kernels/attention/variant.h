@@ -1,0 +1,28 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "kernels/attention/schedule.h"
+#include "zellige/function.h"
+
+namespace zellige::attend {
+
+// With a schedule, all that attention's code depends on. Lengths, offsets, and a mask that comes as bit tiles are not
+// part of it.
+struct Variant {
+  DType dtype = DType::F32;
+  int head_size = 0, value_size = 0;
+  bool has_visits = false;
+  bool scales_first = false;  // the scale is not a plain positive number
+  bool has_soft_cap = false;
+  std::optional<DType> sinks, kv_lens, offsets;
+  std::optional<lang::Function> score;
+  std::optional<lang::Function> inline_mask;  // for visits without bits
+};
+
+// For the caches of kernels.
+std::string key_of(const Variant& variant);
+std::string key_of(const Schedule& schedule);
+
+}  // namespace zellige::attend
