@@ -16,12 +16,14 @@ inline constexpr int kMaxRank = 8;
 inline constexpr int64_t kMaxAxisSize = INT32_MAX;
 
 struct Device {
-  enum class Kind : uint8_t { Cpu, Cuda };
+  // Abstract is private to zellige: it is where arrays are while a framework traces them.
+  enum class Kind : uint8_t { Cpu, Cuda, Abstract };
   Kind kind = Kind::Cpu;
   int index = 0;
 
   static Device cpu() { return {}; }
   static Device cuda(int index = 0) { return {Kind::Cuda, index}; }
+  bool is_cpu() const { return kind == Kind::Cpu; }
   bool is_cuda() const { return kind == Kind::Cuda; }
   bool operator==(const Device&) const = default;
 };

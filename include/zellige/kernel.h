@@ -10,6 +10,9 @@
 
 namespace zellige {
 
+namespace runtime {
+struct KernelAccess;
+}
 namespace ir {
 struct Program;
 }
@@ -39,6 +42,7 @@ class Kernel {
   std::string explain(Arguments arguments, const std::string& target) const;
 
  private:
+  friend struct runtime::KernelAccess;
   struct State;
   std::shared_ptr<State> state_;
 };

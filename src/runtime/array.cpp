@@ -34,7 +34,9 @@ void set_shape(ArrayView& array, const std::vector<int64_t>& shape) {
 
 }  // namespace
 
-std::string to_string(Device device) { return device.is_cuda() ? concat("cuda:", device.index) : "cpu"; }
+std::string to_string(Device device) {
+  return device.is_cuda() ? concat("cuda:", device.index) : device.is_cpu() ? "cpu" : "a trace";
+}
 
 std::string to_string(const ArrayView& array) {
   return concat(name_of(array.dtype), print_sizes(array.shape.data(), array.rank), " on ", to_string(array.device));
@@ -87,6 +89,7 @@ ArrayView ArrayView::insert_axis(int axis) const {
 }
 
 Array Array::empty(DType dtype, const std::vector<int64_t>& shape, Device device, const Stream& stream) {
+  if (!device.is_cuda() && !device.is_cpu()) return runtime::scratch_array(dtype, shape, device, stream);
   ArrayView view(nullptr, dtype, shape, device);
   const size_t bytes = std::max<int64_t>(view.size(), 1) * bytes_of(dtype);
   std::shared_ptr<void> owner =

@@ -20,6 +20,9 @@ class Executable {
   virtual void run_grid(int grid, int32_t count, const ir::Frame& frame, const Stream& stream) const = 0;
 };
 
+// What a kernel for this device should be scheduled for.
+std::string target_of(Device device, const Stream& stream);
+
 // In runtime/cpu. Targets are "avx512", "avx2" and "baseline".
 // Those that this machine can run, best first.
 std::vector<std::string> cpu_targets();

@@ -12,7 +12,9 @@
 #include "runtime/dump.h"
 #include "runtime/executable.h"
 #include "runtime/inspect.h"
+#include "runtime/kernel_access.h"
 #include "runtime/memory.h"
+#include "runtime/recording.h"
 #include "support/check.h"
 #include "support/lru_cache.h"
 
@@ -94,6 +96,7 @@ class Call {
 
 struct Kernel::State {
   ir::Program program;
+  std::string text;
   std::vector<bool> tiled;
   LruCache<const Compiled> variants{kVariantsKept};
 
@@ -103,7 +106,7 @@ struct Kernel::State {
 
   runtime::ArgumentClasses check_host_arguments(Arguments arguments) const {
     runtime::ArgumentClasses checked = check(arguments);
-    if (checked.device.is_cuda()) fail("[", program.name, "] needs host arrays here, not ", to_string(checked.device));
+    if (!checked.device.is_cpu()) fail("[", program.name, "] needs host arrays here, not ", to_string(checked.device));
     return checked;
   }
 
@@ -135,13 +138,23 @@ struct Kernel::State {
 Kernel::Kernel(ir::Program program) : state_(std::make_shared<State>()) {
   ir::verify(program);
   if (!program.body.yields.empty()) fail<CompileError>("[", program.name, "] is a scalar function, not a kernel");
+  state_->text = ir::print(program);
   state_->tiled = runtime::tiled_parameters(program);
   state_->program = std::move(program);
 }
 
 void Kernel::operator()(Arguments arguments, const Stream& stream) const {
   const runtime::ArgumentClasses checked = state_->check(arguments);
+  if (checked.device.kind == Device::Kind::Abstract) return runtime::record_launch(*this, arguments, stream);
   state_->run(arguments, checked, checked.device.is_cuda() ? "" : runtime::default_cpu_target(), stream);
+}
+
+const ir::Program& runtime::KernelAccess::program_of(const Kernel& kernel) { return kernel.state_->program; }
+const std::string& runtime::KernelAccess::text_of(const Kernel& kernel) { return kernel.state_->text; }
+
+std::string runtime::target_of(Device device, const Stream& stream) {
+  if (device.is_cpu()) return default_cpu_target();
+  return device.is_cuda() ? cuda_target(device) : recorded_target(stream);
 }
 
 void Kernel::run_on(const std::string& target, Arguments arguments) const {

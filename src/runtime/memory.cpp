@@ -8,13 +8,17 @@
 #include <new>
 
 #include "runtime/cuda/memory.h"
+#include "runtime/recording.h"
+#include "support/check.h"
 
 namespace zellige::runtime {
 namespace {
 
 std::shared_ptr<void> allocate_scratch(size_t bytes, Device device, const Stream& stream) {
   bytes = std::max<size_t>(bytes, 1);
-  return device.is_cuda() ? cuda::allocate_scratch(device, bytes, stream) : allocate_on_host(bytes);
+  if (device.is_cpu()) return allocate_on_host(bytes);
+  if (device.is_cuda()) return cuda::allocate_scratch(device, bytes, stream);
+  return {record_allocation(bytes, stream), [](void*) {}};
 }
 
 }  // namespace
@@ -74,7 +78,12 @@ ArrayView copy_span(const ArrayView& array, void* to, Device device, const Strea
   copy.device = device;
   copy.data = static_cast<char*>(to) + (static_cast<char*>(array.data) - span.begin);
   if (span.bytes == 0) return copy;
-  if (device.is_cuda()) {
+  if (array.device.kind == Device::Kind::Abstract)
+    fail("this needs the values of ", to_string(array), "; do it outside the trace");
+  if (device.kind == Device::Kind::Abstract) {
+    ZL_ASSERT(array.device.is_cpu());
+    record_upload(to, span.begin, span.bytes, stream);
+  } else if (device.is_cuda()) {
     (array.device.is_cuda() ? cuda::copy : cuda::upload)(device, to, span.begin, span.bytes, stream.handle);
   } else if (array.device.is_cuda()) {
     cuda::download(array.device, to, span.begin, span.bytes, stream.handle);

@@ -8,9 +8,7 @@ namespace {
 
 using attend::Problem;
 
-std::string target_of(const Problem& problem) {
-  return problem.q.device.is_cuda() ? runtime::cuda_target(problem.q.device) : runtime::default_cpu_target();
-}
+std::string target_of(const Problem& problem) { return runtime::target_of(problem.q.device, problem.options.stream); }
 
 template <class Call>
 void run(const Call& call, const Problem& problem) {

@@ -27,7 +27,8 @@ void require_size(std::string_view name, std::optional<int64_t> size, int64_t hi
 }
 
 Array snapshot(const Array& table, Buffers& buffers, const Stream& stream) {
-  if (!table.device.is_cuda()) return runtime::scratch_copy(table, table.device, stream);
+  if (table.device.kind == Device::Kind::Abstract) return table;
+  if (table.device.is_cpu()) return runtime::scratch_copy(table, table.device, stream);
   const size_t bytes = std::max<size_t>(runtime::span_of(table).bytes, 1);
   const auto buffer =
       buffers.emplace_back(std::make_shared<runtime::cuda::SharedBuffer>(table.device, bytes, stream.handle));

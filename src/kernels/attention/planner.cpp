@@ -43,18 +43,28 @@ class Planner {
       fail("a plan may have at most 2^26 rows of blocks over all its samples and heads; split the call");
   }
 
+  bool reads_device() const {
+    const auto is_there = [](const ArrayView& array) { return !array.device.is_cpu(); };
+    return any_table(mask_, is_there) || (request_.offset.array && is_there(*request_.offset.array));
+  }
+
   Visits run(bool outlasts_call) {
     runtime::count(&Stats::plans);
     const Device device = request_.device;
-    const auto is_on_gpu = [](const ArrayView& array) { return array.device.is_cuda(); };
-    const bool reads_gpu = any_table(mask_, is_on_gpu) || (request_.offset.array && is_on_gpu(*request_.offset.array));
-    if (!device.is_cuda() || !reads_gpu) {
+    if (device.is_cpu() || !reads_device()) {
       mask_ = moved_to(Device::cpu(), mask_, stream_);
       const Visits visits = plan_on_host();
-      return device.is_cuda() ? upload(visits, outlasts_call) : visits;
+      return device.is_cpu() ? visits : upload(visits, outlasts_call);
     }
     mask_ = moved_to(device, mask_, stream_);
     return plan_on_device(outlasts_call);
+  }
+
+  Visits upload(const Visits& host, bool outlasts_call) const {
+    const Visits visits = allocate(row_count(), host.starts.size(), host.bits.shape[0], request_.device, outlasts_call);
+    for (const auto table : {&Visits::rows, &Visits::starts, &Visits::tiles, &Visits::bits})
+      runtime::copy_span(host.*table, (visits.*table).data, request_.device, stream_);
+    return finish(visits);
   }
 
  private:
@@ -106,7 +116,8 @@ class Planner {
   Visits plan_on_device(bool outlasts_call) const {
     const int64_t blocks = row_count() * inner_blocks_;
     if (blocks > kMaxBlocksOnDevice)
-      fail("a mask that reads arrays on a GPU may have at most 2^28 blocks, not ", blocks, "; split the call");
+      fail("a mask that reads traced arrays, or arrays on a GPU, may have at most 2^28 blocks, not ", blocks,
+           "; split the call");
     const bool has_bits = blocks * tile_size() * static_cast<int64_t>(sizeof(int32_t)) <= request_.bit_pool_bytes;
     Visits visits = allocate(row_count(), blocks, has_bits ? blocks : 0, request_.device, outlasts_call);
     visits.has_bits = has_bits;
@@ -145,13 +156,6 @@ class Planner {
     return {all_rows, starts.as_array({starts.size()}), tiles.as_array({tiles.size()}), bits.as_array()};
   }
 
-  Visits upload(const Visits& host, bool outlasts_call) const {
-    const Visits visits = allocate(row_count(), host.starts.size(), host.bits.shape[0], request_.device, outlasts_call);
-    for (const auto table : {&Visits::rows, &Visits::starts, &Visits::tiles, &Visits::bits})
-      runtime::copy_span(host.*table, (visits.*table).data, request_.device, stream_);
-    return finish(visits);
-  }
-
   lang::Function mask_;
   const Request& request_;
   const Stream& stream_;
@@ -172,6 +176,14 @@ std::shared_ptr<const Visits> visits_for(const MaskData& mask, const Request& gi
     const Reading reading(mask.buffers, stream);
     return std::make_shared<const Visits>(Planner(mask.function, request, stream).run(outlasts_call));
   };
+  if (request.device.kind == Device::Kind::Abstract) {
+    // What is on that device belongs to one recording, so only the host's tables can be kept.
+    const Planner planner(mask.function, request, stream);
+    if (planner.reads_device()) return plan(false);
+    Request on_host = request;
+    on_host.device = Device::cpu();
+    return std::make_shared<const Visits>(planner.upload(*visits_for(mask, on_host, {}), false));
+  }
   if (request.offset.array || (!mask.plan && any_table(mask.function, [](const ArrayView&) { return true; })))
     return plan(false);
 

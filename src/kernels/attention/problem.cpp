@@ -36,7 +36,7 @@ void require_array(std::string_view name, const ArrayView& array, DType dtype, c
 void require_readable_tables(std::string_view name, const lang::Function& function, Device device) {
   for (const Argument& capture : function.captures()) {
     const auto* table = std::get_if<ArrayView>(&capture);
-    if (table != nullptr && table->device.is_cuda()) require_device(name, *table, device);
+    if (table != nullptr && !table->device.is_cpu()) require_device(name, *table, device);
   }
 }
 

@@ -154,7 +154,7 @@ TEST(GpuAttention, EvaluatesTheMaskInlineWhenItsBitsDoNotFit) {
   const attend::Problem problem(q, k, v, options);
   const std::string target = runtime::cuda_target(gpu.device());
   const Array out = gpu.put(filled_array(BF16, {2, 2, 150, 16}, NAN));
-  const attend::Call roomy(problem, out, {}, target), cramped(problem, out, {}, target, 4096);
+  const attend::Call roomy(problem, {out}, target), cramped(problem, {out}, target, 4096);
   EXPECT_NE(cramped.kernel().ir(cramped.arguments()), roomy.kernel().ir(roomy.arguments()));
   cramped.kernel()(cramped.arguments(), gpu.stream());
   EXPECT_TRUE(matches(fetched(gpu, out), {}, x.q, x.k, x.v,
@@ -175,7 +175,7 @@ TEST(GpuAttention, APlanServesAnotherStreamAndMayBeDroppedWhileItRuns) {
     {
       const Plan plan(masks::documents(lang::Table(table)), 300, 300, {}, {}, first);
       earlier = attention(q, k, v, {.mask = plan, .stream = first});
-      attention_into(out, {}, q, k, v, {.mask = plan, .stream = gpu.stream()});
+      attention_into({out}, q, k, v, {.mask = plan, .stream = gpu.stream()});
     }
     const Reference reference{[](auto, auto, auto i, auto j) { return i / 110 == j / 110; }};
     EXPECT_TRUE(matches(fetched(gpu, out), {}, x.q, x.k, x.v, reference));
@@ -274,7 +274,7 @@ TEST(GpuAttention, WritesBshdResultsAndNothingBesideThem) {
     ArrayView out = room;
     out.shape[1] = 150;
     out.shape[3] = width;
-    attention_into(out, {}, q.swap_axes(1, 2), k.swap_axes(1, 2), v.swap_axes(1, 2),
+    attention_into({out}, q.swap_axes(1, 2), k.swap_axes(1, 2), v.swap_axes(1, 2),
                    {.layout = Layout::BSHD, .stream = gpu.stream()});
     const Array host = fetched(gpu, room);
     out.data = host.data;
