@@ -8,6 +8,7 @@
 #include <set>
 
 #include "emulator/gpu.h"
+#include "every_op.h"
 #include "generator.h"
 #include "ir/text.h"
 #include "passes/passes.h"
@@ -202,6 +203,20 @@ TEST_F(RandomPrograms, MatchOnEachCpuTarget) {
 TEST_F(RandomPrograms, MatchOnHopper) { check_on_gpu("sm_90a", seeds(kHopperCount)); }
 
 TEST_F(RandomPrograms, MatchOnAmpere) { check_on_gpu("sm_80", seeds(8)); }
+
+TEST_F(RandomPrograms, EveryOpMatchesOnWildValues) {
+  for (const uint64_t seed : seeds(8)) {
+    const RandomProgram random = every_op_on_wild_values(seed);
+    const Gpu gpu;
+    const Backend on_gpu = [&](const Kernel& kernel, Arguments arguments) { gpu.run(kernel, arguments); };
+    const Inputs expected = interpret(random);
+    EXPECT_EQ(fault_of(random, on_gpu, expected), "") << "seed " << seed;
+    EXPECT_EQ(fault_of(
+                  random, [](const Kernel& kernel, Arguments arguments) { kernel(arguments); }, expected),
+              "")
+        << "seed " << seed;
+  }
+}
 
 // The emulator swaps the instructions out, so only this shows that NVIDIA's compiler takes what is generated.
 TEST_F(RandomPrograms, CompileWithNvrtc) {
