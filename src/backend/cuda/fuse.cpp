@@ -55,7 +55,8 @@ class Fuser {
     for (const Use& use : facts_.uses(op.result())) {
       const auto user = stretch.find(use.yield ? static_cast<const void*>(use.block) : use.op);
       const bool carried = !use.op->blocks.empty();
-      if (user == stretch.end() || (use.op->kind == OpKind::Dot && use.index < 2)) return {};
+      const bool changes_layout = use.op->kind == OpKind::Transpose || (use.op->kind == OpKind::Dot && use.index < 2);
+      if (user == stretch.end() || changes_layout) return {};
       if (!carried && facts_.domain(*use.op) != facts_.domain(op)) return {};
       const Loop loop = user->second.loop.owner ? user->second.loop : Loop{user->first, carried ? use.index : 0};
       if (link.loop.owner && link.loop != loop) return {};

@@ -45,7 +45,7 @@ low::Kernel compile(const Facts& facts, const Placement& placement, const Budget
   low::place_waits(kernel);
   low::allocate_shared(kernel);
   if (kernel.launch.shared_bytes > target.shared_bytes) {
-    fail<CompileError>("the operands of its dots and transposes need ", kernel.launch.shared_bytes,
+    fail<CompileError>("the operands of its dots need ", kernel.launch.shared_bytes,
                        " bytes of shared memory at once, and a block has ", target.shared_bytes);
   }
   low::place_barriers(kernel);

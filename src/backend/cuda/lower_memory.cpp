@@ -56,6 +56,35 @@ void read_from_shared(Emitter& emitter, const Op& op, int buffer, bool transpose
   emitter.finish(emitter.facts.describe(op));
 }
 
+// Each band of the operand's rows gives its value to all of the result's columns from there on; later bands correct it.
+void transpose_in_bands(Emitter& emitter, const Op& transpose) {
+  const Value from = transpose.operands[0], to = transpose.result();
+  const DType dtype = emitter.facts.type(from).dtype;
+  const auto [rows, cols] = emitter.facts.extents(from);
+  const int band = std::max(kMaxTransposeBytes / (cols * bytes_of(dtype)), 1);
+  const Registers& result = emitter.declare(to);
+  emitter.finish();
+  for (int first = 0; first < rows; first += band) {
+    const int height = std::min(band, rows - first);
+    const int buffer = emitter.new_buffer(emitter.fresh_name("band"), {dtype, {height, cols}});
+    emitter.add(Kind::Allocate, buffer);
+    ElementLoop write(emitter, emitter.layout(from));
+    const std::string row = concat(write.position(0), " - ", first, "u"), element = write.element(from);
+    write.line_if(join({write.is_owner(), concat(row, " < ", height)}, " && "),
+                  concat("store_shared(", emitter.address(buffer, row, write.position(1)), ", ", element, ");"));
+    write.close();
+    emitter.effects().buffers.writes.insert(buffer);
+    emitter.finish(concat("the rows of %", emitter.facts.number(from), " from ", first));
+
+    ElementLoop read(emitter, emitter.layout(to));
+    const std::string line = concat("op_min(", read.position(1), " - ", first, "u, ", height - 1, "u)");
+    const std::string before = first ? concat(read.position(1), " < ", first, " ? ", read.element(to), " : ") : "";
+    read.assign(result, before + emitter.read_buffer(buffer, line, read.clamped_position(0)));
+    read.close();
+    emitter.finish(emitter.facts.describe(transpose));
+  }
+}
+
 void take_from_ring(Emitter& emitter, const Op& load) {
   const int buffer = emitter.new_buffer(load.result());
   emitter.kernel.buffers[buffer].array = load.operands[0];
@@ -154,6 +183,7 @@ void lower_store(Emitter& emitter, const Op& store) {
 }
 
 void lower_transpose(Emitter& emitter, const Op& transpose) {
+  if (emitter.placement.banded_transposes.contains(&transpose)) return transpose_in_bands(emitter, transpose);
   read_from_shared(emitter, transpose, emitter.buffer(transpose.operands[0]), true);
 }
 

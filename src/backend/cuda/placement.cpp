@@ -34,6 +34,7 @@ class Placer {
 
   Placement run() {
     find_cheap_values();
+    find_large_transposes();
     decide({OpKind::Dot}, &Placer::why_no_tensor_cores, placement_.tensor_dots);
     count_threads();
     choose_distributions(facts_, placement_);
@@ -75,6 +76,15 @@ class Placer {
       if (total > kMaxAnywhereOps) continue;
       cost[op->result().id] = total;
       placement_.homes[op->result().id].kind = Home::Kind::Anywhere;
+    }
+  }
+
+  void find_large_transposes() {
+    for (const Op* op : facts_.ops()) {
+      if (op->kind != OpKind::Transpose) continue;
+      const ir::Type& type = facts_.type(op->result());
+      if (type.rows() * type.cols() * bytes_of(type.dtype) > kMaxTransposeBytes)
+        placement_.banded_transposes.insert(op);
     }
   }
 
@@ -232,7 +242,7 @@ Placement place(const Facts& facts, const Target& target, const Budget& budget) 
 }
 
 bool reads_shared(const Placement& placement, const Use& use) {
-  if (use.op->kind == OpKind::Transpose) return true;
+  if (use.op->kind == OpKind::Transpose) return !placement.banded_transposes.contains(use.op);
   return use.op->kind == OpKind::Dot &&
          (use.index == 1 || (use.index == 0 && !placement.register_operands.contains(use.op)));
 }

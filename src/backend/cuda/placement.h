@@ -12,6 +12,8 @@
 
 namespace zellige::cuda {
 
+inline constexpr int kMaxTransposeBytes = 32 * 1024;
+
 // What one attempt to fit a grid into the target may use.
 struct Budget {
   bool tensor_cores = true;
@@ -42,6 +44,7 @@ struct Placement {
   OpSet register_operands;  // the tensor dots whose left operand stays in registers
   OpSet ring_loads;         // the producer's
   OpSet staged_stores;
+  OpSet banded_transposes;                                 // too large to pass through shared memory at once
   std::unordered_map<const ir::Op*, std::string> reasons;  // why a load, dot or store is in none of these
 
   const Home& home(ir::Value value) const { return homes[value.id]; }

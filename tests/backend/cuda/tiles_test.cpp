@@ -204,6 +204,14 @@ TEST(Limits, LargeTilesRunOrAreRefusedWithTheReason) {
       ThrowsMessage<CompileError>(AllOf(HasSubstr("bytes of shared memory"), HasSubstr("Use smaller tiles"))));
 }
 
+TEST(Limits, TransposeLargerThanSharedMemory) {
+  run(single(F32,
+             [](const Ref& a, const Ref&, const Ref& out, const Expr&) {
+               put(out, transpose(a.load({cols(0, 231), rows(0, 263)}) + row_indices(263)));
+             }),
+      F32);
+}
+
 TEST(Limits, DeepNestsCompile) {
   const Kernel kernel = single(BF16, [](const Ref& a, const Ref& b, const Ref& out, const Expr& count) {
     const Expr x = square(a, 0, 16), y = square(b, 0, 16);
