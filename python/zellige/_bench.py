@@ -55,6 +55,11 @@ def race(calls: Mapping[str, Call], rounds: int, device: str = "cpu") -> dict[st
 
 
 def _time_on_cpu(call: Call) -> float:
+    for _ in range(50):  # waits for the threads of the last call's library to stop spinning
+        busy = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - busy < 0.001:
+            break
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
