@@ -1,9 +1,13 @@
 #include "zellige/attention.h"
 
+#include <nanobind/stl/pair.h>
+
 #include <optional>
 #include <variant>
 
 #include "bindings.h"
+#include "kernels/attention/host_masks.h"
+#include "kernels/attention/problem.h"
 #include "zellige/plan.h"
 
 namespace zellige::python {
@@ -87,7 +91,10 @@ void bind_options(nb::module_& module) {
       .def_rw("mask", &Options::mask)
       .def_rw("scale", &Options::scale)
       .def_rw("soft_cap", &Options::soft_cap)
+      .def_rw("deterministic", &Options::deterministic)
       .def_rw("stream", &Options::stream)
+      .def("score_reads", [](const Options& options,
+                             const Array& table) { return options.score && options.score->function().place_of(table); })
       .def("set_bshd", [](Options& options) { options.layout = Layout::BSHD; })
       .def("set_sinks", [](Options& options, const Array& sinks) { options.sinks = options.keep(sinks); })
       .def("set_kv_lens", [](Options& options, const Array& lengths) { options.kv_lens = options.keep(lengths); })
@@ -105,6 +112,28 @@ void bind_options(nb::module_& module) {
       });
 }
 
+// So that the backward pass sees the answers that the forward pass saw, and does not ask again.
+void evaluate_host_masks(const Array& q, const Array& k, const Array& v, Options& options) {
+  const masking::MaskData* mask = masking::MaskData::of(options.mask);
+  if (mask == nullptr || mask->host_masks.empty()) return;
+  const attend::Problem problem(q, k, v, options);
+  options.mask =
+      masking::MaskData::wrap(masking::evaluate_host_masks(*mask, problem.extents(), problem.offset, options.stream));
+}
+
+using Arrays = std::vector<std::optional<Array>>;
+
+// The lists hold (dq, dk, dv, d_sinks), (d_out, d_lse), (out, lse, lse_remainder) and (q, k, v).
+void run_backward(const Arrays& gradients, const std::vector<std::pair<Array, Array>>& table_gradients,
+                  const Arrays& cotangents, const Arrays& outputs, const Arrays& inputs, const Options& options) {
+  const auto given = [](const Arrays& list, size_t index) -> ArrayView { return list.at(index).value(); };
+  AttentionGradientViews views{given(gradients, 0), given(gradients, 1), given(gradients, 2), gradients.at(3)};
+  for (const auto& [table, gradient] : table_gradients) views.tables.push_back({table, gradient});
+  attention_backward_into(views, {given(cotangents, 0), cotangents.at(1)},
+                          {given(outputs, 0), outputs.at(1), outputs.at(2)}, given(inputs, 0), given(inputs, 1),
+                          given(inputs, 2), options);
+}
+
 }  // namespace
 
 void bind_attention(nb::module_& module) {
@@ -116,10 +145,13 @@ void bind_attention(nb::module_& module) {
   });
   module.def(
       "attention_into",
-      [](const Array& out, const Array* lse, const Array& q, const Array& k, const Array& v, const Options& options) {
-        attention_into({out, view_of(lse)}, q, k, v, options);
+      [](const Array& out, const Array* lse, const Array* lse_remainder, const Array& q, const Array& k, const Array& v,
+         const Options& options) {
+        attention_into({out, view_of(lse), view_of(lse_remainder)}, q, k, v, options);
       },
-      nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), WithoutGil());
+      nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), WithoutGil());
+  module.def("attention_backward_into", run_backward, WithoutGil());
+  module.def("evaluate_host_masks", evaluate_host_masks, WithoutGil());
 }
 
 }  // namespace zellige::python

@@ -24,6 +24,8 @@ class Library(Protocol):
 
     def integers(self, like: Any, values: np.ndarray) -> Any: ...
 
+    def may_differentiate(self, arrays: Sequence[Any], reads_others: bool) -> bool: ...
+
 
 def unsupported_dtype(what: str, dtype: object) -> TypeError:
     names = ", ".join(code.name for code in _core.DType)
@@ -48,6 +50,9 @@ class _NumPy:
 
     def integers(self, like: np.ndarray, values: np.ndarray) -> np.ndarray:
         return values
+
+    def may_differentiate(self, arrays: Sequence[Any], reads_others: bool) -> bool:
+        return False
 
 
 _libraries: dict[type, Library] = {np.ndarray: _NumPy()}

@@ -73,7 +73,7 @@ def attention(  # type: ignore[misc]
         kv_lens: A number, or `[B]` of them. Keys from there on cost nothing and may hold NaN.
         layout: "bshd" swaps the axes of heads and length in the inputs and the results, without a copy.
         return_lse: Also return the natural log of each softmax's denominator, in float32.
-        deterministic: Changes nothing, since the forward pass always is.
+        deterministic: Makes the gradients' bits the same on every run, as the results' always are. It may be slower.
 
     Returns:
         `[B, Hq, Sq, Dv]`, the same kind of array as `q`, with its dtype and on its device; or `(out, lse)`.
@@ -92,34 +92,44 @@ def attention(  # type: ignore[misc]
         raise ValueError(f'[attention] layout must be "bhsd" or "bshd", but is {layout!r}')
     shape = _core.attention_shape(*views, options)
 
-    if mask is not None:
-        options.mask = _mask.lower(mask)
-    if score is not None:
-        _trace_score(options, score)
-    if scale is not None:
-        options.scale = _real(scale, "[attention] scale")
-    if soft_cap is not None:
-        options.soft_cap = _real(soft_cap, "[attention] soft_cap")
-    if sinks is not None:
-        options.set_sinks(_arrays.view(sinks, "[attention] sinks"))
-    if segment_ids is not None:
-        options.set_segment_ids(*_segment_ids(segment_ids))
-    if isinstance(q_offset, int | np.integer):
-        if q_offset:
-            options.set_q_offset(_arrays.integer(q_offset, "[attention] q_offset"))
-    else:
-        options.set_q_offset(_integers(q_offset, "[attention] q_offset", library, q))
-    if kv_lens is not None:
-        options.set_kv_lens(_integers(kv_lens, "[attention] kv_lens", library, q))
-    if stream := _arrays.stream_of(views[0]):
-        options.stream = stream
+    def fill_options() -> None:
+        if mask is not None:
+            options.mask = _mask.lower(mask)
+        if score is not None:
+            _trace_score(options, score)
+        if scale is not None:
+            options.scale = _real(scale, "[attention] scale")
+        if soft_cap is not None:
+            options.soft_cap = _real(soft_cap, "[attention] soft_cap")
+        if sinks is not None:
+            options.set_sinks(_tracing.capture(sinks, "[attention] sinks"))
+        if segment_ids is not None:
+            options.set_segment_ids(*_segment_ids(segment_ids))
+        if isinstance(q_offset, int | np.integer):
+            if q_offset:
+                options.set_q_offset(_arrays.integer(q_offset, "[attention] q_offset"))
+        else:
+            options.set_q_offset(_integers(q_offset, "[attention] q_offset", library, q))
+        if kv_lens is not None:
+            options.set_kv_lens(_integers(kv_lens, "[attention] kv_lens", library, q))
+        if deterministic:
+            options.deterministic = True
+        if stream := _arrays.stream_of(views[0]):
+            options.stream = stream
 
+    if library.may_differentiate((q, k, v), score is not None or sinks is not None):
+        from zellige import _autograd
+
+        results = _autograd.attention(q, k, v, sinks, shape, options, fill_options, has_score=score is not None)
+        return results if return_lse else results[0]
+
+    fill_options()
     out = library.empty(q, shape)
     if not return_lse:
-        _core.attention_into(library.view(out, "out"), None, *views, options)
+        _core.attention_into(library.view(out, "out"), None, None, *views, options)
         return out
     lse = library.empty(q, shape[:-1], float32=True)
-    _core.attention_into(library.view(out, "out"), library.view(lse, "lse"), *views, options)
+    _core.attention_into(library.view(out, "out"), library.view(lse, "lse"), None, *views, options)
     return out, lse
 
 
@@ -150,7 +160,7 @@ def _segment_ids(ids: Any) -> tuple[_core.Array, _core.Array]:
     pair = ids if isinstance(ids, tuple | list) else (ids, ids)
     if len(pair) != 2:
         raise ValueError(f"[attention] segment_ids must be one array or a (q, kv) pair, but has {len(pair)} items")
-    return _arrays.view(pair[0], "[attention] segment_ids"), _arrays.view(pair[1], "[attention] segment_ids")
+    return _tracing.capture(pair[0], "[attention] segment_ids"), _tracing.capture(pair[1], "[attention] segment_ids")
 
 
 def _integers(values: Any, what: str, library: _arrays.Library, q: Any) -> _core.Array:
@@ -161,4 +171,4 @@ def _integers(values: Any, what: str, library: _arrays.Library, q: Any) -> _core
             values = library.integers(q, np.array([_arrays.integer(value, what) for value in values], np.int64))
         else:
             values = library.integers(q, np.array(_arrays.integer(values, what), np.int64))
-    return _arrays.view(values, what)
+    return _tracing.capture(values, what)

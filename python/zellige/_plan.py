@@ -56,10 +56,12 @@ def plan(mask: Any, q_len: int, kv_len: int, batch: int | None = None, heads: in
     batch = None if batch is None else _arrays.integer(batch, "[plan] batch")
     heads = None if heads is None else _arrays.integer(heads, "[plan] heads")
     arrays: list[_core.Array] = []
-    token = _tracing.captured.set(arrays)
-    try:
+
+    def note(array: Any, what: str) -> _core.Array:
+        arrays.append(_arrays.view(array, what))
+        return arrays[-1]
+
+    with _tracing.viewing(note):
         lowered = _mask.lower(mask)
-    finally:
-        _tracing.captured.reset(token)
     stream = next(filter(None, map(_arrays.stream_of, arrays)), None)
     return Plan(_core.plan(lowered, q_len, kv_len, batch, heads, stream))

@@ -13,21 +13,12 @@ from zellige._arrays import unsupported_dtype
 DTYPES = {getattr(torch, code.name): code for code in _core.DType}
 
 
-def _refuse_gradients(tensor: Any, what: str) -> None:
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-        raise ValueError(f"{what} has a forward-mode gradient, which zellige cannot carry; pass its primal")
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"{what} requires a gradient, and zellige has no backward pass yet; "
-            "call it under torch.no_grad(), or detach the tensor"
-        )
-
-
 class _Torch:
     name = "PyTorch tensor"
 
     def view(self, array: Any, what: str) -> _core.Array:
-        _refuse_gradients(array, what)
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
+            raise ValueError(f"{what} has a forward-mode gradient, which zellige cannot carry; pass its primal")
         dtype = DTYPES.get(array.dtype)
         if dtype is None:
             raise unsupported_dtype(what, array.dtype)
@@ -52,6 +43,10 @@ class _Torch:
 
     def integers(self, like: Any, values: np.ndarray) -> Any:
         return torch.from_numpy(values).to(like.device, non_blocking=True)
+
+    def may_differentiate(self, arrays: Sequence[Any], reads_others: bool) -> bool:
+        q, k, v = arrays
+        return bool(reads_others or q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
 
 
 TORCH = _Torch()

@@ -3,11 +3,12 @@
 Python's operators, NumPy's functions and PyTorch's all end in `apply`, under NumPy's names.
 """
 
+import contextlib
 import contextvars
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,15 +17,23 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from zellige import _arrays, _core
 from zellige._faults import Untraceable
 
-# If set, it collects the arrays that a mask reads.
-captured: contextvars.ContextVar[list[_core.Array] | None] = contextvars.ContextVar("captured", default=None)
+Viewer = Callable[[Any, str], _core.Array]
+
+_viewer: contextvars.ContextVar[Viewer] = contextvars.ContextVar("viewer", default=_arrays.view)
+
+
+@contextlib.contextmanager
+def viewing(viewer: Viewer) -> Iterator[None]:
+    """Sends the arrays that masks, scores and options read through `viewer`, which can note or copy them."""
+    token = _viewer.set(viewer)
+    try:
+        yield
+    finally:
+        _viewer.reset(token)
 
 
 def capture(array: object, what: str) -> _core.Array:
-    view = _arrays.view(array, what)
-    if (arrays := captured.get()) is not None:
-        arrays.append(view)
-    return view
+    return _viewer.get()(array, what)
 
 
 def _capture_in_function(array: object) -> _core.Array:
@@ -38,6 +47,10 @@ def _is_tensor(value: object) -> bool:
     return not isinstance(value, np.ndarray) and _arrays.find_library(value) is not None
 
 
+def _is_learned(value: Any) -> bool:
+    return bool(getattr(value, "requires_grad", False))
+
+
 def to_expr(value: Any) -> _core.Expr:
     if isinstance(value, Traced):
         return value.expr
@@ -46,8 +59,8 @@ def to_expr(value: Any) -> _core.Expr:
     if isinstance(value, np.generic) or _arrays.find_library(value):
         if value.ndim:
             raise Untraceable(f"an array of shape {tuple(value.shape)} is used without an index for each axis")
-        if _is_tensor(value) and (view := _capture_in_function(value)).cuda_index >= 0:
-            return _core.read(view, [])  # .item() would wait for the GPU
+        if _is_tensor(value) and ((view := _capture_in_function(value)).cuda_index >= 0 or _is_learned(value)):
+            return _core.read(view, [])  # .item() would wait for the GPU, or lose the gradient
         value = value.item()
     if isinstance(value, bool):
         return _core.Expr(value)
@@ -238,7 +251,8 @@ class Table:
             raise IndexError(f"a table of shape {tuple(self._array.shape)} is given {len(indices)} indices")
         if len(indices) < self._array.ndim:
             return Table(self._array, indices)
-        if any(isinstance(index, Traced) for index in indices):
+        stays_traced = _is_learned(self._array) and all(isinstance(index, int | np.integer) for index in indices)
+        if stays_traced or any(isinstance(index, Traced) for index in indices):
             return Traced(_core.read(_capture_in_function(self._array), [to_expr(index) for index in indices]))
         return self._read_on_host(indices)
 

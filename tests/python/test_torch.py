@@ -54,27 +54,6 @@ def test_lazily_negated_expanded_and_misaligned_tensors():
     assert_matches(zl.attention(negated, expanded, misaligned), (q, k[:, :1].repeat(2, axis=1), v))
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda x, t: zl.attention(x * t[0], x, x),
-        lambda x, t: zl.attention(x, x, x * t[0]),
-        lambda x, t: zl.attention(x, x, x, sinks=t - 100),
-        lambda x, t: zl.attention(x, x, x, score=lambda s, b, h, i, j: s + t[h]),
-        lambda x, t: zl.attention(x, x, x, score=lambda s, b, h, i, j: s * t[0]),
-        lambda x, t: zl.attention(x, x, x, score=lambda s, b, h, i, j: s * zl.table(t)[0]),
-        lambda x, t: zl.attention(x, x, x, lambda b, h, i, j: t[h] < j),
-    ],
-)
-def test_needing_gradients_is_refused_rather_than_dropped(call):
-    x, t = torch.ones(1, 1, 8, 16), torch.nn.Parameter(torch.ones(1))
-    with pytest.raises(ValueError, match=r"requires a gradient.*torch.no_grad\(\)"):
-        call(x, t)
-    for mode in (torch.no_grad, torch.inference_mode):
-        with mode():
-            torch.testing.assert_close(call(x, t), x)
-
-
 def freed(x):
     view = torch.cat([x, x])[1:]
     view.untyped_storage().resize_(0)

@@ -88,7 +88,6 @@ MaskData evaluate_host_masks(const MaskData& mask, const Extents& extents, const
   for (const HostMask& host : mask.host_masks) answers.push_back(evaluate(host, extents, offsets));
   MaskData result = mask;
   result.host_masks.clear();
-  result.holds_host_answers = true;
   result.function = MaskData::trace([&](const std::vector<Expr>& at) {
     std::vector<Expr> all = at;
     for (const Answers& one : answers) all.push_back(one.visible(at));

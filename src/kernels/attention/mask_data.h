@@ -22,7 +22,7 @@ struct MaskData {
   lang::Function function;
   std::vector<HostMask> host_masks;
   std::vector<std::array<int64_t, 4>> dense_shapes;
-  bool holds_host_answers = false;  // which are right only at the offset that they were evaluated for
+  bool holds_host_answers = false;  // a plan's, which are right only without an offset
   Buffers buffers;                  // a plan's copies of tables on a GPU
   std::shared_ptr<PlanState> plan;
 

@@ -98,6 +98,7 @@ Plan::Plan(const Mask& mask, int64_t q_len, int64_t kv_len, std::optional<int64_
 
   const Reading reading(std::exchange(data.buffers, {}), stream);
   data.function = data.function.with_tables([&](const Array& table) { return snapshot(table, data.buffers, stream); });
+  data.holds_host_answers |= !data.host_masks.empty();
   data = evaluate_host_masks(data, extents, {}, stream);
   data.plan = std::make_shared<PlanState>(extents);
   mask_ = MaskData::wrap(std::move(data));
