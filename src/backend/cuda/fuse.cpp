@@ -8,7 +8,6 @@ namespace zellige::cuda {
 
 using ir::Op;
 using ir::OpKind;
-using ir::Value;
 
 namespace {
 

@@ -67,7 +67,7 @@ std::string RegisterLayout::start(int axis) const {
     if (distribution_.split[1 - axis] == 1) return "thread";
     return concat("thread ", axis == 0 ? "/ " : "% ", distribution_.split[1]);
   }
-  const std::string in_group = axis == 0 ? "thread / 32 % 4 * 16 + thread % 32 / 4" : "thread % 4 * 2";
+  std::string in_group = axis == 0 ? "thread / 32 % 4 * 16 + thread % 32 / 4" : "thread % 4 * 2";
   if (distribution_.split[axis] == 1) return in_group;
   return concat(times(group_index(axis), axis == 0 ? kWgmmaRows : group_width()), " + ", in_group);
 }

@@ -70,10 +70,24 @@ class RoleLowering {
     return all;
   }
 
+  // Another block may be writing the element. If threads then saw different values, they could miss each other's
+  // barriers.
+  std::string agree_on(Value scalar, const std::string& read) {
+    const int buffer = emitter_.new_buffer(concat("s", facts_.number(scalar)), {facts_.type(scalar).dtype});
+    emitter_.add(Kind::Allocate, buffer);
+    emitter_.line("if (thread == 0) store_shared(", emitter_.address(buffer, "0", "0"), ", ", read, ");");
+    emitter_.effects().buffers.writes.insert(buffer);
+    emitter_.finish(concat("one thread reads %", facts_.number(scalar)));
+    return emitter_.read_buffer(buffer, "0", "0");
+  }
+
   void lower_elementwise(const Op& op) {
     const Value result = op.result();
     if (!is_tile(result)) {
-      const std::string expression = apply(emitter_, op, scalar_operands(op));
+      std::string expression = apply(emitter_, op, scalar_operands(op));
+      if (op.kind == OpKind::Gather && facts_.is_written(op.operands[0]) && !emitter_.placement.thread_per_index) {
+        expression = agree_on(result, expression);
+      }
       emitter_.line("const ", type_of(result), " ", emitter_.name(result), " = ", expression, ";");
       emitter_.finish();
     } else if (emitter_.placement.home(result).kind == Home::Kind::Registers) {

@@ -6,7 +6,7 @@
 namespace zellige::cuda {
 
 using ir::Op;
-using ir::OpKind;
+
 using ir::Value;
 
 namespace {

@@ -21,7 +21,7 @@ inline Array numbers(DType dtype, const std::vector<int64_t>& shape) {
 }
 
 inline Array table(const std::vector<int>& values) {
-  const Array array = numbers(DType::I32, {static_cast<int64_t>(values.size())});
+  Array array = numbers(DType::I32, {static_cast<int64_t>(values.size())});
   std::memcpy(array.data, values.data(), values.size() * sizeof(int));
   return array;
 }

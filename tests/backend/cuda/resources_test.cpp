@@ -26,6 +26,19 @@ AttentionListing attention_for(DType dtype, int head_size, const AttentionOption
   return explain_attention(x, x, x, options, target);
 }
 
+TEST(Schedules, AttentionFitsAtEveryHeadSize) {
+  for (const int head_size : {8, 136, 256, 392, 512}) {
+    for (const int value_size : {8, 128, 200, 264, 512}) {
+      const auto explain = [&](DType dtype, const std::string& target) {
+        const Array q = Array::empty(dtype, {1, 1, 100, head_size}), v = Array::empty(dtype, {1, 1, 100, value_size});
+        return explain_attention(q, q, v, {}, target).explanation;
+      };
+      EXPECT_THAT(explain(BF16, "sm_90a"), ::testing::AllOf(HasSubstr("of depth 2"), Not(HasSubstr("multiply-adds"))));
+      EXPECT_NO_THROW(explain(F32, "sm_86")) << head_size << " and " << value_size;
+    }
+  }
+}
+
 class Resources : public ::testing::Test {
  protected:
   void SetUp() override {

@@ -24,7 +24,8 @@ Kernel single(DType dtype, const Body& body, const Schedule& schedule = {}) {
 }
 
 Array run(const Kernel& kernel, DType dtype, int64_t count = 0, const std::string& target = "sm_90a") {
-  const Array a = numbers(dtype, {160, 264}), b = numbers(dtype, {160, 264}), out = numbers(F32, {72, 264});
+  const Array a = numbers(dtype, {160, 264}), b = numbers(dtype, {160, 264});
+  Array out = numbers(F32, {72, 264});
   expect_exact(kernel, {a, b, out, count}, {out}, target);
   return out;
 }
