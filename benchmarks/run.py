@@ -8,7 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-SECTIONS = {"one-core": "cpu", "all-cores": "cpu", "latency": "latency", "gpu": "gpu"}
+SECTIONS = {
+    "one-core": "cpu",
+    "all-cores": "cpu",
+    "training": "training",
+    "training-all-cores": "training",
+    "latency": "latency",
+    "gpu": "gpu",
+}
 
 
 def describe_machine():
@@ -43,7 +50,7 @@ def main():
 
     # Each section has a process of its own, since thread pools take their size when their library loads.
     if options.child:
-        if options.child == "one-core":
+        if options.child in ("one-core", "training"):
             os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy only checks results; its threads must not spin meanwhile

@@ -5,8 +5,8 @@ import dataclasses
 import importlib.util
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class Case:
     head_size: int = 64
     dtype: str = "float32"
     device: str = "cpu"
+    passes: Literal["forward", "backward", "both"] = "forward"  # the last two need PyTorch
 
 
 @dataclasses.dataclass
@@ -80,18 +81,41 @@ def _time_on_gpu(call: Call, burst: int = 10) -> float:
 
 
 def _to_float64(array: Any) -> np.ndarray:
-    return np.asarray(array if isinstance(array, np.ndarray) else array.double().cpu(), np.float64)
+    return np.asarray(array if isinstance(array, np.ndarray) else array.detach().double().cpu(), np.float64)
 
 
-def _plain_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, visible: np.ndarray) -> np.ndarray:
-    """One head, in the precision of its inputs."""
-    out = np.empty_like(q)
+def _weights(q: np.ndarray, k: np.ndarray, visible: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
     for first in range(0, len(q), 256):
         rows = slice(first, first + 256)
         scores = np.where(visible[rows], q[rows] @ k.T * q.shape[1] ** -0.5, -np.inf)
         weights = np.exp(scores - np.nan_to_num(scores.max(axis=1, keepdims=True), neginf=0))
-        out[rows] = weights @ v / np.maximum(weights.sum(axis=1, keepdims=True), 1)
-    return out
+        yield rows, weights / np.maximum(weights.sum(axis=1, keepdims=True), 1)
+
+
+def _plain_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, visible: np.ndarray) -> np.ndarray:
+    """One head, in the precision of its inputs."""
+    return np.concatenate([weights @ v for _, weights in _weights(q, k, visible)])
+
+
+def _plain_gradients(q: np.ndarray, k: np.ndarray, v: np.ndarray, d_out: np.ndarray, visible: np.ndarray) -> np.ndarray:
+    """`[dq, dk, dv]` of one head."""
+    gradients, scale = np.zeros((3, *q.shape)), q.shape[1] ** -0.5
+    for rows, weights in _weights(q, k, visible):
+        d_weights = d_out[rows] @ v.T
+        d_scores = weights * (d_weights - (weights * d_weights).sum(axis=1, keepdims=True)) * scale
+        gradients[0, rows] = d_scores @ k
+        gradients[1] += d_scores.T @ q[rows]
+        gradients[2] += weights.T @ d_out[rows]
+    return gradients
+
+
+def _differentiate(forward: Call, case: Case, inputs: Sequence[Any], d_out: Any) -> Call:
+    import torch
+
+    if case.passes == "both":
+        return lambda: torch.autograd.grad(forward(), inputs, d_out)
+    out = forward()
+    return lambda: torch.autograd.grad(out, inputs, d_out, retain_graph=True)
 
 
 def _visible(case: Case) -> np.ndarray:
@@ -109,7 +133,7 @@ def _visible(case: Case) -> np.ndarray:
 
 
 def _inputs(case: Case, as_tensors: bool) -> list[Any]:
-    shape = (3, case.batch, case.heads, case.length, case.head_size)
+    shape = (4, case.batch, case.heads, case.length, case.head_size)
     values = np.random.default_rng(0).standard_normal(shape, np.float32)
     if not as_tensors:
         return list(values.astype(case.dtype))
@@ -177,7 +201,14 @@ def measure(
         raise ValueError("[bench] a GPU run needs PyTorch with CUDA, and a GPU; see `zellige doctor`")
     plan = zl.plan(case.mask, case.length, case.length, case.batch, case.heads)
     visible = _visible(case)
-    inputs = _inputs(case, as_tensors=has_torch and (case.device != "cpu" or bool(set(peers) - {"numpy"})))
+    trains = case.passes != "forward"
+    *inputs, d_out = _inputs(case, trains or (has_torch and (case.device != "cpu" or bool(set(peers) - {"numpy"}))))
+    if trains:
+        inputs = [x.clone().requires_grad_() for x in inputs]
+
+    def timed(forward: Call) -> Call:
+        return _differentiate(forward, case, inputs, d_out) if trains else forward
+
     makers: dict[str, Callable[[], Call]] = {
         "numpy": lambda: _numpy_peer(case, inputs, visible),
         "sdpa": lambda: _sdpa_peer(case, inputs, visible),
@@ -185,24 +216,35 @@ def measure(
         "flex": lambda: _flex_peer(case, inputs, visible, torch_mask or case.mask, flex_mode),
     }
 
-    calls: dict[str, Call] = {"zellige": lambda: zl.attention(inputs[0], inputs[1], inputs[2], plan)}
+    calls: dict[str, Call] = {"zellige": timed(lambda: zl.attention(inputs[0], inputs[1], inputs[2], plan))}
     outputs = {"zellige": calls["zellige"]()}
     results = {name: Result(name) for name in ("zellige", *peers, *(beside or {}))}
     for name in peers:
         try:
-            call = makers[name]()
+            call = timed(makers[name]())
             outputs[name], calls[name] = call(), call
         except Exception as error:
             results[name].skipped = f"{type(error).__name__}: {error}".strip().splitlines()[0]
 
     for plane in ((0, 0), (-1, -1)):  # the first head and the last
         q, k, v = (_to_float64(x[plane]) for x in inputs)
-        expected = _plain_attention(q, k, v, visible[plane])
-        for name, out in outputs.items():
-            gap = np.abs(_to_float64(out[plane]) - expected).max() / max(np.abs(expected).max(), 1e-30)
-            results[name].error = float(np.maximum(gap, results[name].error or 0))  # keeps a NaN
+        if trains:
+            wanted = _plain_gradients(q, k, v, _to_float64(d_out[plane]), visible[plane])
+        else:
+            wanted = _plain_attention(q, k, v, visible[plane])[None]
+        for name, output in outputs.items():
+            for got, expected in zip(output if trains else [output], wanted, strict=True):
+                gap = np.abs(_to_float64(got[plane]) - expected).max() / max(np.abs(expected).max(), 1e-30)
+                results[name].error = float(np.maximum(gap, results[name].error or 0))  # keeps a NaN
 
-    flops = 4 * case.head_size * case.batch * case.heads * case.length**2 * float(visible.mean())
+    flops = (
+        {"forward": 4, "backward": 10, "both": 14}[case.passes]
+        * case.head_size
+        * case.batch
+        * case.heads
+        * case.length**2
+        * float(visible.mean())
+    )
     for name, seconds in race({**calls, **(beside or {})}, rounds, case.device).items():
         result = results[name]
         result.seconds = seconds
