@@ -155,15 +155,9 @@ void run_key_block(const BackwardParameters& in, const Work& work) {
       in.tables.add(pair.reads(), pair.counts());
       dv = dot(weights, d_out, dv);
 
-      const std::vector<Index> rows_of_dq{head.b, head.h, rows(query, shape.queries), cols(0, head_size)};
-      std::optional<Expr> dq;
-      if (in.schedule.sequential_keys) {
-        in.dq_sum->store(rows_of_dq, dot(transpose(d_scores), k, whole(in.dq_sum->load(rows_of_dq))));
-      } else if (in.dq_sum) {
-        dq = dot(transpose(d_scores), k);
-      }
+      const std::optional<Expr> dq = in.dq_sum ? std::optional(dot(transpose(d_scores), k)) : std::nullopt;
       dk = dot(d_scores, q, dk);
-      if (dq) in.dq_sum->atomic_add(rows_of_dq, *dq);
+      if (dq) in.dq_sum->atomic_add({head.b, head.h, rows(query, shape.queries), cols(0, head_size)}, *dq);
     };
     for_each_visit(in.by_keys, shape, row_of(in.by_keys, shape, head, in.q.size(2)), visit);
   });

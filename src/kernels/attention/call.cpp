@@ -15,8 +15,10 @@ ArrayView rows_or_empty(const Problem& problem, const std::optional<ArrayView>& 
 BackwardVariant choose_backward(const Problem& problem, const AttentionGradientViews& gradients,
                                 const std::string& target) {
   const bool deterministic = problem.options.deterministic;
-  BackwardVariant variant{(is_gpu(target) ? gpu_backward_schedule : cpu_backward_schedule)(target, problem.q, problem.k,
-                                                                                           problem.v, deterministic)};
+  const ArrayView &q = problem.q, &k = problem.k, &v = problem.v;
+  const bool has_mask = masking::MaskData::of(problem.mask) != nullptr;
+  BackwardVariant variant{is_gpu(target) ? gpu_backward_schedule(target, q, k, v, deterministic)
+                                         : cpu_backward_schedule(target, q, k, v, deterministic, has_mask)};
   for (const TableGradient& wanted : gradients.tables) {
     const std::optional<Score>& score = problem.options.score;
     variant.tables.push_back(score ? score->function().place_of(wanted.table).value_or(-1) : -1);

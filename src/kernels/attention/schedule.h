@@ -22,7 +22,8 @@ struct BackwardSchedule : Schedule {
   masking::BlockShape query_blocks;  // for the deterministic grid, which goes by queries
   lang::Schedule query_grid{.dynamic = true};
   int rows_prepared = 64;  // queries in a tile of the elementwise grids
-  // One index takes all the keys of a key head in turn, so that adding into dQ needs no atomics.
+  // One index takes all the keys of a key head in turn, so that the adds into dQ have a fixed order and stay in one
+  // cache.
   bool sequential_keys = false;
 };
 
@@ -31,7 +32,7 @@ Schedule cpu_schedule(const std::string& target, const ArrayView& q, const Array
 Schedule gpu_schedule(const std::string& target, const ArrayView& q, const ArrayView& k, const ArrayView& v);
 // If `deterministic`, the choice must not depend on the number of threads.
 BackwardSchedule cpu_backward_schedule(const std::string& target, const ArrayView& q, const ArrayView& k,
-                                       const ArrayView& v, bool deterministic);
+                                       const ArrayView& v, bool deterministic, bool has_mask);
 BackwardSchedule gpu_backward_schedule(const std::string& target, const ArrayView& q, const ArrayView& k,
                                        const ArrayView& v, bool deterministic);
 
