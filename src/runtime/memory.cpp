@@ -21,6 +21,18 @@ std::shared_ptr<void> allocate_scratch(size_t bytes, Device device, const Stream
   return {record_allocation(bytes, stream), [](void*) {}};
 }
 
+uintptr_t start_of(Span span) { return reinterpret_cast<uintptr_t>(span.begin); }
+uintptr_t end_of(Span span) { return start_of(span) + span.bytes; }
+
+bool spans_meet(Span a, Span b) {
+  return a.bytes != 0 && b.bytes != 0 && start_of(a) < end_of(b) && start_of(b) < end_of(a);
+}
+
+Span span_of_first_slice(ArrayView array) {
+  array.shape[0] = 1;
+  return span_of(array);
+}
+
 }  // namespace
 
 std::shared_ptr<void> allocate_on_host(size_t bytes) {
@@ -53,10 +65,13 @@ Span span_of(const ArrayView& array) {
 }
 
 bool may_overlap(const ArrayView& a, const ArrayView& b) {
-  const Span first = span_of(a), second = span_of(b);
-  const auto start = [](Span span) { return reinterpret_cast<uintptr_t>(span.begin); };
-  return a.device == b.device && first.bytes != 0 && second.bytes != 0 && start(first) < start(second) + second.bytes &&
-         start(second) < start(first) + first.bytes;
+  if (a.device != b.device || !spans_meet(span_of(a), span_of(b))) return false;
+  // They may still take turns along the first axis, as the tables of a batch of plans do.
+  const int64_t period = a.strides[0] * bytes_of(a.dtype);
+  if (a.rank == 0 || b.rank == 0 || period <= 0 || period != b.strides[0] * bytes_of(b.dtype)) return true;
+  const Span first = span_of_first_slice(a), second = span_of_first_slice(b);
+  return spans_meet(first, second) ||
+         std::max(end_of(first), end_of(second)) - std::min(start_of(first), start_of(second)) > period;
 }
 
 bool may_overlap_itself(const ArrayView& array) {

@@ -20,7 +20,7 @@ struct Span {
 };
 Span span_of(const ArrayView& array);
 
-// Whether the two may share memory. Interleaved views of one buffer count as doing so.
+// Whether the two may share memory. Views that interleave along any axis but the first count as doing so.
 bool may_overlap(const ArrayView& a, const ArrayView& b);
 // Whether two of its elements may share memory.
 bool may_overlap_itself(const ArrayView& array);

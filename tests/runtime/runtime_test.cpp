@@ -150,6 +150,16 @@ TEST_F(Cache, LetsAKernelCompileOnceForEachClassOfArguments) {
   EXPECT_EQ(parsed, 3 * 6);  // the input, and five passes
 }
 
+TEST(Arguments, MayTakeTurnsInOneBuffer) {
+  const Array both = array_of(F32, {4, 8}, [](const auto& at) { return at[0] * 8 + at[1]; });
+  const auto columns_from = [&](int first) { return ArrayView(address_of(both, {0, first}), F32, {3, 4}, {8, 1}); };
+  copy_kernel()(std::vector<Argument>{columns_from(0), columns_from(4), 3});
+  EXPECT_EQ(get(both, {2, 7}), 19);
+  for (const int first : {3, 5})
+    EXPECT_REFUSED(std::invalid_argument, "overlaps",
+                   copy_kernel()(std::vector<Argument>{columns_from(0), columns_from(first), 3}));
+}
+
 TEST(Arguments, AreCheckedBeforeAnythingRuns) {
   const Array from = filled_array(F32, {4, 4}, 1), to = filled_array(F32, {4, 4}, 2);
   const auto call = [](const std::vector<Argument>& arguments) { copy_kernel()(arguments); };
