@@ -90,6 +90,7 @@ struct Schedule {
   bool dynamic = false;  // indices differ in cost: hand them out in order, as workers come free
   int warpgroups = 0;    // on a GPU, how many share a block's tiles; 0 lets the compiler choose
   int stages = 0;        // on a GPU, how many steps of a loop are loaded at once; 0 lets the compiler choose
+  bool brief = false;    // on a CPU, compile quickly rather than well: the kernel runs too little to repay more
 };
 
 // Runs `body` for each index in [0, count), in parallel. A kernel's grids run one after another.

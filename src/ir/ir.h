@@ -193,6 +193,7 @@ struct GridSchedule {
   bool dynamic = false;  // indices differ in cost: hand them out in order, as workers come free
   int warpgroups = 0;    // GPU: how many warpgroups share a block's tiles; 0 lets the back end choose
   int stages = 0;        // GPU: the depth of the rings of loads inside loops; 0 lets the back end choose
+  bool brief = false;    // CPU: the program runs too little to repay optimising, so compile it quickly
   bool operator==(const GridSchedule&) const = default;
 };
 

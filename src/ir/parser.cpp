@@ -176,6 +176,8 @@ class Parser {
       all.transpose_b = true;
     else if (name == "dynamic")
       all.schedule.dynamic = true;
+    else if (name == "brief")
+      all.schedule.brief = true;
     else if (name == "warpgroups")
       all.schedule.warpgroups = to_number<int>(assigned_word());
     else if (name == "stages")

@@ -54,6 +54,7 @@ class Printer {
     if (all.schedule.dynamic) add_item(list, "dynamic");
     if (all.schedule.warpgroups != 0) add_item(list, concat("warpgroups=", all.schedule.warpgroups));
     if (all.schedule.stages != 0) add_item(list, concat("stages=", all.schedule.stages));
+    if (all.schedule.brief) add_item(list, "brief");
     return list;
   }
 

@@ -191,7 +191,9 @@ TEST_F(RandomPrograms, OftenTakeHoppersFastPaths) {
 
 TEST_F(RandomPrograms, MatchOnEachCpuTarget) {
   for (const uint64_t seed : seeds(20)) {
-    const RandomProgram random = Generator::generate(seed);
+    RandomProgram random = Generator::generate(seed);
+    for (ir::Op& op : random.program.body.ops)
+      op.attributes.schedule.brief = op.kind == ir::OpKind::Grid && seed % 3 == 0;
     const Inputs expected = interpret(random);
     for (const std::string& target : runtime::cpu_targets()) {
       check(seed, target, random, expected,

@@ -4,6 +4,9 @@
 #include <llvm-c/TargetMachine.h>
 #include <llvm/Config/llvm-config.h>
 
+#include <algorithm>
+#include <map>
+
 #include "backend/cpu/steps.h"
 #include "support/check.h"
 
@@ -13,9 +16,9 @@ namespace {
 std::string host_triple() { return take_message(LLVMGetDefaultTargetTriple()); }
 
 // Needs LLVM's lock. Each is kept for the life of the process, since it takes a millisecond to set up.
-LLVMTargetMachineRef machine_for(const Target& target) {
-  static auto& machines = *new std::map<std::string_view, LLVMTargetMachineRef>;
-  LLVMTargetMachineRef& machine = machines[target.name];
+LLVMTargetMachineRef machine_for(const Target& target, LLVMCodeGenOptLevel level) {
+  static auto& machines = *new std::map<std::pair<std::string_view, LLVMCodeGenOptLevel>, LLVMTargetMachineRef>;
+  LLVMTargetMachineRef& machine = machines[{target.name, level}];
   if (machine) return machine;
   const std::string triple = host_triple();
   LLVMTargetRef architecture = nullptr;
@@ -23,15 +26,20 @@ LLVMTargetMachineRef machine_for(const Target& target) {
   if (LLVMGetTargetFromTriple(triple.c_str(), &architecture, &message)) {
     ZL_UNREACHABLE("LLVM failed: ", take_message(message));
   }
-  return machine = LLVMCreateTargetMachine(architecture, triple.c_str(), std::string(target.cpu).c_str(), "",
-                                           LLVMCodeGenLevelDefault, LLVMRelocPIC, LLVMCodeModelSmall);
+  return machine = LLVMCreateTargetMachine(architecture, triple.c_str(), std::string(target.cpu).c_str(), "", level,
+                                           LLVMRelocPIC, LLVMCodeModelSmall);
+}
+
+LLVMCodeGenOptLevel level_for(const ir::Program& program) {
+  const auto is_brief = [](const ir::Op* grid) { return grid->attributes.schedule.brief; };
+  return std::ranges::any_of(ir::grids(program), is_brief) ? LLVMCodeGenLevelNone : LLVMCodeGenLevelDefault;
 }
 
 // The code is emitted as it should run, so LLVM's mid-level passes are skipped: they would triple the compile time.
 class Module {
  public:
   Module(const ir::Program& program, const Target& target)
-      : machine_(machine_for(target)),
+      : machine_(machine_for(target, level_for(program))),
         context_(LLVMContextCreate()),
         module_(LLVMModuleCreateWithNameInContext(program.name.c_str(), context_.get())) {
     LLVMSetTarget(module_.get(), host_triple().c_str());

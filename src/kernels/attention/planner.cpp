@@ -17,6 +17,7 @@ namespace {
 constexpr int64_t kBlocksPerStrip = 1 << 16;
 constexpr int64_t kMaxBlocksOnDevice = 1 << 28;
 constexpr int64_t kMaxRows = 1 << 26;
+constexpr int64_t kMaxBriefPairs = 1 << 25;  // planning these takes less time than optimising the planner would
 // Masks that read no table are remembered without a Plan, if their visits are this few.
 constexpr size_t kUnplannedKept = 16;
 constexpr int64_t kMaxUnplannedWords = 4 << 20;
@@ -99,7 +100,9 @@ class Planner {
     std::vector<Argument> arguments{these_rows, into.keys,     into.tiles,     into.bits,  first_row,
                                     heads_,     extents.q_len, extents.kv_len, group_size, request_.offset.argument()};
     arguments.insert(arguments.end(), mask_.captures().begin(), mask_.captures().end());
-    planner_kernel(mask_, request_.shape, request_.offset.dtype())(arguments, stream_);
+    const int64_t max_brief_rows = kMaxBriefPairs / request_.shape.queries / std::max<int64_t>(extents.kv_len, 1);
+    const bool brief = !into.rows.device.is_cuda() && row_count() <= max_brief_rows;
+    planner_kernel(mask_, request_.shape, request_.offset.dtype(), brief)(arguments, stream_);
   }
 
   Visits plan_on_device(bool outlasts_call) const {

@@ -122,14 +122,14 @@ class RowPlanner {
 
 }  // namespace
 
-Kernel planner_kernel(const Function& mask, BlockShape shape, std::optional<DType> offset_dtype) {
+Kernel planner_kernel(const Function& mask, BlockShape shape, std::optional<DType> offset_dtype, bool brief) {
   static auto& kernels = *new LruCache<const Kernel>(kKernelsKept);
-  const std::string key =
-      concat(shape.queries, "x", shape.keys, offset_dtype ? name_of(*offset_dtype) : " ", mask.text());
+  const std::string key = concat(brief ? "brief " : "", shape.queries, "x", shape.keys,
+                                 offset_dtype ? name_of(*offset_dtype) : " ", mask.text());
   return *kernels.get(key, [&] {
     return trace_kernel("plan_mask", [&] {
       const Parameters in(mask, shape, offset_dtype);
-      grid(in.rows.size(0), [&](const Expr& index) { RowPlanner(in, index).run(); }, {.dynamic = true});
+      grid(in.rows.size(0), [&](const Expr& index) { RowPlanner(in, index).run(); }, {.dynamic = true, .brief = brief});
     });
   });
 }

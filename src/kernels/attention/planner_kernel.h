@@ -15,6 +15,6 @@ namespace zellige::masking {
 //   the number of the first row, the heads planned, q_len, kv_len, the key blocks in a group, the offset, the captures
 //
 // Each row has room for every key block, so rows need nothing from each other. Tiles are not shared.
-Kernel planner_kernel(const lang::Function& mask, BlockShape shape, std::optional<DType> offset_dtype);
+Kernel planner_kernel(const lang::Function& mask, BlockShape shape, std::optional<DType> offset_dtype, bool brief);
 
 }  // namespace zellige::masking
