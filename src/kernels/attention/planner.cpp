@@ -17,6 +17,7 @@ namespace {
 constexpr int64_t kBlocksPerStrip = 1 << 16;
 constexpr int64_t kMaxBlocksOnDevice = 1 << 28;
 constexpr int64_t kMaxRows = 1 << 26;
+constexpr int64_t kMaxBriefPairs = 1 << 25;  // planning these takes less time than optimising the planner would
 // Masks that read no table are remembered without a Plan, if their visits are this few.
 constexpr size_t kUnplannedKept = 16;
 constexpr int64_t kMaxUnplannedWords = 4 << 20;
@@ -110,7 +111,9 @@ class Planner {
     std::vector<Argument> arguments{these_rows, into.starts, into.tiles, into.bits,  first_row,
                                     heads_,     outer_len_,  inner_len_, group_size, request_.offset.argument()};
     arguments.insert(arguments.end(), mask_.captures().begin(), mask_.captures().end());
-    planner_kernel(mask_, request_.shape, request_.offset.dtype())(arguments, stream_);
+    const int64_t max_brief_rows = kMaxBriefPairs / request_.shape.outer() / std::max<int64_t>(inner_len_, 1);
+    const bool brief = into.rows.device.is_cpu() && row_count() <= max_brief_rows;
+    planner_kernel(mask_, request_.shape, request_.offset.dtype(), brief)(arguments, stream_);
   }
 
   Visits plan_on_device(bool outlasts_call) const {
@@ -125,11 +128,24 @@ class Planner {
     return finish(visits);
   }
 
+  static int32_t* words_of(const Array& table) { return static_cast<int32_t*>(table.data); }
+
+  // So that a plan with too many is refused before it has taken gigabytes.
+  void count_visits(const Visits& strip) const {
+    int64_t visits = 0;
+    for (int64_t first = 0; first < row_count(); first += strip.rows.shape[0]) {
+      const int64_t count = std::min(strip.rows.shape[0], row_count() - first);
+      launch(strip, first, count);
+      for (int64_t i = 0; i < count; ++i) visits += words_of(strip.rows)[i * kRowFields + kVisitCount];
+      Words::require_fits(visits);
+    }
+  }
+
   Visits plan_on_host() const {
     const int64_t strip_rows = std::min(row_count(), kBlocksPerStrip / std::max<int64_t>(inner_blocks_, 1) + 1);
     const Visits strip =
         allocate(strip_rows, strip_rows * inner_blocks_, strip_rows * inner_blocks_, Device::cpu(), false);
-    const auto words_of = [](const Array& table) { return static_cast<int32_t*>(table.data); };
+    if (row_count() * inner_blocks_ > Words::kMaxSize) count_visits(strip);
     using Row = std::array<int32_t, kRowFields>;
     const Array all_rows = Array::empty(DType::I32, rows_shape());
     Row* const rows = static_cast<Row*>(all_rows.data);

@@ -16,12 +16,16 @@ class Words {
  public:
   static constexpr int64_t kMaxSize = 1 << 29;
 
+  static void require_fits(int64_t size) {
+    if (size > kMaxSize) fail("a plan may hold at most 2^29 visits and 2 GiB of distinct bit tiles; split the call");
+  }
+
   int64_t size() const { return size_; }
   const int32_t* data() const { return static_cast<const int32_t*>(storage_.data); }
 
   void append(std::span<const int32_t> more) {
     const int64_t size = size_ + static_cast<int64_t>(more.size());
-    if (size > kMaxSize) fail("a plan may hold at most 2^29 visits and 2 GiB of distinct bit tiles; split the call");
+    require_fits(size);
     if (size > storage_.shape[0]) {
       const Array larger = Array::empty(DType::I32, {std::min(4 * size, kMaxSize)});
       std::memcpy(larger.data, data(), size_ * sizeof(int32_t));

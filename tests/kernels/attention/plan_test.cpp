@@ -92,6 +92,7 @@ TEST(Plan, RefusesBadInput) {
   EXPECT_REFUSED(Invalid, "needs `heads`", Plan([](auto, auto h, auto i, auto) { return h < i; }, 4, 4, 1));
   EXPECT_REFUSED(Invalid, "q_len must be from 0 to 16777216, not -1", Plan(kModulo, -1, 4));
   EXPECT_REFUSED(Invalid, "at most 2^33", Plan(kModulo, 1 << 20, 1 << 20).to_dense());
+  EXPECT_REFUSED(Invalid, "at most 2^29 visits", Plan({}, kMaxLength, kMaxLength).density());
   EXPECT_REFUSED(Invalid, "no sample 2", Plan(kModulo, 4, 4, 2).coverage(1, 1, 2));
   EXPECT_REFUSED(Invalid, "size must be from 1", masks::chunked(0));
   EXPECT_REFUSED(std::system_error, "cannot write", Plan(kModulo, 4, 4).save_image("/no/such/folder/plan.png"));
