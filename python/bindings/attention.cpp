@@ -96,6 +96,7 @@ void bind_options(nb::module_& module) {
       .def("score_reads", [](const Options& options,
                              const Array& table) { return options.score && options.score->function().place_of(table); })
       .def("set_bshd", [](Options& options) { options.layout = Layout::BSHD; })
+      .def("copy", [](const Options& options) { return options; })
       .def("set_sinks", [](Options& options, const Array& sinks) { options.sinks = options.keep(sinks); })
       .def("set_kv_lens", [](Options& options, const Array& lengths) { options.kv_lens = options.keep(lengths); })
       .def("set_q_offset", [](Options& options, int64_t offset) { options.q_offset = offset; })

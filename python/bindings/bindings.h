@@ -20,5 +20,6 @@ SharedObject share(nb::handle object);
 void bind_arrays(nb::module_& module);
 void bind_tracing(nb::module_& module);
 void bind_attention(nb::module_& module);
+void bind_recording(nb::module_& module);
 
 }  // namespace zellige::python

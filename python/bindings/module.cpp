@@ -75,5 +75,6 @@ NB_MODULE(_core, module) {
   bind_arrays(module);
   bind_tracing(module);
   bind_attention(module);
+  bind_recording(module);
   bind_runtime(module);
 }

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <memory>
 #include <new>
+#include <utility>
 
 #include "runtime/executable.h"
 
@@ -23,6 +24,8 @@ constinit std::atomic<double> seconds_to_stay_alone = 0;
 
 // OpenMP's threads do not survive a fork, and its next parallel region would wait for them for ever.
 constinit std::atomic<bool> is_forked_child = false;
+
+constinit thread_local const BorrowedThreads* borrowed = nullptr;
 
 // Linux remembers a fork that came before this library was loaded.
 bool forked_before_loading() {
@@ -69,9 +72,39 @@ class Stopwatch {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
+// A pool's task may start after the launch has returned. It then finds no index left, and touches nothing but this.
+struct SharedGrid {
+  cpu::GridFunction* function;
+  const int64_t* arguments;
+  int32_t* locks;
+  int64_t arena_bytes, end, stretch;
+  std::atomic<int64_t> next;
+  std::atomic<int32_t> unfinished;
+
+  // Returns how many indices this thread ran.
+  int64_t work() noexcept {
+    void* const arena = next < end ? arena_of_this_thread(arena_bytes) : nullptr;
+    int64_t done = 0;
+    for (int64_t first = 0; arena != nullptr && (first = next.fetch_add(stretch)) < end;) {
+      for (int64_t index = first; index < std::min(first + stretch, end); ++index, ++done)
+        function(arguments, arena, locks, index);
+    }
+    if (done > 0 && (unfinished -= static_cast<int32_t>(done)) == 0) unfinished.notify_one();
+    return done;
+  }
+};
+
 }  // namespace
 
-int cpu_threads() { return is_forked_child ? 1 : omp_get_max_threads(); }
+BorrowedThreads::BorrowedThreads(int count, Spawn spawn)
+    : count(std::max(count, 1)), spawn(std::move(spawn)), outer_(std::exchange(borrowed, this)) {}
+
+BorrowedThreads::~BorrowedThreads() { borrowed = outer_; }
+
+int cpu_threads() {
+  if (is_forked_child) return 1;
+  return borrowed != nullptr ? borrowed->count : omp_get_max_threads();
+}
 
 GridRunner::GridRunner(cpu::GridFunction* function, int64_t arena_bytes, const ir::Op& grid)
     : function_(function), arena_bytes_(arena_bytes), dynamic_(grid.attributes.schedule.dynamic) {
@@ -87,7 +120,9 @@ void GridRunner::run(const int64_t* arguments, int32_t count) const {
   if (threads == 1 || count * seconds_per_index_.load(std::memory_order_relaxed) < seconds_worth_threads()) {
     done = run_alone(arguments, locks, count, threads > 1);
   }
-  if (done < count) run_on_threads(arguments, locks, done, count, threads);
+  if (done == count) return;
+  if (borrowed != nullptr) return run_on_borrowed(arguments, locks, done, count, threads);
+  run_on_threads(arguments, locks, done, count, threads);
 }
 
 int32_t GridRunner::run_alone(const int64_t* arguments, int32_t* locks, int32_t count, bool may_stop) const {
@@ -138,6 +173,25 @@ void GridRunner::run_on_threads(const int64_t* arguments, int32_t* locks, int32_
   }
   seconds_to_stay_alone = 2 * longest_delay;
   if (out_of_memory) throw std::bad_alloc();
+}
+
+void GridRunner::run_on_borrowed(const int64_t* arguments, int32_t* locks, int32_t begin, int32_t end,
+                                 int threads) const {
+  // This thread must be able to do all the work, should no other come.
+  if (!arena_of_this_thread(arena_bytes_)) throw std::bad_alloc();
+  constexpr int kStretchesForEachThread = 8;
+  const int64_t stretch = dynamic_ ? 1 : (end - begin - 1) / (threads * kStretchesForEachThread) + 1;
+  using Share = std::shared_ptr<SharedGrid>;
+  const Share grid(new SharedGrid{function_, arguments, locks, arena_bytes_, end, stretch, begin, end - begin});
+  const auto task = [](void* share) { (*std::unique_ptr<Share>(static_cast<Share*>(share)))->work(); };
+  for (int helper = 1; helper < std::min(threads, end - begin); ++helper) {
+    auto* share = new (std::nothrow) Share(grid);
+    if (share != nullptr && !borrowed->spawn(task, share)) delete share;
+  }
+  const Stopwatch stopwatch;
+  if (const int64_t done = grid->work(); done > 0)
+    seconds_per_index_.store(stopwatch.seconds() / done, std::memory_order_relaxed);
+  for (int32_t left = 0; (left = grid->unfinished) != 0;) grid->unfinished.wait(left);
 }
 
 }  // namespace zellige::runtime

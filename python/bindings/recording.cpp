@@ -1,0 +1,103 @@
+// What a framework that traces needs: abstract arrays, recordings, and masks whose tables can be swapped.
+#include "runtime/recording.h"
+
+#include <nanobind/stl/pair.h>
+
+#include <bit>
+
+#include "bindings.h"
+#include "kernels/attention/mask_data.h"
+#include "runtime/executable.h"
+#include "runtime/memory.h"
+#include "runtime/xla/handlers.h"
+#include "support/check.h"
+
+namespace zellige::python {
+namespace {
+
+using masking::MaskData;
+using runtime::Recording;
+
+// `body(stream)` makes the calls.
+std::pair<Recording, std::vector<Array>> record(const std::string& target, const std::vector<Array>& inputs,
+                                                const std::vector<Array>& outputs, nb::handle body) {
+  runtime::Recorded recorded = runtime::record(target, {inputs.begin(), inputs.end()}, {outputs.begin(), outputs.end()},
+                                               [&](const Stream& stream) { body(Stream(stream)); });
+  return {std::move(recorded.recording), std::move(recorded.constants)};
+}
+
+// A mask's views of an array all start where the array does. Gives -1 for a view of none of these.
+int index_among(const std::vector<Array>& stand_ins, const ArrayView& table) {
+  for (int i = 0; i < stand_ins.size(); ++i)
+    if (stand_ins[i].device == table.device && stand_ins[i].data == table.data) return i;
+  return -1;
+}
+
+// The mask, no longer planned, reading dense `arrays` in place of abstract ones of the same dtypes and shapes.
+Mask rebind(const Mask& mask, const std::vector<Array>& stand_ins, const std::vector<Array>& arrays) {
+  MaskData data = *MaskData::of(mask);
+  data.plan = nullptr;
+  data.function = data.function.with_tables([&](const Array& table) {
+    const int index = index_among(stand_ins, table);
+    if (index < 0) return table;
+    const Array &array = arrays.at(index), &expected = stand_ins[index];
+    if (array.dtype != expected.dtype || array.rank != expected.rank || array.shape != expected.shape)
+      fail("[plan] it was made with the table ", to_string(expected), ", but now holds ", to_string(array));
+    ArrayView view = table;
+    view.data = array.data;
+    view.device = array.device;
+    return Array(view, array.owner());
+  });
+  return MaskData::wrap(std::move(data));
+}
+
+// Passes `add` bytes that are the same only for masks that agree whenever their stand-ins hold the same values.
+void fingerprint(const Mask& mask, const std::vector<Array>& stand_ins, nb::handle add) {
+  const auto add_bytes = [&](const void* data, size_t bytes) {
+    add(nb::steal(PyMemoryView_FromMemory(static_cast<char*>(const_cast<void*>(data)), bytes, PyBUF_READ)));
+  };
+  const MaskData& data = *MaskData::of(mask);
+  std::string text = concat(data.function.text(), data.holds_host_answers ? "host" : "traced");
+  for (const auto& shape : data.dense_shapes)
+    for (const int64_t size : shape) text += concat(" ", size);
+  for (const Argument& capture : data.function.captures()) {
+    if (const auto* integer = std::get_if<int64_t>(&capture)) text += concat("\n", *integer);
+    if (const auto* real = std::get_if<double>(&capture)) text += concat("\n", std::bit_cast<int64_t>(*real));
+    const auto* table = std::get_if<ArrayView>(&capture);
+    if (table == nullptr) continue;
+    const int index = index_among(stand_ins, *table);
+    text += concat("\n", index, " ", to_string(*table));
+    for (int axis = 0; axis < table->rank; ++axis) text += concat(" ", table->strides[axis]);
+    const runtime::Span span = runtime::span_of(*table);
+    if (table->device.is_cpu() && span.bytes > 0) add_bytes(span.begin, span.bytes);
+    if (table->device.is_cuda()) text += concat(" ", reinterpret_cast<uintptr_t>(table->data));
+  }
+  add_bytes(text.data(), text.size());
+}
+
+nb::dict xla_handlers() {
+  nb::dict handlers;
+  handlers["cpu"] = nb::capsule(reinterpret_cast<void*>(runtime::xla::run_on_cpu));
+  handlers["CUDA"] = nb::capsule(reinterpret_cast<void*>(runtime::xla::run_on_cuda));
+  return handlers;
+}
+
+}  // namespace
+
+void bind_recording(nb::module_& module) {
+  nb::class_<Recording>(module, "Recording")
+      .def_ro("bytes", &Recording::bytes)
+      .def("serialize", &Recording::serialize)
+      .def("batched", &Recording::batched);
+  module.def("abstract_array", [](DType dtype, const std::vector<int64_t>& shape) {
+    return Array(runtime::abstract_array(dtype, shape), nullptr);
+  });
+  module.def("record", record);
+  module.def("rebind", rebind);
+  module.def("fingerprint", fingerprint);
+  module.def("cuda_target", [] { return runtime::cuda_target(Device::cuda()); });
+  module.def("xla_handlers", xla_handlers);
+  module.attr("oldest_jaxlib") = static_cast<const char*>(runtime::xla::kOldestJaxlib);
+}
+
+}  // namespace zellige::python

@@ -1,0 +1,130 @@
+#include "runtime/xla/handlers.h"
+
+#include <new>
+#include <string>
+#include <vector>
+
+#include "runtime/cpu/threads.h"
+#include "runtime/recording.h"
+#include "support/check.h"
+#include "support/lru_cache.h"
+
+namespace zellige::runtime::xla {
+namespace {
+
+constexpr size_t kRecordingsKept = 512;
+constexpr size_t kDeviceAlignment = 256;
+
+int64_t bytes_in(const Buffer& buffer) {
+  const auto times = [&](int64_t bytes) {
+    for (int64_t axis = 0; axis < buffer.rank; ++axis) bytes *= buffer.shape[axis];
+    return bytes;
+  };
+  using enum ElementType;
+  const ElementType type = buffer.type;
+  if (type == Pred || type == S8 || type == U8) return times(1);
+  if (type == S16 || type == U16 || type == F16 || type == BF16) return times(2);
+  if (type == S32 || type == U32 || type == F32) return times(4);
+  if (type == S64 || type == F64) return times(8);
+  fail("a buffer has XLA's element type ", static_cast<int>(type), ", which zellige cannot read");
+}
+
+void run_recording(const CallFrame& frame, Device device, const Stream& stream) {
+  if (frame.stage != kExecuteStage || frame.attributes.count != 1 || frame.attributes.kinds[0] != kStringAttribute)
+    fail("the call must be executed, with a recording as its one attribute");
+  const auto& attribute = *static_cast<const Text*>(frame.attributes.values[0]);
+  const std::string text(attribute.data, attribute.size);
+  static auto& recordings = *new LruCache<const Recording>(kRecordingsKept);
+  const auto recording = recordings.get(text, [&] { return Recording::parse(text); });
+
+  std::vector<Recording::Buffer> buffers;
+  buffers.reserve(frame.operands.count + frame.results.count);
+  for (const Buffers* list : {&frame.operands, &frame.results})
+    for (const Buffer* buffer : std::span(list->items, list->count))
+      buffers.push_back({buffer->data, bytes_in(*buffer)});
+  recording->run(buffers, device, stream);
+}
+
+template <class Request>
+bool ask(const CallFrame& frame, Error* (*function)(Request*), Request& request) {
+  request.context = frame.context;
+  DestroyError refusal{.error = function(&request)};
+  if (refusal.error != nullptr) frame.api->destroy_error(&refusal);
+  return refusal.error == nullptr;
+}
+
+// XLA reuses freed memory only in the order of its stream, so it is given back as soon as the work is enqueued.
+class DeviceScratch {
+ public:
+  explicit DeviceScratch(const CallFrame& frame) : frame_(frame) {}
+  DeviceScratch(const DeviceScratch&) = delete;
+  DeviceScratch& operator=(const DeviceScratch&) = delete;
+  ~DeviceScratch() {
+    for (Free& block : blocks_) ask(frame_, frame_.api->free, block);
+  }
+
+  void* allocate(size_t bytes) {
+    Allocate request{.bytes = bytes, .alignment = kDeviceAlignment};
+    if (!ask(frame_, frame_.api->allocate, request)) throw std::bad_alloc();
+    return blocks_.emplace_back(Free{.bytes = bytes, .data = request.data}).data;
+  }
+
+ private:
+  const CallFrame& frame_;
+  std::vector<Free> blocks_;
+};
+
+void execute_on_cpu(const CallFrame& frame) {
+  int64_t threads = 1;
+  CountThreads count{.count = &threads};
+  if (!ask(frame, frame.api->count_threads, count)) threads = 1;
+  const BorrowedThreads borrowed(static_cast<int>(threads), [&](void (*task)(void*), void* data) {
+    Schedule request{.task = task, .data = data};
+    return ask(frame, frame.api->schedule, request);
+  });
+  run_recording(frame, Device::cpu(), {});
+}
+
+void execute_on_cuda(const CallFrame& frame) {
+  GetStream stream{};
+  GetDevice device{};
+  if (!ask(frame, frame.api->get_stream, stream) || !ask(frame, frame.api->get_device, device))
+    fail<DeviceError>("XLA gave the call no CUDA stream or no device");
+  DeviceScratch scratch(frame);
+  run_recording(frame, Device::cuda(device.ordinal),
+                {stream.stream, [&](size_t bytes) { return scratch.allocate(bytes); }});
+}
+
+Error* handle(const CallFrame& frame, void (*execute)(const CallFrame&)) noexcept {
+  if (Extension* extension = frame.header.extension; extension != nullptr && extension->type == kMetadataExtension) {
+    // Without the trait for CUDA graphs, since a call may compile and allocate.
+    Metadata& metadata = *reinterpret_cast<MetadataExtension*>(extension)->metadata;
+    metadata.version = {{sizeof(Version)}, kMajorVersion, kMinorVersion};
+    metadata.traits = 0;
+    metadata.state_type = 0;
+    return nullptr;
+  }
+  const auto error = [&](int code, const char* message) {
+    CreateError request{.message = message, .code = code};
+    return frame.api->create_error(&request);
+  };
+  try {
+    execute(frame);
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return error(kResourceExhausted, "zellige ran out of memory");
+  } catch (const std::invalid_argument& fault) {
+    return error(kInvalidArgument, fault.what());
+  } catch (const std::exception& fault) {
+    return error(kInternal, fault.what());
+  } catch (...) {
+    return error(kInternal, "zellige met an unknown exception");
+  }
+}
+
+}  // namespace
+
+Error* run_on_cpu(CallFrame* frame) noexcept { return handle(*frame, execute_on_cpu); }
+Error* run_on_cuda(CallFrame* frame) noexcept { return handle(*frame, execute_on_cuda); }
+
+}  // namespace zellige::runtime::xla

@@ -1,0 +1,17 @@
+// XLA custom calls that run any Recording. They keep no state, so a program from JAX's persistent cache needs nothing
+// from the process that traced it.
+//
+// The one attribute is the serialised recording. The operands are its inputs and constants, and the results are its
+// outputs and scratch, all dense and row-major.
+#pragma once
+
+#include "runtime/xla/ffi_api.h"
+
+namespace zellige::runtime::xla {
+
+// Returns once the work is done, which it shares with XLA's thread pool.
+Error* run_on_cpu(CallFrame* frame) noexcept;
+// Enqueues the work on XLA's stream.
+Error* run_on_cuda(CallFrame* frame) noexcept;
+
+}  // namespace zellige::runtime::xla
