@@ -1,4 +1,4 @@
-"""NumPy arrays and PyTorch tensors as the C++ core sees them. PyTorch is touched only once a tensor is met."""
+"""Arrays as the C++ core sees them. PyTorch and JAX are touched only once an array of theirs is met."""
 
 import operator
 import sys
@@ -68,19 +68,25 @@ def find_library(value: object) -> Library | None:
             from zellige._torch import TORCH
 
             _libraries[kind] = TORCH
+        elif is_jax(value):
+            from zellige.jax._library import JAX
+
+            _libraries[kind] = JAX
     return _libraries.get(kind)
 
 
-def refuse_jax(value: object, what: str) -> None:
-    if any(base.__module__.partition(".")[0] in ("jax", "jaxlib") for base in type(value).__mro__):
-        raise TypeError(f"{what} is a JAX array, and those are not supported yet; convert it with numpy.asarray")
+def is_jax(value: object) -> bool:
+    """Whether it is a JAX array, concrete or traced."""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.Array)
 
 
 def library_of(array: object, what: str) -> Library:
     library = _libraries.get(type(array)) or find_library(array)
     if library is None:
-        refuse_jax(array, what)
-        raise TypeError(f"{what} must be a NumPy array or a PyTorch tensor, but is a {type(array).__name__}")
+        raise TypeError(
+            f"{what} must be a NumPy array, a JAX array or a PyTorch tensor, but is a {type(array).__name__}"
+        )
     return library
 
 
@@ -94,6 +100,12 @@ def as_array(values: Any, what: str) -> Any:
         values = np.asarray(values) if len(values) else np.zeros(0, np.int64)
     library_of(values, what)
     return values
+
+
+def snapshot(array: np.ndarray) -> np.ndarray:
+    """A copy, in which the axes that were broadcast still are."""
+    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    return np.broadcast_to(distinct.copy(), array.shape)
 
 
 def to_numpy(array: _core.Array) -> np.ndarray:

@@ -1,4 +1,5 @@
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
@@ -78,19 +79,24 @@ def attention(  # type: ignore[misc]
     Returns:
         `[B, Hq, Sq, Dv]`, the same kind of array as `q`, with its dtype and on its device; or `(out, lse)`.
     """
+    on_jax = "jax" in sys.modules and any(map(_arrays.is_jax, (q, k, v)))
+    if on_jax:
+        from zellige.jax import _attention, _library
+
+        q, k, v, sinks, segment_ids, q_offset, kv_lens = _library.from_numpy(
+            (q, k, v, sinks, segment_ids, q_offset, kv_lens), "[attention] a NumPy array"
+        )
     library = _arrays.library_of(q, "[attention] q")
     if not type(q) is type(k) is type(v):
         for name, array in (("k", k), ("v", v)):
             if (other := _arrays.library_of(array, f"[attention] {name}")) is not library:
                 raise TypeError(f"[attention] q is a {library.name} but {name} is a {other.name}; convert one of them")
-    views = library.view(q, "[attention] q"), library.view(k, "[attention] k"), library.view(v, "[attention] v")
 
     options = _core.Options()
     if layout == "bshd":
         options.set_bshd()
     elif layout != "bhsd":
         raise ValueError(f'[attention] layout must be "bhsd" or "bshd", but is {layout!r}')
-    shape = _core.attention_shape(*views, options)
 
     def fill_options() -> None:
         if mask is not None:
@@ -114,9 +120,15 @@ def attention(  # type: ignore[misc]
             options.set_kv_lens(_integers(kv_lens, "[attention] kv_lens", library, q))
         if deterministic:
             options.deterministic = True
-        if stream := _arrays.stream_of(views[0]):
-            options.stream = stream
 
+    if on_jax:
+        results = _attention.attention(q, k, v, sinks, options, fill_options, has_score=score is not None)
+        return results if return_lse else results[0]
+
+    views = library.view(q, "[attention] q"), library.view(k, "[attention] k"), library.view(v, "[attention] v")
+    shape = _core.attention_shape(*views, options)
+    if stream := _arrays.stream_of(views[0]):
+        options.stream = stream
     if library.may_differentiate((q, k, v), score is not None or sinks is not None):
         from zellige import _autograd
 
@@ -140,7 +152,9 @@ def _trace_score(options: _core.Options, score: Callable[..., Any]) -> None:
             "to add an array, write `lambda s, b, h, i, j: s + zl.table(bias)[b, h, i, j]`"
         )
     try:
-        options.trace_score(_tracing.body(score))
+        _tracing.trace(
+            score, (np.float32, *_tracing.POSITIONS), lambda scalar: options.trace_score(_tracing.body(scalar))
+        )
     except Exception as error:
         raise _faults.blame("score", error, score) from error
 
@@ -166,7 +180,6 @@ def _segment_ids(ids: Any) -> tuple[_core.Array, _core.Array]:
 def _integers(values: Any, what: str, library: _arrays.Library, q: Any) -> _core.Array:
     """An array as it is; a number or a list of them as an array on q's device."""
     if _arrays.find_library(values) is None:
-        _arrays.refuse_jax(values, what)
         if isinstance(values, list | tuple):
             values = library.integers(q, np.array([_arrays.integer(value, what) for value in values], np.int64))
         else:

@@ -30,8 +30,9 @@ class _Captures:
     def _first_view(self, array: Any, what: str) -> _core.Array:
         view = _arrays.view(array, what)
         if isinstance(array, np.ndarray):
-            distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-            return _arrays.view(np.broadcast_to(distinct.copy(), array.shape), what)
+            return _arrays.view(_arrays.snapshot(array), what)
+        if _arrays.is_jax(array):
+            return view  # it never changes
         # The core takes tensors in one place for one table, but `t` and `t.detach()` must not share a gradient.
         if array.data_ptr() in self._places or array.is_inference():
             array = array.clone()

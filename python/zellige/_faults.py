@@ -3,6 +3,7 @@
 import functools
 import linecache
 import traceback
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,30 @@ class Line(NamedTuple):
         return f'  File "{self.file}", line {self.number}' + (f"\n    {source}" if source else "")
 
 
+class UnsupportedPrimitive(CompileError):
+    """The function applies a JAX primitive to a position or a score, and the core has nothing like it."""
+
+    primitive = ""
+    line: Line | None = None
+
+    def __str__(self) -> str:
+        return f"the JAX primitive `{self.primitive}` is not supported on a position or a score: {self.args[0]}"
+
+
+def comes_from_jax(error: BaseException) -> bool:
+    """Whether JAX raised it, or code that uses JAX missed an attribute that JAX's scalars may have."""
+    # JAX may have taken its own frames out of the traceback, and says so in a note or a cause.
+    if "JAX" in str(getattr(error, "__notes__", "")) or type(error.__cause__).__module__.startswith("jax"):
+        return True
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        names = [frame.f_globals.get("__name__")]
+        if isinstance(error, AttributeError):
+            names += [value.__name__ for value in frame.f_globals.values() if isinstance(value, types.ModuleType)]
+        if any(str(name).partition(".")[0] == "jax" for name in names):
+            return True
+    return False
+
+
 def definition(function: Callable[..., Any]) -> Line:
     while isinstance(function, functools.partial):
         function = function.func
@@ -33,6 +58,8 @@ def definition(function: Callable[..., Any]) -> Line:
 
 def culprit(error: BaseException, function: Callable[..., Any]) -> Line:
     """The innermost line of the user's that the error passed through."""
+    if isinstance(error, UnsupportedPrimitive) and error.line:
+        return error.line
     line = definition(function)
     for frame, number in traceback.walk_tb(error.__traceback__):
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:

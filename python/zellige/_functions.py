@@ -1,11 +1,17 @@
-"""What a mask or score function may use besides operators. Each also works on numbers and NumPy arrays."""
+"""What a mask or score function may use besides operators. Each also works on numbers, NumPy arrays and JAX's."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from zellige import _arrays
-from zellige._tracing import Table
+from zellige._tracing import Table, Traced
+
+
+def _apply(name: str, *operands: Any) -> Any:
+    uses_jax = any(map(_arrays.is_jax, operands)) and not any(isinstance(x, Traced) for x in operands)
+    return getattr(sys.modules["jax"].numpy if uses_jax else np, name)(*operands)
 
 
 def table(array: Any) -> Table:
@@ -19,32 +25,32 @@ def table(array: Any) -> Table:
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     """Takes the place of `if_true if condition else if_false`."""
-    return np.where(condition, if_true, if_false)
+    return _apply("where", condition, if_true, if_false)
 
 
 def minimum(a: Any, b: Any) -> Any:
-    return np.minimum(a, b)
+    return _apply("minimum", a, b)
 
 
 def maximum(a: Any, b: Any) -> Any:
-    return np.maximum(a, b)
+    return _apply("maximum", a, b)
 
 
 def abs(x: Any) -> Any:
-    return np.abs(x)
+    return _apply("abs", x)
 
 
 def sqrt(x: Any) -> Any:
-    return np.sqrt(x)
+    return _apply("sqrt", x)
 
 
 def exp(x: Any) -> Any:
-    return np.exp(x)
+    return _apply("exp", x)
 
 
 def log(x: Any) -> Any:
-    return np.log(x)
+    return _apply("log", x)
 
 
 def tanh(x: Any) -> Any:
-    return np.tanh(x)
+    return _apply("tanh", x)

@@ -1,5 +1,6 @@
 """The last resort for a mask that cannot be traced: calling it on real arrays of positions, a strip at a time."""
 
+import contextlib
 import sys
 import warnings
 from collections.abc import Callable
@@ -39,6 +40,9 @@ class _HostMask:
             if "torch" in sys.modules:
                 self._convert = sys.modules["torch"].as_tensor  # it may be written with PyTorch's functions
             if self._probe(np.int64(0), np.int64(0)):
+                # A mask that captures a JAX tracer has no values here; what matters is why it could not be traced.
+                if isinstance(reason, _faults.UnsupportedPrimitive) or type(error).__name__.startswith("Tracer"):
+                    error = reason
                 raise _faults.blame("mask", error, function) from error
             error = None
         b, h = _Tripwire(), _Tripwire()
@@ -49,7 +53,9 @@ class _HostMask:
     def _evaluate(self, b: Any, h: Any, first_query: int, shape: tuple[int, ...]) -> np.ndarray:
         i = np.arange(first_query, first_query + shape[0])[:, None]
         j = np.arange(shape[1])[None, :]
-        result = self._function(*(x if isinstance(x, _Tripwire) else self._convert(x) for x in (b, h, i, j)))
+        # Under jit, jnp would otherwise give tracers even for these real positions.
+        with jax.ensure_compile_time_eval() if (jax := sys.modules.get("jax")) else contextlib.nullcontext():
+            result = self._function(*(x if isinstance(x, _Tripwire) else self._convert(x) for x in (b, h, i, j)))
         visible = np.asarray(result.cpu() if hasattr(result, "cpu") else result)
         if visible.dtype != np.bool_:
             raise _faults.not_boolean(repr(result) if visible.dtype == object else str(visible.dtype))

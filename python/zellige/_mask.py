@@ -1,5 +1,6 @@
 """Everything that may be passed as a mask, lowered to the core's one type."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -67,16 +68,22 @@ def not_callable(b: Any, h: Any, i: Any, j: Any) -> Any:
 
 
 def _lower_function(function: Callable[..., Any]) -> _core.Mask:
-    def boolean(*positions: _tracing.Traced) -> Any:
-        result = function(*positions)
+    def boolean(scalar: Callable[..., Any], *positions: _tracing.Traced) -> Any:
+        result = scalar(*positions)
         if result is None or isinstance(result, tuple | list | str | Mask):
             raise _faults.not_boolean(repr(result))
         if (dtype := _tracing.to_expr(result).dtype.name) != "bool":
             raise _faults.not_boolean(dtype)
         return result
 
+    def make(scalar: Callable[..., Any]) -> _core.Mask:
+        return _core.traced_mask(_tracing.body(functools.partial(boolean, scalar)))
+
+    reason: Exception
     try:
-        return _core.traced_mask(_tracing.body(boolean))
+        return _tracing.trace(function, _tracing.POSITIONS, make)
+    except _faults.UnsupportedPrimitive as error:
+        reason = error
     except _core.CompileError as error:
         raise _faults.blame("mask", error, function) from error
     except Exception as error:
@@ -93,7 +100,6 @@ def as_mask(mask: Any) -> Mask:
         return Mask((as_mask, (mask,)), lambda: _lower_function(mask), mask)
     if _arrays.find_library(mask):
         return Mask((as_mask, (mask,)), lambda: _core.dense_mask(_tracing.capture(mask, "the mask")), not_callable)
-    _arrays.refuse_jax(mask, "the mask")
     raise TypeError(
         "a mask is a function of (b, h, i, j), one of zellige.masks, a bool array or a plan, "
         f"but this is a {type(mask).__name__}"

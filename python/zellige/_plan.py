@@ -1,4 +1,8 @@
+import functools
+import hashlib
 import os
+import sys
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -6,19 +10,57 @@ import numpy as np
 from zellige import _arrays, _core, _mask, _tracing
 
 
-class Plan(_mask.Mask):
-    """A mask planned for fixed sizes, by `zellige.plan`. Printing it draws a small picture."""
+class _Template:
+    """A plan less its JAX arrays, for which it reads stand-ins. Equal ones let `jax.jit` reuse a trace."""
 
-    def __init__(self, core: _core.Plan) -> None:
-        mask = core.mask
-        super().__init__((plan, (core.q_len, core.kv_len)), lambda: mask, _mask.not_callable)
+    def __init__(self, core: _core.Plan, stand_ins: Sequence[_core.Array]) -> None:
         self._core = core
+        self._stand_ins = stand_ins
+        self.sizes = core.q_len, core.kv_len, core.batch, core.heads
+
+    def over(self, tables: Sequence[Any], view: _tracing.Viewer) -> _core.Plan:
+        if not tables:
+            return self._core
+        views = [view(table, "[plan] a table") for table in tables]
+        return _core.plan(_core.rebind(self._core.mask, self._stand_ins, views), *self.sizes, None)
+
+    @functools.cached_property
+    def _key(self) -> tuple[Any, ...]:
+        digest = hashlib.sha256()
+        _core.fingerprint(self._core.mask, self._stand_ins, digest.update)
+        return self.sizes, digest.digest()
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Template) and self._key == other._key
+
+    def __repr__(self) -> str:
+        return f"plan{self.sizes}"
+
+
+class Plan(_mask.Mask):
+    """A mask planned for fixed sizes, by `zellige.plan`. Printing it draws a small picture.
+
+    To JAX it is a pytree, whose leaves are the JAX arrays that the mask reads.
+    """
+
+    def __init__(self, template: _Template, tables: Sequence[Any]) -> None:
+        recipe = plan, template.sizes[:2]
+        super().__init__(recipe, lambda: template.over(tables, _tracing.capture).mask, _mask.not_callable)
+        self._template = template
+        self._tables = tables
+
+    @functools.cached_property
+    def _core(self) -> _core.Plan:
+        return self._template.over(self._tables, _arrays.view)
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
         """`(batch, heads, q_len, kv_len)`, with 1 for a size that was not given."""
-        batch, heads = self._core.batch, self._core.heads
-        return 1 if batch is None else batch, 1 if heads is None else heads, self._core.q_len, self._core.kv_len
+        q_len, kv_len, batch, heads = self._template.sizes
+        return 1 if batch is None else batch, 1 if heads is None else heads, q_len, kv_len
 
     @property
     def density(self) -> float:
@@ -44,7 +86,14 @@ class Plan(_mask.Mask):
         raise TypeError("a plan cannot be pickled; send what it was made from, and plan that again")
 
     def __str__(self) -> str:
-        return self._core.picture()
+        is_traced = any(isinstance(table, sys.modules["jax"].core.Tracer) for table in self._tables)
+        return repr(self) if is_traced else self._core.picture()
+
+
+@functools.cache
+def register_pytree() -> None:
+    """Only once the caller has imported JAX."""
+    sys.modules["jax"].tree_util.register_pytree_node(Plan, lambda plan: (plan._tables, plan._template), Plan)
 
 
 def plan(mask: Any, q_len: int, kv_len: int, batch: int | None = None, heads: int | None = None) -> Plan:
@@ -55,13 +104,21 @@ def plan(mask: Any, q_len: int, kv_len: int, batch: int | None = None, heads: in
     q_len, kv_len = _arrays.integer(q_len, "[plan] q_len"), _arrays.integer(kv_len, "[plan] kv_len")
     batch = None if batch is None else _arrays.integer(batch, "[plan] batch")
     heads = None if heads is None else _arrays.integer(heads, "[plan] heads")
+    if sys.modules.get("jax"):
+        register_pytree()
     arrays: list[_core.Array] = []
+    tables: dict[int, tuple[Any, _core.Array]] = {}
 
     def note(array: Any, what: str) -> _core.Array:
+        if _arrays.is_jax(array):
+            from zellige.jax._library import stand_in
+
+            return tables.setdefault(id(array), (array, stand_in(array, what)))[1]
         arrays.append(_arrays.view(array, what))
         return arrays[-1]
 
     with _tracing.viewing(note):
         lowered = _mask.lower(mask)
     stream = next(filter(None, map(_arrays.stream_of, arrays)), None)
-    return Plan(_core.plan(lowered, q_len, kv_len, batch, heads, stream))
+    core = _core.plan(lowered, q_len, kv_len, batch, heads, stream)
+    return Plan(_Template(core, [view for _, view in tables.values()]), [table for table, _ in tables.values()])

@@ -8,14 +8,25 @@ import contextvars
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from zellige import _arrays, _core
+from zellige import _arrays, _core, _faults
 from zellige._faults import Untraceable
+
+Made = TypeVar("Made")
+
+POSITIONS = (np.int32,) * 4  # b, h, i and j, as a function that uses JAX gets them
+
+NEEDS_A_BOOL = (
+    "Python's `and`, `or`, `not`, `if`, `in`, `min`, `max` and chained comparisons need a value that is not "
+    "known yet. Write `(a) & (b)`, `(a) | (b)`, `~(a)`, `zl.where(c, x, y)`, `zl.minimum`, `zl.maximum` or "
+    "`(a < x) & (x < b)`, with the parentheses"
+)
+NEEDS_AN_ARRAY = "a position indexes a bare NumPy array or is made into one; wrap tables in `zl.table(...)`"
 
 Viewer = Callable[[Any, str], _core.Array]
 
@@ -59,7 +70,11 @@ def to_expr(value: Any) -> _core.Expr:
     if isinstance(value, np.generic) or _arrays.find_library(value):
         if value.ndim:
             raise Untraceable(f"an array of shape {tuple(value.shape)} is used without an index for each axis")
-        if _is_tensor(value) and ((view := _capture_in_function(value)).cuda_index >= 0 or _is_learned(value)):
+        if _arrays.is_jax(value):
+            # A known integer may be a divisor, which is worth compiling in. Anything else is an operand of XLA's.
+            if isinstance(value, sys.modules["jax"].core.Tracer) or value.dtype.kind not in "biu":
+                return read(value, ()).expr
+        elif _is_tensor(value) and ((view := _capture_in_function(value)).cuda_index >= 0 or _is_learned(value)):
             return _core.read(view, [])  # .item() would wait for the GPU, or lose the gradient
         value = value.item()
     if isinstance(value, bool):
@@ -68,8 +83,11 @@ def to_expr(value: Any) -> _core.Expr:
         return _core.Expr(int(_arrays.integer(value, "a number")))
     if isinstance(value, float):
         return _core.Expr(float(value))
-    _arrays.refuse_jax(value, "a captured value")
     raise Untraceable(f"a {type(value).__name__} is used as a number")
+
+
+def read(array: Any, indices: Sequence[Any]) -> "Traced":
+    return Traced(_core.read(_capture_in_function(array), [to_expr(index) for index in indices]))
 
 
 def _cast(x: Any, dtype: Any) -> "Traced":
@@ -203,14 +221,10 @@ class Traced(NDArrayOperatorsMixin):
         return functools.partial(apply, name, self)
 
     def __bool__(self) -> NoReturn:
-        raise _core.CompileError(
-            "Python's `and`, `or`, `not`, `if`, `in`, `min`, `max` and chained comparisons need a value that is not "
-            "known yet. Write `(a) & (b)`, `(a) | (b)`, `~(a)`, `zl.where(c, x, y)`, `zl.minimum`, `zl.maximum` or "
-            "`(a < x) & (x < b)`, with the parentheses"
-        )
+        raise _core.CompileError(NEEDS_A_BOOL)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise Untraceable("a position indexes a bare NumPy array or is made into one; wrap tables in `zl.table(...)`")
+        raise Untraceable(NEEDS_AN_ARRAY)
 
     def __index__(self) -> NoReturn:
         raise Untraceable(
@@ -253,7 +267,11 @@ class Table:
             return Table(self._array, indices)
         stays_traced = _is_learned(self._array) and all(isinstance(index, int | np.integer) for index in indices)
         if stays_traced or any(isinstance(index, Traced) for index in indices):
-            return Traced(_core.read(_capture_in_function(self._array), [to_expr(index) for index in indices]))
+            return read(self._array, indices)
+        if any(map(_arrays.is_jax, (self._array, *indices))):
+            from zellige.jax import _library
+
+            return _library.read(self._array, indices)
         return self._read_on_host(indices)
 
     def _read_on_host(self, indices: tuple[Any, ...]) -> Any:
@@ -273,3 +291,15 @@ class Table:
 def body(function: Callable[..., Any]) -> Callable[..., _core.Expr]:
     """The function over the core's values."""
     return lambda *arguments: to_expr(function(*map(Traced, arguments)))
+
+
+def trace(function: Callable[..., Any], dtypes: Sequence[type], make: Callable[[Callable[..., Any]], Made]) -> Made:
+    """`make(function)`, where `make` calls it on traced scalars. If it needs JAX's own, JAX traces it on `dtypes`."""
+    try:
+        return make(function)
+    except Exception as error:
+        if not _faults.comes_from_jax(error):
+            raise
+    from zellige.jax import _jaxpr
+
+    return make(_jaxpr.imported(function, dtypes))

@@ -14,20 +14,15 @@ def zeros(*shape, dtype=np.float32):
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 
-class JaxArray:
-    __module__ = "jaxlib._jax"
-
-
 X = zeros(2, 4, 8, 16)
 
 BAD_ARGUMENTS = [
     ({"q": zeros(8, 16)}, ValueError, r"\[attention\] .*\[B, H, S, D\].*q is float32\[8, 16\]"),
     ({"k": zeros(4, 8, 16)}, ValueError, r"all leave out B.*k is float32\[4, 8, 16\]"),
     ({"q": zeros(*[1] * 9)}, ValueError, "9 axes"),
-    ({"q": [[1.0]]}, TypeError, "q must be a NumPy array or a PyTorch tensor, but is a list"),
+    ({"q": [[1.0]]}, TypeError, "q must be a NumPy array, a JAX array or a PyTorch tensor, but is a list"),
     ({"v": None}, TypeError, "v must be .* NoneType"),
     ({"v": np.ma.array(X)}, TypeError, "v must be .* MaskedArray"),
-    ({"k": JaxArray()}, TypeError, "k is a JAX array, and those are not supported yet"),
     ({"q": X.astype(np.float64)}, TypeError, "float32, bfloat16 and float16.*q is float64"),
     ({"k": X.astype(np.float16)}, TypeError, "one dtype.*k is float16"),
     ({"v": X.astype(np.int32)}, TypeError, "v is int32"),
@@ -45,7 +40,6 @@ BAD_ARGUMENTS = [
     ({"mask": "causal"}, TypeError, "a mask is a function.*str"),
     ({"mask": True}, TypeError, "a mask is a function.*bool"),
     ({"mask": causal}, TypeError, r"write `causal\(...\)`"),
-    ({"mask": JaxArray()}, TypeError, "mask is a JAX array"),
     ({"mask": zeros(8, 8)}, TypeError, "must be bool.*float32.*score function"),
     ({"mask": zeros(8, 9, dtype=bool)}, ValueError, r"\[1, 1, 8, 9\] does not broadcast.*\[2, 4, 8, 8\]"),
     ({"mask": zl.plan(causal(), 8, 9)}, ValueError, "8 queries and 9 keys, not 8 and 8"),

@@ -1,0 +1,121 @@
+"""JAX's elementwise primitives in the core's arithmetic, with XLA's answers where the two differ.
+
+Each rule gets the operands' dtype, then traced scalars or Python numbers. Its result is cast to JAX's result dtype.
+Numbers are handed on as numbers, so that the core decides which of them to compile in.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from zellige._tracing import Traced, apply
+
+Rule = Callable[..., Any]
+
+
+def _native(name: str) -> Rule:
+    return lambda dtype, *operands: apply(name, *operands)
+
+
+def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    if isinstance(condition, Traced):
+        return apply("where", condition, if_true, if_false)
+    return if_true if condition else if_false
+
+
+def _select(dtype: np.dtype, which: Any, *cases: Any) -> Any:
+    if dtype == np.bool_:
+        return where(which, cases[-1], cases[0])
+    return functools.reduce(lambda chosen, n: where(which >= n, cases[n], chosen), range(1, len(cases)), cases[0])
+
+
+def _divide(dtype: np.dtype, a: Any, b: Any) -> Any:
+    if dtype.kind not in "iu":
+        return apply("divide", a, b)
+    return where(b == 0, -1, apply("trunc_divide", a, b))
+
+
+def _remainder(dtype: np.dtype, a: Any, b: Any) -> Any:
+    if dtype.kind in "iu":
+        return where(b == 0, a, apply("fmod", a, b))
+    size = apply("remainder", abs(a), abs(b))
+    return where(abs(a) < abs(b), a, where(a < 0, -size, size))
+
+
+def _shift_right(kind: str, dtype: np.dtype, x: Any, amount: Any) -> Any:
+    if (kind, dtype.itemsize) == ("u", 8):  # the core has no uint64
+        return where(amount == 0, x, where(amount < 0, 0, (apply("right_shift", x, 1) & (2**63 - 1)) >> (amount - 1)))
+    return apply("right_shift", apply("astype", x, np.dtype(f"{kind}{dtype.itemsize}")), amount)
+
+
+def _integer_power(dtype: np.dtype, x: Any, *, y: int) -> Any:
+    power = apply("power", x, abs(y) % 64)
+    if abs(y) >= 64:
+        power = power * _integer_power(dtype, apply("power", x, 64), y=abs(y) // 64)
+    return power if y >= 0 else 1 / power
+
+
+def _round(dtype: np.dtype, x: Any, *, rounding_method: int) -> Any:
+    size = abs(x)
+    whole = apply("floor", size)
+    half_goes_up = whole % 2 == 1 if rounding_method else True  # 1 is to the nearest even
+    rounded = where((size - whole > 0.5) | ((size - whole == 0.5) & half_goes_up), whole + 1, whole)
+    return where(x < 0, -rounded, rounded)
+
+
+def _logistic(dtype: np.dtype, x: Any) -> Any:
+    x = apply("float", x)
+    small = apply("exp", where(x < 0, x, -x))  # which never overflows, so the derivative stays finite
+    return where(x < 0, small, 1.0) / (1 + small)
+
+
+def _near_zero(series: tuple[float, ...], elsewhere: Rule) -> Rule:
+    """For a function whose plain formula loses its digits there."""
+
+    def rule(dtype: np.dtype, x: Any) -> Any:
+        x = apply("float", x)
+        is_near = abs(x) < 1 / 16
+        near = where(is_near, x, 0.0)
+        return where(is_near, functools.reduce(lambda sum, term: (sum + term) * near, series[::-1], 0.0), elsewhere(x))
+
+    return rule
+
+
+def _log_add_exp(dtype: np.dtype, a: Any, b: Any) -> Any:
+    high, low = where(a >= b, a, b), where(a >= b, b, a)
+    gap = low - high
+    return where(gap != gap, a + b, high + RULES["log1p"](dtype, apply("exp", gap)))
+
+
+_SAME = (
+    "abs", "add", "and", "ceil", "eq", "erf", "exp", "exp2", "floor", "ge", "gt", "le", "log", "lt", "max", "min",
+    "mul", "ne", "neg", "or", "pow", "rsqrt", "sqrt", "square", "sub", "tanh", "xor",
+)  # fmt: skip
+
+RULES: dict[str, Rule] = {
+    **{name: _native(name) for name in _SAME},
+    "clamp": lambda dtype, low, x, high: apply("clip", x, low, high),
+    "convert_element_type": lambda dtype, x: x,
+    "div": _divide,
+    "expm1": _near_zero((1, 1 / 2, 1 / 6, 1 / 24, 1 / 120), lambda x: apply("exp", x) - 1),
+    "integer_pow": _integer_power,
+    "is_finite": lambda dtype, x: abs(x) < np.inf,
+    "log1p": _near_zero((1, -1 / 2, 1 / 3, -1 / 4, 1 / 5, -1 / 6), lambda x: apply("log", 1 + x)),
+    "logistic": _logistic,
+    "not": _native("invert"),
+    "rem": _remainder,
+    "round": _round,
+    "select_n": _select,
+    "shift_left": _native("left_shift"),
+    "shift_right_arithmetic": functools.partial(_shift_right, "i"),
+    "shift_right_logical": functools.partial(_shift_right, "u"),
+    "sign": lambda dtype, x: where(x > 0, 1, where(x < 0, -1, 0 if dtype.kind in "iu" else where(x != x, np.nan, 0.0))),
+}
+
+# JAX's functions with a custom derivative, written so that the plain one agrees with it at 0 too.
+CUSTOM_RULES: dict[str, Rule] = {"logaddexp": _log_add_exp, "relu": lambda dtype, x: where(x <= 0, 0, x)}
+
+# The parameters that a rule is given. The others change no value.
+PARAMETERS = {"integer_pow": ("y",), "round": ("rounding_method",)}

@@ -1,0 +1,155 @@
+"""Arrays inside a mask or score function, as rules for their elements.
+
+The core's functions are scalar. So a value that depends on the positions is a `Lazy`: a shape, and a function from an
+index to one traced scalar. `ids[b][i]` slices a row and then an entry; neither slice is made, and asking the second for
+its element asks the first, which reads `ids[b, i]`. Every index that is passed down lies inside its array.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from zellige._faults import UnsupportedPrimitive
+from zellige._tracing import Table, Traced, apply, read
+from zellige.jax._elementwise import where
+
+Index = Sequence[Any]  # Python integers or traced ones
+Element = Callable[[Index], Any]
+
+MAX_REDUCED = 256  # a reduction is written out term by term
+
+
+class Lazy:
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, element: Element) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self._element = element
+        self._seen: dict[tuple[Any, ...], tuple[Index, Any]] = {}
+        if math.prod(shape) == 1:
+            self.at([0] * len(shape))  # now, so that a long function does not become a deep recursion
+
+    def at(self, index: Index) -> Any:
+        key = tuple((id(position),) if isinstance(position, Traced) else position for position in index)
+        if key not in self._seen:
+            self._seen[key] = index, self._element(index)
+        return self._seen[key][1]
+
+
+def at(value: Any, index: Index) -> Any:
+    """An element of a Lazy or of an array, which is broadcast if it is a scalar or has axes of size 1."""
+    index = [0 if size == 1 else position for size, position in zip(value.shape, index, strict=False)]
+    if isinstance(value, Lazy):
+        return value.at(index)
+    if isinstance(value, np.ndarray) and not any(isinstance(position, Traced) for position in index):
+        return np.asarray(Table(value)[tuple(index)] if index else value).item()
+    return read(value, index)
+
+
+def _clamp(start: Any, last: int) -> Any:
+    if last <= 0:
+        return 0
+    return apply("clip", apply("long", start), 0, last) if isinstance(start, Traced) else min(max(start, 0), last)
+
+
+def _add(start: Any, offset: Any) -> Any:
+    return start if isinstance(offset, int) and offset == 0 else start + offset
+
+
+def _broadcast(shape: Any, x: Any, *, broadcast_dimensions: Any, **params: Any) -> Element:
+    return lambda index: at(x, [index[axis] for axis in broadcast_dimensions])
+
+
+def _reshape(shape: Any, x: Any, **params: Any) -> Element:
+    long_axes = [size for size in x.shape if size != 1]
+    if long_axes != [size for size in shape if size != 1] or (params.get("new_sizes") and params["dimensions"]):
+        raise UnsupportedPrimitive("it may only add and remove axes of size 1; reshape the table before indexing it")
+
+    def element(index: Index) -> Any:
+        positions = (position for size, position in zip(shape, index, strict=True) if size != 1)
+        return at(x, [0 if size == 1 else next(positions) for size in x.shape])
+
+    return element
+
+
+def _transpose(shape: Any, x: Any, *, permutation: Any) -> Element:
+    return lambda index: at(x, [index[axis] for axis in np.argsort(permutation)])
+
+
+def _slice(shape: Any, x: Any, *, start_indices: Any, strides: Any, **params: Any) -> Element:
+    steps = strides or [1] * len(shape)
+    return lambda index: at(x, [n * step + start for n, step, start in zip(index, steps, start_indices, strict=True)])
+
+
+def _dynamic_slice(shape: Any, x: Any, *starts: Any, **params: Any) -> Element:
+    first = [_clamp(at(start, ()), size - taken) for start, size, taken in zip(starts, x.shape, shape, strict=True)]
+    return lambda index: at(x, list(map(_add, first, index)))
+
+
+def _concatenate(shape: Any, *parts: Any, dimension: int) -> Element:
+    def element(index: Index) -> Any:
+        position, start, result = index[dimension], 0, None
+        for part in parts:
+            size = part.shape[dimension]
+            if size and (isinstance(position, Traced) or start <= position < start + size):
+                value = at(part, [*index[:dimension], _clamp(position - start, size - 1), *index[dimension + 1 :]])
+                result = value if result is None else where(position >= start, value, result)
+            start += size
+        return result
+
+    return element
+
+
+def _gather(shape: Any, x: Any, starts: Any, *, dimension_numbers: Any, slice_sizes: Any, **params: Any) -> Element:
+    numbers = dimension_numbers
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    kept = [axis for axis in range(len(x.shape)) if axis not in dropped]
+    fills = params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
+
+    def element(index: Index) -> Any:
+        batch = [position for axis, position in enumerate(index) if axis not in numbers.offset_dims]
+        source: list[Any] = [0] * len(x.shape)
+        for axis, offset_axis in zip(kept, numbers.offset_dims, strict=True):
+            source[axis] = index[offset_axis]
+        for axis, batch_axis in zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True):
+            source[axis] = batch[batch_axis]
+        inside: Any = True
+        for component, axis in enumerate(numbers.start_index_map):
+            start, last = at(starts, [*batch, component]), x.shape[axis] - slice_sizes[axis]
+            source[axis] = _add(_clamp(start, last), source[axis])
+            if fills:
+                inside = inside & (start >= 0) & (start <= last)
+        return where(inside, at(x, source), np.asarray(params["fill_value"], x.dtype).item() if fills else None)
+
+    return element
+
+
+def _reduce(name: str, shape: Any, x: Any, *, axes: Any, **params: Any) -> Element:
+    if not 0 < math.prod(x.shape[axis] for axis in axes) <= MAX_REDUCED:
+        raise UnsupportedPrimitive(f"it may combine 1 to {MAX_REDUCED} elements, and is given shape {x.shape}")
+
+    def element(index: Index) -> Any:
+        outer = iter(index)
+        choices = [range(size) if axis in axes else [next(outer)] for axis, size in enumerate(x.shape)]
+        return functools.reduce(functools.partial(apply, name), (at(x, term) for term in itertools.product(*choices)))
+
+    return element
+
+
+# Each gets the result's shape, the operands and the primitive's parameters.
+RULES: dict[str, Callable[..., Element]] = {
+    "broadcast_in_dim": _broadcast,
+    "concatenate": _concatenate,
+    "dynamic_slice": _dynamic_slice,
+    "gather": _gather,
+    "reduce_sum": functools.partial(_reduce, "add"),
+    **{f"reduce_{name}": functools.partial(_reduce, name) for name in ("and", "max", "min", "or")},
+    "reshape": _reshape,
+    "slice": _slice,
+    "squeeze": _reshape,
+    "transpose": _transpose,
+}

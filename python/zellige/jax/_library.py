@@ -1,0 +1,88 @@
+"""JAX arrays as the rest of the package meets them, and the abstract arrays that stand in for them in a trace."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from zellige import _arrays, _core, _plan
+
+_plan.register_pytree()
+
+
+def is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def stand_in(array: Any, what: str) -> _core.Array:
+    dtype = _arrays.DTYPES.get(array.dtype)
+    if dtype is None:
+        raise _arrays.unsupported_dtype(what, array.dtype)
+    if not all(isinstance(size, int) for size in array.shape):
+        raise ValueError(f"{what} has the symbolic shape {array.shape}; trace the call for each size")
+    return _core.abstract_array(dtype, array.shape)
+
+
+def from_numpy(value: Any, what: str) -> Any:
+    """Converts NumPy arrays, alone or in lists, as JAX's own functions do. Anything else stays as it is."""
+    if isinstance(value, tuple | list):
+        return [from_numpy(item, what) for item in value]
+    if not isinstance(value, np.ndarray) or _arrays.find_library(value) is None:
+        return value
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype.newbyteorder("="))
+    if dtype.kind in "iu" and (value.astype(dtype) != value).any():
+        raise ValueError(f"{what} holds integers beyond {dtype}; use smaller ones, or turn on jax_enable_x64")
+    return jnp.asarray(value.astype(dtype))
+
+
+def read(table: Any, indices: tuple[Any, ...]) -> Any:
+    """What `zellige.table` promises, in JAX's terms."""
+    table = from_numpy(table, "a table")
+    if table.size == 0:
+        return jnp.zeros(jnp.broadcast_shapes(*map(np.shape, indices)), table.dtype)
+    return table.at[tuple(map(jnp.asarray, indices))].get(mode="fill", fill_value=table.dtype.type(0).item())
+
+
+class _Jax:
+    name = "JAX array"
+
+    def view(self, array: Any, what: str) -> _core.Array:
+        """For a call that does not go through XLA, which refuses a stand-in before it would read one."""
+        return stand_in(array, what) if is_traced(array) else _arrays.view(np.asarray(array, order="C"), what)
+
+    def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
+        return jax.ShapeDtypeStruct(shape, np.float32 if float32 else like.dtype)
+
+    def integers(self, like: Any, values: np.ndarray) -> Any:
+        return jnp.asarray(values.clip(-(2**31), 2**31 - 1).astype(np.int32))  # the kernel clamps them further
+
+    def may_differentiate(self, arrays: Sequence[Any], reads_others: bool) -> bool:
+        return True
+
+
+JAX = _Jax()
+
+
+class Operands:
+    """Views the arrays of a call. Each JAX array gets a stand-in, and each NumPy array is copied as it is now."""
+
+    def __init__(self) -> None:
+        self.arrays: list[Any] = []
+        self.stand_ins: list[_core.Array] = []
+        self._views: dict[int, tuple[Any, _core.Array]] = {}
+
+    def add(self, array: Any, what: str) -> _core.Array:
+        self.stand_ins.append(stand_in(array, what))
+        self.arrays.append(array)
+        return self.stand_ins[-1]
+
+    def view(self, array: Any, what: str) -> _core.Array:
+        if id(array) not in self._views:
+            library = _arrays.library_of(array, what)
+            if library is not JAX and not isinstance(array, np.ndarray):
+                raise TypeError(f"{what} is a {library.name}, which cannot join JAX arrays; convert it")
+            view = self.add(array, what) if library is JAX else _arrays.view(_arrays.snapshot(array), what)
+            self._views[id(array)] = array, view
+        return self._views[id(array)][1]
