@@ -35,18 +35,20 @@ class UnsupportedPrimitive(CompileError):
         return f"the JAX primitive `{self.primitive}` is not supported on a position or a score: {self.args[0]}"
 
 
+def _is_jax(module: object) -> bool:
+    return str(module).partition(".")[0] == "jax"
+
+
 def comes_from_jax(error: BaseException) -> bool:
-    """Whether JAX raised it, or code that uses JAX missed an attribute that JAX's scalars may have."""
     # JAX may have taken its own frames out of the traceback, and says so in a note or a cause.
-    if "JAX" in str(getattr(error, "__notes__", "")) or type(error.__cause__).__module__.startswith("jax"):
+    if "JAX" in str(getattr(error, "__notes__", "")) or _is_jax(type(error.__cause__).__module__):
         return True
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        names = [frame.f_globals.get("__name__")]
-        if isinstance(error, AttributeError):
-            names += [value.__name__ for value in frame.f_globals.values() if isinstance(value, types.ModuleType)]
-        if any(str(name).partition(".")[0] == "jax" for name in names):
-            return True
-    return False
+    return any(_is_jax(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def passed_code_that_imports_jax(error: BaseException) -> bool:
+    values = (value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_globals.values())
+    return any(isinstance(value, types.ModuleType) and _is_jax(value.__name__) for value in values)
 
 
 def definition(function: Callable[..., Any]) -> Line:

@@ -298,8 +298,17 @@ def trace(function: Callable[..., Any], dtypes: Sequence[type], make: Callable[[
     try:
         return make(function)
     except Exception as error:
-        if not _faults.comes_from_jax(error):
+        # `i.dtype` and `jnp.any(i == array)` fail before they reach JAX, which has no trouble with them.
+        needs_jax = _faults.comes_from_jax(error)
+        if not needs_jax and (isinstance(error, _core.CompileError) or not _faults.passed_code_that_imports_jax(error)):
             raise
-    from zellige.jax import _jaxpr
+        first_error = error
+    try:
+        from zellige.jax import _jaxpr
 
-    return make(_jaxpr.imported(function, dtypes))
+        imported = _jaxpr.imported(function, dtypes)
+    except Exception:
+        if needs_jax:
+            raise
+        raise first_error from None
+    return make(imported)

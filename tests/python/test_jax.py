@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.ad_checkpoint import Offloadable, Recompute
-
 import reference
-import zellige as zl
+from jax.ad_checkpoint import Offloadable, Recompute
 from jax_reference import assert_trees_close, dense, qkv, with_gradients
 from reference import compiles, finish
+
+import zellige as zl
 from zellige.jax import residual_p
 from zellige.jax._attention import residual_name
 
@@ -92,6 +92,15 @@ def test_numpy_arrays_may_join_and_are_read_when_the_call_is_made():
     out, pull_back = jax.vjp(functools.partial(use, zl.attention), jnp.asarray(q))
     bias[:] = ids[:] = 0
     assert_trees_close(pull_back(jnp.ones_like(out)), expected)
+
+
+def test_a_python_number_is_learned_even_with_jit_disabled():
+    def loss(attention, t):
+        return attention(*qkv(20), score=lambda s, b, h, i, j: s * t).sum()
+
+    expected = jax.jit(jax.grad(functools.partial(loss, dense)))(0.8)
+    with jax.disable_jit():
+        assert_trees_close(jax.grad(functools.partial(loss, zl.attention))(0.8), expected)
 
 
 def test_only_the_lse_may_have_a_cotangent():

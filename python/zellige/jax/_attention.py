@@ -68,7 +68,8 @@ def _backward(call: _Call, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
     operands, results, wanted = residuals
     given = [cotangent for cotangent in cotangents[1:] if not isinstance(cotangent, SymbolicZero)]
     given.insert(0, jnp.zeros_like(results[0]) if isinstance(cotangents[0], SymbolicZero) else cotangents[0])
-    floats = [n for n in sorted(wanted) if jnp.issubdtype(operands[n].dtype, jnp.floating)]
+    types = [jax.typeof(operand) for operand in operands]  # an operand may be a Python number here
+    floats = [n for n in sorted(wanted) if jnp.issubdtype(types[n].dtype, jnp.floating)]
     tables = [n for n in floats if call.options.score_reads(call.stand_ins[n])]
     direct = [0, 1, 2, *(n for n in floats if n == call.sinks)]
     result_views = [stand_in(result, "a residual") for result in results]
@@ -87,13 +88,13 @@ def _backward(call: _Call, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
     backward = Work(
         "attention_backward",
         [*call.stand_ins, *result_views, *given_views],
-        [*(operands[n] for n in direct), *(jax.ShapeDtypeStruct(operands[n].shape, np.float32) for n in tables)],
+        [*(types[n] for n in direct), *(jax.ShapeDtypeStruct(types[n].shape, np.float32) for n in tables)],
         body,
         key=(call.forward, call.options.deterministic, *direct, None, *tables, None, len(given)),
     )
     gradients: list[Any] = [None] * len(operands)
     for n, gradient in zip(direct + tables, backward(*operands, *results, *given), strict=True):
-        gradient = gradient if gradient.dtype == operands[n].dtype else gradient.astype(operands[n].dtype)
+        gradient = gradient if gradient.dtype == types[n].dtype else gradient.astype(types[n].dtype)
         gradients[n] = gradient if gradients[n] is None else gradients[n] + gradient
     return tuple(gradients)
 

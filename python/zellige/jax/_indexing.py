@@ -60,7 +60,7 @@ def _add(start: Any, offset: Any) -> Any:
     return start if isinstance(offset, int) and offset == 0 else start + offset
 
 
-def _broadcast(shape: Any, x: Any, *, broadcast_dimensions: Any, **params: Any) -> Element:
+def _broadcast(shape: Any, x: Any, /, *, broadcast_dimensions: Any, **params: Any) -> Element:
     return lambda index: at(x, [index[axis] for axis in broadcast_dimensions])
 
 
@@ -102,6 +102,14 @@ def _concatenate(shape: Any, *parts: Any, dimension: int) -> Element:
         return result
 
     return element
+
+
+def _stack(shape: Any, *parts: Any, axis: int, **params: Any) -> Element:
+    def widened(part: Any) -> Lazy:
+        wide = (*shape[:axis], 1, *shape[axis + 1 :])
+        return Lazy(wide, part.dtype, _reshape(wide, part))
+
+    return _concatenate(shape, *map(widened, parts), dimension=axis)
 
 
 def _gather(shape: Any, x: Any, starts: Any, *, dimension_numbers: Any, slice_sizes: Any, **params: Any) -> Element:
@@ -151,5 +159,6 @@ RULES: dict[str, Callable[..., Element]] = {
     "reshape": _reshape,
     "slice": _slice,
     "squeeze": _reshape,
+    "stack": _stack,
     "transpose": _transpose,
 }

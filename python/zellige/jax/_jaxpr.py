@@ -179,7 +179,7 @@ class _Importer:
 
 
 def evaluate(jaxpr: Any, consts: Sequence[Any], *arguments: Traced) -> Any:
-    """Inlines a jaxpr into the mask or score being traced. Its arguments and its result may have any shape of size 1."""
+    """Inlines a jaxpr into the mask or score being traced. Its arguments and result may have any shape of size 1."""
     results = [var.aval for var in jaxpr.outvars]
     if len(results) != 1 or math.prod(results[0].shape) != 1:
         found = ", ".join(result.str_short() for result in results) or "nothing"

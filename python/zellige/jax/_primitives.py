@@ -108,10 +108,15 @@ launch_p = Primitive("zellige_launch")
 launch_p.multiple_results = True
 
 
-@launch_p.def_impl
 @functools.partial(jax.jit, static_argnames=("work", "sizes", "mapped"))
 def _launch(*operands: Any, **params: Any) -> Any:
     return launch_p.bind(*operands, **params)
+
+
+@launch_p.def_impl
+def _launch_eagerly(*operands: Any, **params: Any) -> Any:
+    with jax.disable_jit(False):  # only XLA can make the call
+        return _launch(*operands, **params)
 
 
 @launch_p.def_abstract_eval

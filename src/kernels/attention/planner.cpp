@@ -73,16 +73,10 @@ class Planner {
   std::vector<int64_t> rows_shape() const { return {batch_, heads_, outer_blocks_, kRowFields}; }
   int64_t tile_size() const { return request_.shape.words() * request_.shape.outer(); }
 
-  // The four tables in one block of memory, except where a recording writes them: batching it would interleave them.
+  // The four tables in one block of memory.
   Visits allocate(int64_t rows, int64_t visits, int64_t tiles, Device device, bool outlasts_call) const {
     const std::vector<int64_t> shapes[] = {
         {rows, kRowFields}, {visits}, {visits}, {tiles, request_.shape.words(), request_.shape.outer()}};
-    if (device.kind == Device::Kind::Abstract && reads_device()) {
-      const auto table = [&](int number) {
-        return runtime::scratch_array(DType::I32, shapes[number], device, stream_);
-      };
-      return {table(0), table(1), table(2), table(3)};
-    }
     const auto padded = [](int64_t words) { return blocks_in(words, 64) * 64; };
     const int64_t words = padded(rows * kRowFields) + 2 * padded(visits) + tiles * tile_size();
     Visits result;

@@ -1,0 +1,207 @@
+"""Masks and score functions that are written with jnp and lax, against what JAX itself makes of them."""
+
+import functools
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from jax import lax
+from jax_reference import assert_trees_close, dense, on_every_pair, qkv, with_gradients
+from reference import compiles
+
+import zellige as zl
+from zellige.jax._jaxpr import as_tile
+
+N = 40
+RANDOM = np.random.default_rng(0)
+ROW, GRID = RANDOM.integers(-50, 50, 13, np.int32), RANDOM.integers(-50, 50, (5, 7), np.int32)
+
+
+def assert_same_integers(functions):
+    """Each gives an integer for x and y from -N/2 on. One mask compares them all with JAX's, a head for each."""
+    positions = np.arange(N, dtype=np.int32) - N // 2
+
+    def values(x, y):
+        return [jnp.asarray(function(x, y)).reshape(()).astype(np.int32) for function in functions]
+
+    expected = jax.jit(jax.vmap(jax.vmap(values, (None, 0)), (0, None)))(positions, positions)
+    table = zl.table(np.stack(expected))
+
+    def mask(b, h, i, j):
+        return lax.select_n(h, *values(i - N // 2, j - N // 2)) == table[h, i, j]
+
+    agrees = zl.plan(mask, N, N, heads=len(functions)).to_dense()[0].all(axis=(1, 2))
+    assert [inspect.getsource(f).strip() for f, right in zip(functions, agrees, strict=True) if not right] == []
+
+
+def test_integer_arithmetic_is_jaxs():
+    assert_same_integers(
+        [
+            lambda x, y: x % y,
+            lambda x, y: x // y,
+            lambda x, y: lax.rem(x, y),
+            lambda x, y: lax.div(x, y),
+            lambda x, y: lax.rem(x, 0) + lax.div(y, 0) + x % 0,
+            lambda x, y: x % -7 + 100 * (y // 6),
+            lambda x, y: x * 2**30 + y,
+            lambda x, y: x.astype(np.int8) * y.astype(np.int8) // 3,
+            lambda x, y: x.astype(np.uint32) // y.astype(np.uint32),
+            lambda x, y: (x.astype(np.uint32) * np.uint32(2654435761) ^ y.astype(np.uint32)) >> 13,
+            lambda x, y: (x.astype(np.uint8) - y.astype(np.uint8)) < 100,
+            lambda x, y: (x << y) ^ (x >> y),
+            lambda x, y: lax.shift_right_logical(x, y),
+            lambda x, y: lax.shift_right_arithmetic(x.astype(np.uint8), y.astype(np.uint8)),
+            lambda x, y: x**7 + y**67,
+            lambda x, y: jnp.sign(x) * jnp.abs(y) + jnp.clip(x, -3, y) + lax.clamp(-2, x, 5) - ~y,
+            lambda x, y: ((x > 0) != (y > 0)) | ((x > 5) < (y > 5)) & ~(x == y),
+            lambda x, y: lax.cond(x > y, lambda: x * y, lambda: 3) + lax.switch(x, [jnp.negative, jnp.square], y),
+            lambda x, y: jnp.round(x / 4) + 100 * lax.round(y / 4) + jnp.ceil(x / 8) * jnp.floor(y / 8),
+            lambda x, y: 8 * lax.rem(x / 2, y / 4) + jnp.isfinite(x / y),
+            lambda x, y: (x * 13.7).astype(jnp.bfloat16) * 8,
+        ]
+    )
+
+
+def test_indexing_is_jaxs():
+    row, grid = jnp.asarray(ROW), jnp.asarray(GRID)
+    assert_same_integers(
+        [
+            lambda x, y: row[x],
+            lambda x, y: jnp.take(row, x) + jnp.take(row, y, mode="wrap"),
+            lambda x, y: grid[x, y],
+            lambda x, y: grid[x][y] + grid[:, y][2] + grid.T[x, 1],
+            lambda x, y: grid.at[x, y].get(mode="fill", fill_value=99),
+            lambda x, y: row[as_tile(x)] + grid[as_tile(x), as_tile(y)],
+            lambda x, y: row[x.astype(np.uint8)],
+            lambda x, y: lax.dynamic_slice(row, (x,), (4,))[y],
+            lambda x, y: jnp.take_along_axis(grid[x], y[None], axis=0),
+            lambda x, y: jnp.sum(x >= row) + jnp.any(y == ROW) + jnp.max(grid[x] * y),
+            lambda x, y: jnp.stack([x, y, x + y])[y % 3],
+            lambda x, y: jnp.cumsum(row)[x] + (jnp.arange(9) ** 2)[y] + jnp.array([4, 5, 6])[x],
+            lambda x, y: jax.jit(lambda z: jnp.asarray(ROW)[z])(x),
+            lambda x, y: zl.where(x > y, zl.table(GRID)[x, y], zl.maximum(zl.table(row)[y], -9)),
+        ]
+    )
+
+
+def test_a_table_reads_zero_beyond_its_ends_in_either_kind_of_function():
+    expected = np.concatenate([np.zeros(7), ROW, ROW, np.zeros(7)]) > 0
+    for table in (zl.table(ROW), zl.table(jnp.asarray(ROW))):
+        for subtract in (np.subtract, jnp.subtract):
+            plan = zl.plan(lambda b, h, i, j, table=table, subtract=subtract: table[subtract(j, 20)] > 0, 1, 40)
+            np.testing.assert_array_equal(plan.to_dense().ravel(), expected)
+
+
+def test_a_function_goes_to_jax_even_if_it_fails_before_calling_it():
+    for mask in (lambda b, h, i, j: jnp.any(j == ROW), lambda b, h, i, j: jnp.any(j.astype(i.dtype) == ROW)):
+        np.testing.assert_array_equal(zl.plan(mask, 1, N).to_dense().ravel(), np.isin(np.arange(N), ROW))
+
+
+def test_x64_keeps_jaxs_wide_values():
+    with jax.enable_x64():
+        assert_same_integers(
+            [
+                lambda x, y: x.astype(np.int64) * 2**40 // (2**33 + y.astype(np.int64)),
+                lambda x, y: lax.shift_right_logical(x.astype(np.int64), 3 * y.astype(np.int64) + 9) % 1000003,
+                lambda x, y: jnp.mod(x, jnp.uint32(7)),
+                lambda x, y: (jnp.where(x > y, 0.1, 0.3) - 0.1) * 1e9,
+            ]
+        )
+
+
+def test_float_functions_and_their_gradients_are_jaxs():
+    functions = [
+        lambda s, w: jnp.tanh(s * w) + jnp.exp(-jnp.square(s)) + jnp.exp2(w) * jax.scipy.special.erf(s),
+        lambda s, w: jnp.log1p(s * s / 50) * 50 + jnp.expm1(s / 40 + w) * 20,
+        lambda s, w: jnp.log(2 + s * s) + jnp.sqrt(1 + s**4) + lax.rsqrt(2 + w) * s + (2 + w) ** s * (3 + w) ** -2,
+        lambda s, w: jax.nn.sigmoid(100 * s + w) + jax.nn.gelu(s) + jax.nn.silu(s + w),
+        lambda s, w: s * (jax.nn.softplus(w) + jax.nn.relu(w)) + jnp.logaddexp(s, w) + jnp.clip(s, -1, w),
+    ]
+
+    def use(attention, q, k, v, weights, scale):
+        def score(s, b, h, i, j):
+            w = (weights * jnp.cos(scale))[j % 3] + lax.stop_gradient(weights)[0]
+            return lax.select_n(h, *(function(s, w) for function in functions)) * scale
+
+        return attention(q, k, v, score=score)
+
+    arguments = *qkv(30, heads=len(functions)), jnp.array([0, 0.5, -0.4]), jnp.float32(0.7)
+    found, expected = (jax.jit(with_gradients(functools.partial(use, f)))(*arguments) for f in (zl.attention, dense))
+    assert_trees_close(found, expected, 1e-4)
+
+
+def test_numpy_arrays_and_tensors_take_such_functions_too(attention):
+    ids, slopes = jnp.arange(N) // 15, jnp.array([0.1, 0.3])
+    functions = {
+        "mask": lambda b, h, i, j: jnp.logical_and(ids[i] == ids[j], j <= i),
+        "score": lambda s, b, h, i, j: s - slopes[h] * jnp.abs(i - j),
+    }
+    arrays = reference.random_qkv(N, heads=2)
+    assert_trees_close(attention(*arrays, **functions), jax.jit(functools.partial(dense, **functions))(*arrays))
+
+
+def test_new_numbers_and_tables_are_seen_and_compile_nothing():
+    arrays, counts = reference.random_qkv(N), set()
+
+    def mask(b, h, i, j):
+        return jnp.where(ids[i] == ids[j], jnp.abs(i - j) <= width, j < limit)
+
+    for width, limit, length in [(3, 0, 10), (0, 1, 25), (17, jnp.int32(9), 7)]:  # noqa: B007
+        ids = jnp.arange(N) // length
+        visible = on_every_pair(mask, 0, 0, np.arange(N)[:, None], np.arange(N))
+        assert_trees_close(zl.attention(*arrays, mask), reference.dense(*arrays, np.asarray(visible))[0])
+        counts.add(compiles())
+    assert len(counts) == 1
+
+
+def test_an_unsupported_primitive_is_named_with_the_users_line():
+    def score(s, b, h, i, j):
+        wave = jnp.sin(i - j)
+        return s + wave
+
+    def attend(edges):
+        return zl.attention(*qkv(N), lambda b, h, i, j: jnp.searchsorted(edges, i) >= j)
+
+    with pytest.raises(zl.CompileError, match=r"(?s)\[score\] the JAX primitive `sin`.*wave = jnp.sin\(i - j\)"):
+        zl.attention(*qkv(N), score=score)
+    with pytest.raises(zl.CompileError, match=r"(?s)\[mask\] the JAX primitive `(scan|while)`.*jnp.searchsorted"):
+        jax.jit(attend)(jnp.arange(4))
+
+
+def test_a_mask_that_captures_no_tracer_falls_back_to_the_host():
+    def mask(b, h, i, j):
+        return jnp.sin(i - j) >= 0
+
+    with pytest.warns(UserWarning, match="evaluated on the host.*`sin`"):
+        found = jax.jit(with_gradients(lambda *arrays: zl.attention(*arrays, mask)))(*qkv(N))
+    assert_trees_close(found, jax.jit(with_gradients(lambda *arrays: dense(*arrays, mask)))(*qkv(N)))
+
+
+@jax.custom_jvp
+def straight_through(x):
+    return jnp.round(x)
+
+
+straight_through.defjvps(lambda tangent, result, x: tangent)
+
+
+@pytest.mark.parametrize(
+    ("role", "function", "message"),
+    [
+        ("mask", lambda b, h, i, j: jnp.abs(i - j) < 3 and j < 5, r"Write `\(a\) & \(b\)`"),
+        ("mask", lambda b, h, i, j: jnp.abs(i - j), "must return a boolean, but returns int32"),
+        ("mask", lambda b, h, i, j: jnp.arange(3) < i, r"one value for each position, but returns bool\[3\]"),
+        ("score", lambda s, b, h, i, j: jnp.tanh(s) + ROW[j], r"wrap tables in `zl.table\(...\)`"),
+        ("score", lambda s, b, h, i, j: jnp.tanh(s) + undefined, "NameError"),  # noqa: F821
+        ("score", lambda s, b, h, i, j: straight_through(s), "`straight_through` has a derivative of its own"),
+        ("score", lambda s, b, h, i, j: s * lax.stop_gradient(s * jnp.abs(i)), "`stop_gradient` is not supported"),
+        ("score", lambda s, b, h, i, j: jnp.sum(s * jnp.ones(300)), "`reduce_sum`.*1 to 256 elements"),
+        ("score", lambda s, b, h, i, j: jnp.asarray(s).astype(jnp.float8_e5m2) + 1, "gives float8_e5m2"),
+    ],
+)
+def test_faults_are_explained_with_their_line(role, function, message):
+    with pytest.raises(zl.CompileError, match=f'(?s){message}.*test_jax_functions.py", line'):
+        zl.attention(*qkv(8), **{role: function})
