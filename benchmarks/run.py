@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md, in Markdown. It needs PyTorch, a C++ compiler and an idle machine."""
+"""Prints the tables of docs/performance.md, in Markdown. It needs PyTorch, JAX, a C++ compiler and an idle machine."""
 
 import argparse
 import importlib
@@ -14,6 +14,7 @@ SECTIONS = {
     "training": "training",
     "training-all-cores": "training",
     "latency": "latency",
+    "jax": "jax_cpu",
     "gpu": "gpu",
 }
 
