@@ -221,3 +221,31 @@ np.testing.assert_allclose(attend(x), 1, rtol=1e-4)
 print(peak() - before)
 """
     assert float(finish(python(RAMP + source))) < 64
+
+
+def test_code_runs_when_it_is_loaded_far_from_its_constants(python):
+    source = """
+        import ctypes, mmap
+        import numpy as np
+        import zellige as zl
+
+        libc = ctypes.CDLL(None)
+        libc.mmap.restype = ctypes.c_ssize_t
+
+        def reserve(size):
+            return libc.mmap(None, ctypes.c_size_t(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, None)
+
+        # Leaves single pages, 4 GiB apart, as the first places that a small mapping finds.
+        start = reserve(32 << 32)
+        assert start > 0
+        while reserve(mmap.PAGESIZE) > start:
+            pass
+        for hole in range(1, 32):
+            libc.munmap(ctypes.c_void_p(start + (hole << 32)), ctypes.c_size_t(mmap.PAGESIZE))
+
+        q, k, v = np.random.default_rng(0).standard_normal((3, 1, 100, 64), np.float32)
+        weights = np.exp(q @ k.mT / 8) * np.tri(100)
+        expected = weights / weights.sum(axis=2, keepdims=True) @ v
+        np.testing.assert_allclose(zl.attention(q, k, v, zl.masks.causal()), expected, atol=1e-5)
+    """
+    finish(python(source))

@@ -26,8 +26,9 @@ LLVMTargetMachineRef machine_for(const Target& target, LLVMCodeGenOptLevel level
   if (LLVMGetTargetFromTriple(triple.c_str(), &architecture, &message)) {
     ZL_UNREACHABLE("LLVM failed: ", take_message(message));
   }
+  // The loader maps code and constants separately, and they may land more than 2 GiB apart.
   return machine = LLVMCreateTargetMachine(architecture, triple.c_str(), std::string(target.cpu).c_str(), "", level,
-                                           LLVMRelocPIC, LLVMCodeModelSmall);
+                                           LLVMRelocStatic, LLVMCodeModelLarge);
 }
 
 LLVMCodeGenOptLevel level_for(const ir::Program& program) {
