@@ -127,6 +127,35 @@ def test_heads_and_rows_are_global_under_shard_map(case):
     check(jax.jit(call)(kernel, *QKV, ids), visible, segment_ids=tuple(ids))
 
 
+@pytest.mark.parametrize(("check_vma", "mask_value"), [(False, -1e30), (True, -1e30), (True, -2.0)])
+def test_gradients_of_a_sharded_batch(check_vma, mask_value):
+    mask, mesh = per_head()[0], Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("heads", "rows"))
+    kernel, by_rows, by_heads = make_kernel(mask, mask_value=mask_value), P(None, "heads", "rows"), P(None, "heads")
+    ids = splash.SegmentIds(np.stack([GROUP[:140], 0 * ORDER]), np.stack([GROUP, 0 * GROUP]))
+    kernel_spec = kernel.manual_sharding_spec(NamedSharding(mesh, P("heads", "rows")))
+    sharded = jax.shard_map(
+        lambda kernel, *arguments: jax.vmap(kernel)(*arguments),
+        mesh=mesh,
+        in_specs=(kernel_spec, by_rows, by_heads, by_heads, splash.SegmentIds(P(None, "rows"), P())),
+        out_specs=by_rows,
+        check_vma=check_vma,
+    )
+
+    def gradients(attention):
+        return jax.jit(jax.grad(lambda qkv: (attention(*qkv, ids) ** 2).sum()))([np.stack([x, -x]) for x in QKV])
+
+    found, wanted = gradients(functools.partial(sharded, kernel)), gradients(jax.vmap(kernel))
+    jax.tree.map(lambda a, b: assert_close(np.asarray(a), np.asarray(b)), found, wanted)
+
+
+def test_x64_mode():
+    with jax.enable_x64():
+        period = jnp.uint32(48)
+        kernel = make_kernel(every_head(computable(lambda q, kv: jnp.mod(q, period) <= jnp.mod(kv, period))))
+        ids = splash.SegmentIds(GROUP[: SHAPE[0]] << 40, GROUP << 40)
+        check(kernel(*QKV, ids), (I % 48 <= J % 48) & (GROUP[I] == GROUP[J]))
+
+
 def test_more_heads_with_tables_than_one_function_may_read():
     groups = np.random.default_rng(1).integers(0, 3, (20, SHAPE[1]))
     mask = masks.MultiHeadMask([computable(lambda q, kv, g=g: g[kv] == q % 3) for g in map(jnp.asarray, groups)])
@@ -214,7 +243,7 @@ def test_it_equals_jaxs_kernel():
 
 def test_hints_do_not_change_the_program():
     def lowered(**hints):
-        return jax.jit(make_kernel(every_head(masks.CausalMask(SHAPE)), **hints).__call__).lower(*QKV).as_text()
+        return jax.jit(make_kernel(every_head(masks.CausalMask(SHAPE)), **hints)).lower(*QKV).as_text()
 
     sizes = splash.BlockSizes(7, 11, q_layout=splash.QKVLayout.SEQ_MINOR)
     assert lowered() == lowered(block_sizes=sizes, interpret=True, downcast_smem_data=False, q_seq_shards=3)
@@ -260,7 +289,7 @@ def unsupported_and_traced(limit):
         (lambda: FULL(Q, K[:, :100], V[:, :100]), r"mask has shape \(4, 140, 150\), but q and k need \(4, 140, 100\)"),
         (lambda: FULL(Q[:, :70], K, V), "manual_sharding_spec"),
         (lambda: make_kernel(RANDOM[:2])(*QKV), r"mask has shape \(2, 140, 150\)"),
-        (lambda: FULL(Q[:3], K, V), "3"),
+        (lambda: FULL(Q[:3], K, V), "heads"),
         (lambda: FULL(*QKV, splash.SegmentIds(GROUP, GROUP)), "segment_ids must have shapes"),
         (lambda: FULL(*QKV, GROUP), "must be SegmentIds"),
         (lambda: FULL(*QKV, sinks=np.zeros(2)), r"sinks must have shape \(4,\)"),

@@ -126,7 +126,7 @@ class SplashAttentionKernel:
             if not isinstance(segment_ids, tuple | list) or len(segment_ids) != 2:
                 raise ValueError(f"[splash] segment_ids must be SegmentIds(q, kv), not {type(segment_ids).__name__}")
             segment_ids = tuple(segment_ids)
-        return _attend(self, q, k, v, segment_ids, sinks)
+        return _attend_cached(self, q, k, v, segment_ids, sinks)
 
     def manual_sharding_spec(self, sharding: NamedSharding) -> "SplashAttentionKernel":
         """This kernel's entry in `shard_map`'s `in_specs`, for a sharding of `P(head_axis, q_axis)`."""
@@ -203,8 +203,6 @@ def _replacing(value: float, visible: Callable[..., Any], segment_ids: Any, q_of
     return score
 
 
-# Layers with equal kernels and shapes share one trace.
-@jax.jit
 def _attend(kernel: SplashAttentionKernel, q: Any, k: Any, v: Any, segment_ids: Any, sinks: Any) -> Any:
     _check_shapes(kernel, q, k, v, segment_ids, sinks)
     settings, out_dtype = kernel._settings, q.dtype
@@ -229,6 +227,9 @@ def _attend(kernel: SplashAttentionKernel, q: Any, k: Any, v: Any, segment_ids: 
     return (result[0].astype(out_dtype), (result[1],)) if settings.save_residuals else result.astype(out_dtype)
 
 
+_attend_cached = jax.jit(_attend)  # layers with equal kernels and shapes share one trace
+
+
 def _make_kernel(
     mask: Any,
     *,
@@ -250,7 +251,7 @@ def _make_kernel(
     is_array = isinstance(mask, np.ndarray | jax.Array)
     if not (is_array or _is_mask(mask)):
         raise TypeError(f"[splash] the mask must be a MultiHeadMask or a bool array, but is a {type(mask).__name__}")
-    if len(mask.shape) != 3:
+    if len(mask.shape) != 3 or mask.shape[0] == 0:
         raise ValueError(
             f"[splash] the mask must have shape [H, Sq, Sk], but has {mask.shape}; write MultiHeadMask([mask])"
         )
