@@ -62,6 +62,11 @@ def _is_learned(value: Any) -> bool:
     return bool(getattr(value, "requires_grad", False))
 
 
+def is_known_integer(scalar: Any) -> bool:
+    """Such a JAX scalar is taken as a number, since a divisor is worth compiling in. Any other is read at run time."""
+    return not isinstance(scalar, sys.modules["jax"].core.Tracer) and getattr(scalar.dtype, "kind", "") in tuple("biu")
+
+
 def to_expr(value: Any) -> _core.Expr:
     if isinstance(value, Traced):
         return value.expr
@@ -71,8 +76,7 @@ def to_expr(value: Any) -> _core.Expr:
         if value.ndim:
             raise Untraceable(f"an array of shape {tuple(value.shape)} is used without an index for each axis")
         if _arrays.is_jax(value):
-            # A known integer may be a divisor, which is worth compiling in. Anything else is an operand of XLA's.
-            if isinstance(value, sys.modules["jax"].core.Tracer) or value.dtype.kind not in "biu":
+            if not is_known_integer(value):
                 return read(value, ()).expr
         elif _is_tensor(value) and ((view := _capture_in_function(value)).cuda_index >= 0 or _is_learned(value)):
             return _core.read(view, [])  # .item() would wait for the GPU, or lose the gradient

@@ -14,7 +14,7 @@ from jax_reference import assert_trees_close, dense, qkv, with_gradients
 from reference import compiles, finish
 
 import zellige as zl
-from zellige.jax import residual_p
+from zellige.jax import _primitives, residual_p
 from zellige.jax._attention import residual_name
 
 SIZES = {"batch": 2, "heads": 4, "kv_heads": 2}
@@ -43,6 +43,10 @@ def launches_of(function, *args):
 
 def for_cuda(function, *args):
     return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def recordings(text):
+    return re.findall(r'recording = "([^"]*)"', text)
 
 
 @pytest.mark.parametrize("dtype", reference.DTYPES)
@@ -283,9 +287,6 @@ def test_lowering_for_cuda_needs_no_gpu_and_schedules_for_one():
     def attend(q, k, v, ids):
         return jax.vmap(lambda q: zl.attention(q, k, v, zl.masks.documents(ids)))(q[None])
 
-    def recordings(text):
-        return re.findall(r'recording = "([^"]*)"', text)
-
     arguments = *qkv(256, size=64, dtype=reference.bfloat16), jnp.zeros(256, np.int32)
     on_cuda = recordings(for_cuda(with_gradients(attend), *arguments))
     assert len(on_cuda) == 2
@@ -299,25 +300,36 @@ def test_the_persistent_cache_serves_another_process(python):
         events = []
         jax.monitoring.register_event_listener(lambda event, **details: events.append(event))
         x = jnp.asarray([[[float(j)] * 16 for j in range(70)]])
-        loss = lambda v: zl.attention(0 * x, x, v, zl.masks.window({})).sum()
-        value, gradient = jax.jit(jax.value_and_grad(loss))(x)
-        print(round(float(value) / 16), events[-1].rpartition("/")[2])
+        for width in {}:
+            loss = lambda v: zl.attention(0 * x, x, v, zl.masks.window(width)).sum()
+            value, gradient = jax.jit(jax.value_and_grad(loss))(x)
+            print(round(float(value) / 16), events[-1].rpartition("/")[2])
     """
     cache = {"JAX_COMPILATION_CACHE_DIR": "jax", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    printed = [finish(python(program.format(width), **cache)) for width in (0, 0, 69)]
-    assert printed == ["2415 cache_misses\n", "2415 cache_hits\n", "1208 cache_misses\n"]
+    printed = [finish(python(program.format(widths), **cache)) for widths in ([0], [0, 69])]
+    assert printed == ["2415 cache_misses\n", "2415 cache_hits\n1208 cache_misses\n"]
 
 
-def test_an_old_jaxlib_is_refused_before_anything_is_registered(python):
-    program = """
-        import jax, jaxlib
-        jaxlib.__version__ = "0.9.2"
-        try:
-            import zellige.jax
-        except ImportError as error:
-            print(error)
-    """
-    assert "needs jaxlib 0.10.0 or newer, but this is 0.9.2" in finish(python(program))
+def test_an_old_jaxlib_is_refused_before_anything_is_registered(monkeypatch):
+    monkeypatch.setattr("jaxlib.__version__", "0.9.2")
+    monkeypatch.delattr("jax.ffi.register_ffi_target")
+    with pytest.raises(ImportError, match="needs jaxlib 0.10.0 or newer, but this is 0.9.2"):
+        _primitives._register_handlers()
+
+
+def test_deterministic_gradients_repeat_their_bits():
+    def gradients(deterministic, q, k, v, bias):
+        def attend(q, k, v, bias):
+            return zl.attention(q, k, v, score=lambda s, b, h, i, j: s + bias[i - j], deterministic=deterministic)
+
+        return with_gradients(attend)(q, k, v, bias)
+
+    arguments = *qkv(600), jnp.linspace(0, 1, 600)
+    repeatable = jax.jit(functools.partial(gradients, True))
+    assert len({b"".join(x.tobytes() for x in jax.tree.leaves(repeatable(*arguments))) for _ in range(10)}) == 1
+    # The two share a forward pass, and JAX must not take their backward passes for one.
+    both = for_cuda(lambda *arrays: [gradients(flag, *arrays) for flag in (False, True)], *arguments)
+    assert len(set(recordings(both))) == 3
 
 
 def test_more_calls_at_once_than_the_pool_has_threads():

@@ -165,8 +165,11 @@ def test_an_unsupported_primitive_is_named_with_the_users_line():
     def attend(edges):
         return zl.attention(*qkv(N), lambda b, h, i, j: jnp.searchsorted(edges, i) >= j)
 
+    key = jax.random.key(0)
     with pytest.raises(zl.CompileError, match=r"(?s)\[score\] the JAX primitive `sin`.*wave = jnp.sin\(i - j\)"):
         zl.attention(*qkv(N), score=score)
+    with pytest.raises(zl.CompileError, match="the JAX primitive `random_fold_in`"):
+        zl.attention(*qkv(N), score=lambda s, b, h, i, j: s + jax.random.normal(jax.random.fold_in(key, i)))
     with pytest.raises(zl.CompileError, match=r"(?s)\[mask\] the JAX primitive `(scan|while)`.*jnp.searchsorted"):
         jax.jit(attend)(jnp.arange(4))
 

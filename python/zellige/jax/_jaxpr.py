@@ -25,7 +25,7 @@ from zellige.jax._primitives import vary_alike
 _JAX_FOLDER = f"{Path(jax.__file__).parent}/"
 _LIBRARY_FOLDERS = (_JAX_FOLDER, f"{Path(_faults.__file__).parent}/")
 
-_IDENTITIES = ("copy", "device_put", "name", "pvary", "sharding_constraint")
+_IDENTITIES = ("copy", "device_put", "name", "pvary", "reshard", "sharding_constraint")
 _CALLS = ("jit", "closed_call", "checkpoint", "remat2")
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
@@ -61,7 +61,7 @@ def _cast(value: Any, dtype: Any) -> Any:
 
 def _known(value: Any, aval: Any) -> Any:
     """A constant as a NumPy array, unless it should be an operand of the call."""
-    if isinstance(value, jax.Array) and (is_traced(value) or aval.size != 1 or aval.dtype.kind not in "biu"):
+    if isinstance(value, jax.Array) and (aval.size != 1 or not _tracing.is_known_integer(value)):
         return value
     return np.asarray(value, aval.dtype)
 
@@ -166,6 +166,8 @@ class _Importer:
 
         def element(index: _indexing.Index) -> Any:
             scalars = [at(operand, index) for operand in operands]
+            if params.get("out_dtype") is not None:  # a product that is wider than its factors
+                scalars = [_cast(x, aval.dtype) for x in scalars]
             if fixes_zeros:
                 scalars = [x if isinstance(x, Traced) or x else _cast(0, dtype) for x in scalars]
             # By themselves, numbers would be taken for int64 or float32.

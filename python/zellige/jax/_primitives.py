@@ -113,13 +113,11 @@ def _launch(*operands: Any, **params: Any) -> Any:
     return launch_p.bind(*operands, **params)
 
 
-@launch_p.def_impl
 def _launch_eagerly(*operands: Any, **params: Any) -> Any:
     with jax.disable_jit(False):  # only XLA can make the call
         return _launch(*operands, **params)
 
 
-@launch_p.def_abstract_eval
 def _result_types(*operands: Any, work: Work, sizes: tuple[int, ...], mapped: tuple[int, ...]) -> list[Any]:
     for operand in operands:
         if any(axis is not None for axis in operand.sharding.spec):
@@ -173,6 +171,8 @@ def _refuse_derivative(*args: Any, work: Work, **params: Any) -> NoReturn:
     )
 
 
+launch_p.def_impl(_launch_eagerly)
+launch_p.def_abstract_eval(_result_types)
 batching.fancy_primitive_batchers[launch_p] = _map
 ad.primitive_jvps[launch_p] = _refuse_derivative
 for _platform in ("cpu", "cuda"):
