@@ -40,18 +40,33 @@ Array from_numpy(nb::handle array, DType dtype) {
   return {view, share(array)};
 }
 
-Array from_address(nb::handle owner, uintptr_t address, DType dtype, const nb::tuple& shape, const nb::tuple& strides,
-                   int cuda_index) {
+// None if it is on another kind of device, misaligned or lazily negated; a RuntimeError if it has no strided memory.
+// Reading the attributes from here takes less time than from Python.
+std::optional<Array> from_tensor(nb::handle tensor, DType dtype) {
+  const auto name = [](const char* text) { return nb::handle(PyUnicode_InternFromString(text)); };
+  static const nb::handle is_cpu = name("is_cpu"), is_cuda = name("is_cuda"), is_neg = name("is_neg"),
+                          get_device = name("get_device"), data_ptr = name("data_ptr"),
+                          storage_offset = name("storage_offset"), shape = name("shape"), stride = name("stride");
+  const auto holds = [](const nb::object& answer) { return answer.ptr() == Py_True; };
   ArrayView view;
-  view.data = reinterpret_cast<void*>(address);
   view.dtype = dtype;
-  view.device = cuda_index < 0 ? Device::cpu() : Device::cuda(cuda_index);
-  view.rank = checked_rank(shape.size());
+  if (!holds(tensor.attr(is_cpu))) {
+    if (!holds(tensor.attr(is_cuda))) return {};
+    view.device = Device::cuda(nb::cast<int>(tensor.attr(get_device)()));
+  }
+  const auto address = nb::cast<uintptr_t>(tensor.attr(data_ptr)());
+  const auto sizes = nb::cast<nb::tuple>(tensor.attr(shape)), strides = nb::cast<nb::tuple>(tensor.attr(stride)());
+  view.data = reinterpret_cast<void*>(address);
+  view.rank = checked_rank(sizes.size());
   for (int axis = 0; axis < view.rank; ++axis) {
-    view.shape[axis] = nb::cast<int64_t>(shape[axis]);
+    view.shape[axis] = nb::cast<int64_t>(sizes[axis]);
     view.strides[axis] = nb::cast<int64_t>(strides[axis]);
   }
-  return {view, share(owner)};
+  // A tensor without storage, or whose storage was freed, gives its offset from a null pointer.
+  if (view.size() > 0 && address == nb::cast<uintptr_t>(tensor.attr(storage_offset)()) * bytes_of(dtype))
+    throw std::runtime_error("the tensor has no storage");
+  if (address % bytes_of(dtype) != 0 || holds(tensor.attr(is_neg)())) return {};
+  return Array(view, share(tensor));
 }
 
 // `allocate(bytes)` returns an Array, which is kept as long as the stream is.
@@ -95,7 +110,7 @@ void bind_arrays(nb::module_& module) {
       .def_prop_ro("cuda_index", [](const Array& array) { return array.device.is_cuda() ? array.device.index : -1; })
       .def_prop_ro("__array_interface__", array_interface);
   module.def("from_numpy", from_numpy);
-  module.def("from_address", from_address);
+  module.def("from_tensor", from_tensor);
   const nb::class_<Stream> stream(module, "Stream");
   module.def("make_stream", make_stream);
 }

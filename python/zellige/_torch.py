@@ -22,24 +22,22 @@ class _Torch:
         dtype = DTYPES.get(array.dtype)
         if dtype is None:
             raise unsupported_dtype(what, array.dtype)
-        if not (array.is_cpu or array.is_cuda):
-            raise ValueError(f"{what} is on {array.device}; move it to the CPU or an NVIDIA GPU")
         try:
-            address, shape, strides = array.data_ptr(), array.shape, array.stride()
+            view = _core.from_tensor(array, dtype)
         except RuntimeError:
-            address = None
-        # A tensor without storage, or whose storage was freed, gives its offset from a null pointer.
-        if address is None or (address == array.storage_offset() * array.itemsize and array.numel()):
             raise TypeError(
                 f"{what} has no plain strided memory: sparse, nested, distributed, fake and freed tensors, and those "
                 "inside torch.func transforms, are not supported; pass an ordinary dense tensor"
-            )
-        if array.is_neg() or address % array.itemsize:
-            return self.view(array.clone(), what)
-        return _core.from_address(array, address, dtype, shape, strides, array.get_device())
+            ) from None
+        if view is not None:
+            return view
+        if not (array.is_cpu or array.is_cuda):
+            raise ValueError(f"{what} is on {array.device}; move it to the CPU or an NVIDIA GPU")
+        return self.view(array.clone(), what)
 
     def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
-        return like.new_empty(shape, dtype=torch.float32) if float32 else like.new_empty(shape)
+        # PyTorch parses sizes sooner than a list of them.
+        return like.new_empty(shape, dtype=torch.float32) if float32 else like.new_empty(*shape)
 
     def integers(self, like: Any, values: np.ndarray) -> Any:
         return torch.from_numpy(values).to(like.device, non_blocking=True)
