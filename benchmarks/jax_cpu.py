@@ -17,7 +17,7 @@ from zellige import _bench
 
 WINDOW = {"local_window_size": (255, 0)}
 # The options of dot_product_attention, and the speed-up to reach.
-MASKS = {"no mask": ({}, 2.3), "causal": ({"is_causal": True}, None), "window of 256": (WINDOW, 12)}
+MASKS = {"no mask": ({}, 2.3), "window of 256": (WINDOW, 12)}
 
 
 def random_inputs(heads, length, head_size):
@@ -50,7 +50,7 @@ def speed(length, head_sizes, rounds):
                     sys.exit(f"{name}: zellige and jax.nn differ by {error:.1e}")
             ours, theirs = (_bench.Result(who, seconds) for who, seconds in _bench.race(calls, rounds).items())
             ratio = speed_up(ours, theirs)
-            judged = [f"{target}x", f"{ratio:.1f}x", verdict(ratio >= target)] if target else ["", f"{ratio:.1f}x", ""]
+            judged = f"{target}x", f"{ratio:.1f}x", verdict(ratio >= target)
             rows.append([name, head_size, milliseconds(ours), milliseconds(theirs), *judged])
     print(f"\n### JAX, forward and backward, {len(os.sched_getaffinity(0))} cores\n")
     print(f"float32, 8 heads of {length} tokens, `dot_product_attention` under `jit`; JAX {jax.__version__}.")

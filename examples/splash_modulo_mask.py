@@ -1,4 +1,4 @@
-"""Splash attention under a mask that takes remainders, which fails in JAX's own kernel (jax-ml/jax#21196).
+"""Splash attention under a mask that takes remainders, from a report against JAX's own kernel (jax-ml/jax#21196).
 
 The mask is written in the report's two ways. Values and gradients are checked against dense attention.
 """
