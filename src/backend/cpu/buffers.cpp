@@ -18,6 +18,8 @@ using ir::OpKind;
 using ir::Value;
 using ValueSet = std::set<Value>;
 
+constexpr size_t kMaxLiveTiles = 4096;  // their conflicts grow as the square
+
 class Allocator {
  public:
   Allocator(const ir::Program& program, const Fusion& fusion, const Target& target)
@@ -72,6 +74,10 @@ class Allocator {
 
   void write(const std::vector<Value>& values, ValueSet& live) {
     read(values, live);
+    if (live.size() > kMaxLiveTiles) {
+      fail<CompileError>("kernel ", program_.name, " needs more than ", kMaxLiveTiles,
+                         " tiles at once, the limit on a CPU; use a loop, or fewer and larger tiles");
+    }
     for (const Value value : values) {
       if (!fusion_.in_memory[value.id]) continue;
       for (const Value needed : live) conflict(value, needed);

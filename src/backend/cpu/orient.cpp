@@ -108,11 +108,10 @@ class Orienter {
   }
 
   void define(Op op, bool transposed) {
-    if (op.results.empty()) {
-      open_.back().ops.push_back(std::move(op));
-    } else if (const Value result = op.result(); source_.type(result).is_scalar()) {
+    if (op.results.empty() || source_.type(op.result()).is_scalar()) {
       open_.back().ops.push_back(std::move(op));
     } else {
+      const Value result = op.result();
       forms_[result.id] = {append(innermost(), std::move(op), transpose_if(transposed, source_.type(result))),
                            transposed};
     }

@@ -24,7 +24,7 @@ Array edge_cases(DType dtype) {
       for (const int64_t y : {x, ~x}) values.push_back(ir::convert(ir::Scalar::from_int(y), I64, dtype));
     }
   }
-  const Array array = guarded(dtype, {static_cast<int64_t>(values.size())});
+  Array array = guarded(dtype, {static_cast<int64_t>(values.size())});
   for (size_t i = 0; i < values.size(); ++i) ir::write_element(address_of(array, i), dtype, values[i]);
   return array;
 }

@@ -49,7 +49,7 @@ inline void set_number(const ArrayView& array, int64_t i, double number) {
 // Sums of products of these are exact in any order.
 inline Array small_integers(DType dtype, const std::vector<int64_t>& shape, Guard guard = Guard::After) {
   static std::mt19937 random(1);
-  const Array array = guarded(dtype, shape, guard);
+  Array array = guarded(dtype, shape, guard);
   for (int64_t i = 0; i < array.size(); ++i) set_number(array, i, static_cast<int>(random() % 6) - 2);
   return array;
 }

@@ -68,17 +68,23 @@ TEST(CpuTiles, AHugeTileIsStillALoop) {
   EXPECT_LT(kernel.source(arguments, "baseline").size(), 30'000);
 }
 
-TEST(CpuTiles, TooManyHugeTilesAreRefused) {
-  std::string body = "%sum0: float64[1024x1024] = load %x, $at $axes\n";
-  for (int i = 1; i < 140; ++i)
-    body = concat(body, "%t", i, ": float64[1024x1024] = load %out, $at $axes\n", "store %out, $at, %sum0 $axes\n");
-  for (int i = 1; i < 140; ++i) body += concat("%sum", i, ": float64[1024x1024] = add %sum", i - 1, ", %t", i, "\n");
-  const Kernel kernel = kernel_of("%x: array<float64, ?x?>, %out: array<float64, ?x?, writable>",
-                                  body + "store %out, $at, %sum139 $axes");
+TEST(CpuTiles, TooManyTilesAtOnceAreRefused) {
   const Array x = guarded(F64, {2, 2}), out = guarded(F64, {2, 2});
   const std::vector<Argument> arguments = {x, out};
-  EXPECT_THAT([&] { kernel(arguments); },
-              ::testing::ThrowsMessage<CompileError>(::testing::HasSubstr("is 1024 MiB; use smaller tiles")));
+  for (const auto& [count, side, message] :
+       {std::tuple{140, 1024, "is 1024 MiB; use smaller tiles"}, {4200, 2, "more than 4096 tiles at once"}}) {
+    std::string loads = "%sum0: $tile = load %x, $at $axes\n", sums;
+    const Names names = {{"tile", concat("float64[", side, 'x', side, ']')},
+                         {"at", "%zero, %zero, %all, %all"},
+                         {"axes", "{row_axis=0, col_axis=1}"}};
+    for (int i = 1; i <= count; ++i) {
+      loads += fill_in(concat("%t", i, ": $tile = load %out, $at $axes\nstore %out, $at, %sum0 $axes\n"), names);
+      sums += fill_in(concat("%sum", i, ": $tile = add %sum", i - 1, ", %t", i, "\n"), names);
+    }
+    const Kernel kernel = kernel_of("%x: array<float64, ?x?>, %out: array<float64, ?x?, writable>",
+                                    concat(loads, sums, "store %out, $at, %sum", count, " $axes"), names);
+    EXPECT_THAT([&] { kernel(arguments); }, ::testing::ThrowsMessage<CompileError>(::testing::HasSubstr(message)));
+  }
 }
 
 TEST(CpuTiles, EveryReduction) {
