@@ -46,7 +46,7 @@ HostArray::HostArray(Dice& dice, DType dtype, const std::vector<int64_t>& shape,
   const int64_t per_chunk = sizeof(Chunk) / bytes_of(dtype);
   const bool strided = layout >= Layout::Strided;
   std::vector<int> order = dice.permutation(static_cast<int>(shape.size()));
-  std::ranges::stable_partition(order, [&](int axis) { return axis == inner; });
+  std::stable_partition(order.begin(), order.end(), [&](int axis) { return axis == inner; });
   first_ = layout == Layout::Aligned ? per_chunk : dice.between(1, 9);
   int64_t step = strided ? dice.between(1, 2) : 1;
   for (const int axis : order) {

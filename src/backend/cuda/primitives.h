@@ -37,6 +37,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "backend/cuda/module.h"
 
@@ -46,7 +47,9 @@ namespace zellige::cuda {
 struct WgmmaShape {
   DType dtype = DType::BF16;  // or F16
   int columns = 128;          // a multiple of 8, up to 256
-  auto operator<=>(const WgmmaShape&) const = default;
+  bool operator<(const WgmmaShape& other) const {
+    return std::pair(dtype, columns) < std::pair(other.dtype, other.columns);
+  }
 };
 
 // The instructions lie between these lines. The rest is plain C++, which the emulator runs as it stands.

@@ -113,7 +113,8 @@ std::string Block::check_end() const {
       return "the warps of a warpgroup differ in their wgmmas or setmaxnregs";
   }
   for (const auto& [address, barrier] : mbarriers) {
-    if (std::ranges::none_of(threads, [&](const Thread& thread) { return thread.clock.has_seen(barrier.last_load); })) {
+    const Stamp load = barrier.last_load;
+    if (std::ranges::none_of(threads, [&](const Thread& thread) { return thread.clock.has_seen(load); })) {
       return std::string("the block exits without waiting for ") + agent_name(barrier.agent);
     }
   }

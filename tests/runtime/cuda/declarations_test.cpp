@@ -47,6 +47,7 @@ static_assert(PoolProperties().allocation_type == CU_MEM_ALLOCATION_TYPE_PINNED)
 static_assert(PoolProperties().location_type == CU_MEM_LOCATION_TYPE_DEVICE);
 
 // Of a parameter, and of what it points to if that is a number or a pointer.
+// NOLINTBEGIN(bugprone-sizeof-expression)
 template <class T>
 std::string widths() {
   using Target = std::remove_pointer_t<T>;
@@ -55,6 +56,7 @@ std::string widths() {
     text.append(">").append(std::to_string(sizeof(Target)));
   return text.append(" ");
 }
+// NOLINTEND(bugprone-sizeof-expression)
 
 template <class... Ours, class... Theirs>
 void expect_same(const DriverCall<Ours...>& call, const char* symbol, std::type_identity<CUresult(Theirs...)>) {
