@@ -224,9 +224,11 @@ TEST(Nvrtc, ReportsWhatSlowsAKernel) {
   EXPECT_EQ(clean.spill_bytes + clean.stack_bytes, 0);
   EXPECT_FALSE(clean.wgmma_serialized || clean.setmaxnreg_ignored) << clean.log;
 
-  for (const char* meddle :
-       {"wgmma_commit(); store_global(p + 1, d[1]);", "if (thread_index() < a) wgmma_bf16<0, 0>(d, b, a, true);"}) {
-    EXPECT_TRUE(resources_of_body("", start + meddle + finish).wgmma_serialized) << meddle;
+  const std::string early_read = "wgmma_commit(); store_global(p + 1, d[1]);";
+  EXPECT_TRUE(resources_of_body("", start + early_read + finish).wgmma_serialized);
+  if (nvrtc_version().major >= 13) {  // 12.1 has no notice for this
+    const std::string divergent = "if (thread_index() < a) wgmma_bf16<0, 0>(d, b, a, true);";
+    EXPECT_TRUE(resources_of_body("", start + divergent + finish).wgmma_serialized);
   }
   EXPECT_TRUE(resources_of_body("", "registers_grow<232>();" + start + finish).setmaxnreg_ignored);
 
