@@ -170,7 +170,9 @@ def test_an_unsupported_primitive_is_named_with_the_users_line():
         zl.attention(*qkv(N), score=score)
     with pytest.raises(zl.CompileError, match="the JAX primitive `random_fold_in`"):
         zl.attention(*qkv(N), score=lambda s, b, h, i, j: s + jax.random.normal(jax.random.fold_in(key, i)))
-    with pytest.raises(zl.CompileError, match=r"(?s)\[mask\] the JAX primitive `(scan|while)`.*jnp.searchsorted"):
+    with pytest.raises(
+        zl.CompileError, match=r"(?s)\[mask\] the JAX primitive `(scan|SearchSorted)`.*jnp.searchsorted"
+    ):
         jax.jit(attend)(jnp.arange(4))
 
 

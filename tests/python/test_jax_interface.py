@@ -10,10 +10,9 @@ SOURCE = Path(__file__).parents[2] / "src"
 
 # Ours, XLA's, and their fields as `ours=theirs`.
 STRUCTURES = [
-    ("Extension", "Extension_Base", "size=struct_size type next"),
     ("Version", "Api_Version", "major=major_version minor=minor_version"),
     ("Metadata", "Metadata", "version=api_version traits state_type=state_type_id"),
-    ("MetadataExtension", "Metadata_Extension", "base=extension_base metadata"),
+    ("MetadataExtension", "Metadata_Extension", "base=extension_base base.type=extension_base.type metadata"),
     ("Text", "ByteSpan", "data=ptr size=len"),
     ("Buffer", "Buffer", "type=dtype data rank shape=dims"),
     ("Buffers", "Args", "count=size kinds=types items=args"),

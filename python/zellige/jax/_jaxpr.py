@@ -87,6 +87,11 @@ def _compute(equation: Any, operands: list[Any]) -> list[Any]:
     return [np.asarray(x) if on_host and x.dtype in _arrays.DTYPES and not is_traced(x) else x for x in results]
 
 
+def _name(equation: Any) -> str:
+    # In newer JAX, one primitive carries many of jnp's functions, each as an object.
+    return type(equation.params["_prim"]).__name__ if "_prim" in equation.params else str(equation.primitive.name)
+
+
 def _user_line(equation: Any) -> _faults.Line | None:
     frames = equation.source_info.traceback.frames if equation.source_info.traceback else ()
     lines = (_faults.Line(frame.file_name, frame.line_num) for frame in frames)
@@ -109,7 +114,7 @@ class _Importer:
             try:
                 results = self._equation(equation, [read(atom) for atom in equation.invars])
             except UnsupportedPrimitive as error:
-                error.primitive = error.primitive or equation.primitive.name
+                error.primitive = error.primitive or _name(equation)
                 # The outermost equation wins: JAX caches the inner ones, with the line that first led to them.
                 error.line = _user_line(equation) or error.line
                 raise
