@@ -95,10 +95,17 @@ class Checker {
 std::vector<bool> tiled_parameters(const ir::Program& program) {
   const std::vector<ir::Value>& parameters = program.body.arguments;
   std::vector<bool> tiled(parameters.size());
-  ir::walk(program.body, [&](const ir::Op& op) {
-    if (op.attributes.row_axis == ir::kNoAxis || op.attributes.col_axis == ir::kNoAxis) return;
-    const auto found = std::ranges::find(parameters, op.operands[0]);
+  const auto mark = [&](const ir::Op& access) {
+    const auto found = std::ranges::find(parameters, access.operands[0]);
     if (found != parameters.end() && is_float(program.type(*found).dtype)) tiled[found - parameters.begin()] = true;
+  };
+  ir::walk(program.body, [&](const ir::Op& op) {
+    if (op.attributes.row_axis != ir::kNoAxis && op.attributes.col_axis != ir::kNoAxis) mark(op);
+    if (op.kind != ir::OpKind::For) return;
+    const std::vector<ir::Op>& body = op.blocks[0].ops;
+    if (std::ranges::find(body, ir::OpKind::Dot, &ir::Op::kind) == body.end()) return;
+    for (const ir::Op& inner : body)
+      if (inner.kind == ir::OpKind::Load) mark(inner);
   });
   return tiled;
 }

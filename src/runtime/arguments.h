@@ -15,8 +15,9 @@ struct ArgumentClasses {
   std::string classes;  // a letter for each argument
 };
 
-// Which parameters are float arrays that are read or written in two-dimensional tiles. Only TMA cares for alignment,
-// and it takes only those; classing the others by it would compile again for every fourth length.
+// Which parameters are float arrays that are read or written in two-dimensional tiles, or loaded in a loop beside a
+// dot. Only TMA cares for alignment, and it takes only those; classing the others by it would compile again for every
+// fourth length.
 std::vector<bool> tiled_parameters(const ir::Program& program);
 
 // Throws std::invalid_argument or TypeError.

@@ -63,6 +63,12 @@ void Gpu::fetch(const ArrayView& from, const ArrayView& host) const {
   }
 }
 
+Array Gpu::fetched(const ArrayView& from) const {
+  Array host = Array::empty(from.dtype, {from.shape.begin(), from.shape.begin() + from.rank});
+  fetch(from, host);
+  return host;
+}
+
 void Gpu::run(const Kernel& kernel, Arguments host_arguments) const {
   std::vector<Argument> arguments(host_arguments.begin(), host_arguments.end());
   std::vector<std::pair<Array, ArrayView>> copies;

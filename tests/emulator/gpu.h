@@ -34,6 +34,8 @@ class Gpu {
   Array put(const ArrayView& host) const;
   // Waits for the stream and copies back, gaps included. The two have the same shape and strides.
   void fetch(const ArrayView& from, const ArrayView& host) const;
+  // The same into a new array; `from` is dense.
+  Array fetched(const ArrayView& from) const;
   // Puts each array, runs the kernel, and fetches each.
   void run(const Kernel& kernel, Arguments host_arguments) const;
 

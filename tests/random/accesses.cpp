@@ -153,10 +153,11 @@ ir::Value Generator::gather(const Type& type) {
 void Generator::write(Value value) {
   if (tensor_ && type(value).dtype == F32 && dice_.percent(25)) value = cast(value, half_);
   const Type tile = type(value);
-  const bool adds = (tile.dtype == F32 || tile.dtype == I32) && dice_.percent(30);
+  const bool adds = (tile.dtype == F32 || tile.dtype == I32 || tile.dtype == I64) && dice_.percent(30);
   const ArrayInfo array = array_for(tile, adds && dice_.percent(60) ? Role::Added : Role::Owned, adds);
   if (array.takes_adds && tile.dtype == F32) value = tame(value, 1 << 15);
-  if (tile.is_scalar() || dice_.percent(tensor_ ? 5 : 20)) return scatter(array, value, adds);
+  const bool only_scatters = tile.is_scalar() || (adds && tile.dtype == I64);
+  if (only_scatters || dice_.percent(tensor_ ? 5 : 20)) return scatter(array, value, adds);
   ir::Op op = tile_access(adds ? AtomicAdd : Store, array, tile);
   op.operands.push_back(value);
   append(std::move(op));

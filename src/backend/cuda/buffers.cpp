@@ -9,16 +9,31 @@ namespace {
 using Kind = Statement::Kind;
 
 constexpr int kSwizzleAlignment = 1024;
+constexpr int kBoxAlignment = 128;
 
 bool is_stage(const Buffer& buffer) { return static_cast<bool>(buffer.array); }
 
-// A stage's release sinks into the arms of a branch, so that the producer need not wait for the rest of it.
-void release_after_last_use(Block& block, size_t first, int buffer, bool sink, bool fence) {
-  size_t end = block.size();
+size_t end_of_uses(const Block& block, size_t first, int buffer) {
   const auto uses = [&](const Accesses& buffers) {
     return buffers.reads.contains(buffer) || buffers.writes.contains(buffer);
   };
+  size_t end = block.size();
   while (end > first && !uses(block[end - 1].effects.buffers)) --end;
+  return end;
+}
+
+// A fence stalls on every load in flight, and a vector's stage is too small to be missed, so it shares the next one.
+void release_at_next_fence(Block& block, size_t first, int buffer) {
+  auto fence = std::ranges::find(block.begin() + end_of_uses(block, first, buffer), block.end(), Kind::ProxyFence,
+                                 &Statement::kind);
+  if (fence == block.end()) fence = block.insert(fence, {.kind = Kind::ProxyFence});
+  block.insert(fence + 1, {.kind = Kind::Release, .buffer = buffer});
+}
+
+// A stage's release sinks into the arms of a branch, so that the producer need not wait for the rest of it.
+void release_after_last_use(Block& block, size_t first, int buffer, bool sink, bool fence) {
+  const size_t end = end_of_uses(block, first, buffer);
+
   if (sink && end > first && block[end - 1].kind == Kind::If) {
     for (Block& arm : block[end - 1].blocks) release_after_last_use(arm, 0, buffer, sink, fence);
     return;
@@ -33,7 +48,11 @@ void place_releases_in(Block& block, const Kernel& kernel, const std::set<int>& 
     if (block[i].kind != Kind::Take && block[i].kind != Kind::Allocate) continue;
     const int buffer = block[i].buffer;
     const bool stage = is_stage(kernel.buffers[buffer]);
-    release_after_last_use(block, i + 1, buffer, stage, stage && read_by_threads.contains(buffer));
+    if (stage && !kernel.buffers[buffer].layout.swizzle) {
+      release_at_next_fence(block, i + 1, buffer);
+    } else {
+      release_after_last_use(block, i + 1, buffer, stage, stage && read_by_threads.contains(buffer));
+    }
   }
 }
 
@@ -103,7 +122,8 @@ void assign_rings(Kernel& kernel, int stages) {
     buffer.ring = static_cast<int>(same - latest.begin());
     if (same == latest.end()) {
       latest.emplace_back();
-      kernel.rings.push_back({round_up(buffer.layout.bytes(), kSwizzleAlignment)});
+      kernel.rings.push_back(
+          {round_up(buffer.layout.bytes(), buffer.layout.swizzle ? kSwizzleAlignment : kBoxAlignment)});
     }
     latest[buffer.ring] = i;
     if (buffer.in_loop) kernel.rings[buffer.ring].stages = stages;
@@ -114,7 +134,7 @@ void allocate_shared(Kernel& kernel) {
   int end = 0;
   for (Ring& ring : kernel.rings) {
     ring.offset = end;
-    end = std::min(end + ring.stages * ring.stage_bytes, kMaxSharedBytes);
+    end = std::min(end + round_up(ring.stages * ring.stage_bytes, kSwizzleAlignment), kMaxSharedBytes);
   }
   kernel.staging = end;
   end = allocate_scratch(kernel, end + kernel.staging_bytes * (kernel.threads / kWarpgroup));

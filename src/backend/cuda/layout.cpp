@@ -13,7 +13,8 @@ std::string grouped(const std::string& term) { return term.find(' ') == term.npo
 
 int pitch(const SharedLayout& layout) {
   const int word = std::max(bytes_of(layout.dtype), 4);
-  return (ceil_div(layout.room[layout.inner] * bytes_of(layout.dtype), word) | 1) * word;
+  const int words = ceil_div(layout.room[layout.inner] * bytes_of(layout.dtype), word);
+  return (layout.room[layout.outer()] == 1 ? words : words | 1) * word;
 }
 
 }  // namespace
@@ -112,7 +113,7 @@ std::string SharedLayout::offset(const std::string& row, const std::string& col)
   const std::string& line = inner == 1 ? row : col;
   const std::string byte = times(grouped(inner == 1 ? col : row), bytes_of(dtype));
   if (swizzle) return concat("swizzled<", swizzle, ", ", panel_bytes(), ">(", line, ", ", byte, ")");
-  return concat(times(grouped(line), pitch(*this)), " + ", byte);
+  return room[outer()] == 1 ? byte : concat(times(grouped(line), pitch(*this)), " + ", byte);
 }
 
 Extents zero_padded(Extents extents) {

@@ -90,8 +90,10 @@ struct SharedLayout {
   int swizzle = 0;        // 0, 32, 64 or 128
 
   int outer() const { return 1 - inner; }
-  int panel_elements() const { return swizzle / bytes_of(dtype); }
-  int panel_bytes() const { return room[outer()] * swizzle; }
+  // Without a swizzle, TMA takes only a single line, and that is one panel.
+  int panel_width() const { return swizzle ? swizzle : room[inner] * bytes_of(dtype); }
+  int panel_elements() const { return panel_width() / bytes_of(dtype); }
+  int panel_bytes() const { return room[outer()] * panel_width(); }
   int bytes() const;
   // The bytes from the buffer's start to an element.
   std::string offset(const std::string& row, const std::string& col) const;

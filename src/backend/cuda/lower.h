@@ -41,6 +41,11 @@ std::string valid_count(Emitter& emitter, const ir::Op& access, int axis);
 // The origin along one of the array's axes, as an i32.
 std::string coordinate(Emitter& emitter, const ir::Op& access, int array_axis);
 
+// The bytes from a swizzled buffer's start to a fragment's pair, at `row` and `col` past the thread's first. Adds a
+// declaration to the open statement.
+std::string pair_offset(Emitter& emitter, const SharedLayout& shared, const RegisterLayout& layout,
+                        const std::string& row, const std::string& col);
+
 // Opens a loop in which `threads` threads, counted by `thread`, take the `row` and `col` of a box in turn.
 void open_box_loop(Emitter& emitter, const std::string& thread, int threads, const Extents& box, int inner,
                    int unroll = 1);

@@ -80,9 +80,10 @@ class SharedOperand {
     const std::string group = result.group_index(operand);
     const int share = mn_bytes(operand == 0 ? kWgmmaRows : result.group_width());
     emitter.effects().buffers.reads.insert(buffer);
-    emitter.line("const u64 ", name_, " = matrix_descriptor(", emitter.kernel.buffers[buffer].name,
-                 group == "0" ? "" : concat(" + ", group, " * ", share), ", ", mn_major_ ? layout_.panel_bytes() : 16,
-                 ", ", 8 * layout_.swizzle, ", ", layout_.swizzle, ");");
+    const std::string& start = emitter.kernel.buffers[buffer].name;
+    emitter.line("const u64 ", name_, " = matrix_descriptor(",
+                 group == "0" ? start : concat("unhoisted(", start, " + ", group, " * ", share, ")"), ", ",
+                 mn_major_ ? layout_.panel_bytes() : 16, ", ", 8 * layout_.swizzle, ", ", layout_.swizzle, ");");
   }
 
   int mn_major() const { return mn_major_; }

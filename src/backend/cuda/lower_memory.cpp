@@ -1,4 +1,6 @@
 // Tiles on their way between global memory, shared memory and registers, moved by the threads that compute.
+#include <bit>
+
 #include "backend/cuda/elements.h"
 #include "backend/cuda/lower.h"
 
@@ -85,13 +87,37 @@ void transpose_in_bands(Emitter& emitter, const Op& transpose) {
   }
 }
 
+// A stage keeps neighbours together, and aligned.
+void read_pairs(Emitter& emitter, const Op& load, int buffer) {
+  const RegisterLayout layout = emitter.layout(load.result());
+  ElementLoop loop(emitter, layout);
+  const Registers& result = emitter.declare(load.result());
+  // With the thread's start apart, all of a vector's reads share one register for their address.
+  const std::string address =
+      emitter.kernel.buffers[buffer].layout.swizzle
+          ? emitter.address(buffer, loop.clamped_position(0), loop.position(1))
+          : concat(emitter.address(buffer, "0", emitter.thread_constant("first", layout.start(1))), " + (",
+                   layout.offset(1, loop.slot(1)), ") * 4");
+  loop.line("if (i % 2) continue;");
+  loop.line("const auto pair = load_shared<Vector<f32, 2>>(", address, ");");
+  loop.line(result.name, "[i] = pair.at[0], ", result.name, "[i + 1] = pair.at[1];");
+  loop.close();
+  emitter.effects().buffers.reads.insert(buffer);
+  emitter.effects().variables.writes.insert(result.variable);
+  emitter.finish(emitter.facts.describe(load));
+}
+
 void take_from_ring(Emitter& emitter, const Op& load) {
   const int buffer = emitter.new_buffer(load.result());
   emitter.kernel.buffers[buffer].array = load.operands[0];
   emitter.kernel.buffers[buffer].in_loop = emitter.facts.in_loop(load);
   emitter.finish(emitter.facts.describe(load), Kind::Take).buffer = buffer;
-  if (emitter.placement.home(load.result()).kind == Home::Kind::Registers)
-    read_from_shared(emitter, load, buffer, false);
+  const Home& home = emitter.placement.home(load.result());
+  if (home.kind != Home::Kind::Registers) return;
+  const RegisterLayout layout = emitter.layout(load.result());
+  const bool in_pairs = layout.has_pairs() && layout.covered(1) == layout.extent(1) && home.shared->inner == 1;
+  if (in_pairs && home.shared->dtype == DType::F32) return read_pairs(emitter, load, buffer);
+  read_from_shared(emitter, load, buffer, false);
 }
 
 }  // namespace
@@ -108,6 +134,18 @@ std::string coordinate(Emitter& emitter, const Op& access, int array_axis) {
   const Value origin = ir::TileAccess(access).origin[array_axis];
   const std::string text = emitter.scalar(origin);
   return emitter.facts.type(origin).dtype == DType::I32 ? text : concat("narrowed(", text, ")");
+}
+
+std::string pair_offset(Emitter& emitter, const SharedLayout& shared, const RegisterLayout& layout,
+                        const std::string& row, const std::string& col) {
+  const std::string first_row = layout.start(0), first_col = layout.start(1);
+  const bool carries = layout.distribution().split[1] > 1 && !std::has_single_bit<unsigned>(layout.group_width());
+  if (carries) return shared.offset(concat(first_row, " + ", row), concat(first_col, " + ", col));
+  const std::string place = emitter.fresh_name("place");
+  emitter.line("const u32 ", place, " = unhoisted(",
+               emitter.thread_constant("corner", shared.offset(first_row, first_col)), ");");
+  return concat("swizzled_from<", shared.swizzle, ", ", shared.panel_bytes(), ">(", place, ", ", row, ", (", col,
+                ") * ", bytes_of(shared.dtype), ")");
 }
 
 void open_box_loop(Emitter& emitter, const std::string& thread, int threads, const Extents& box, int inner,
@@ -194,12 +232,14 @@ void share(Emitter& emitter, Value tile) {
   ElementLoop loop(emitter, layout);
   const int buffer = allocate(emitter, tile);
   const bool define = home.kind == Home::Kind::OnlyShared;
-  const std::string row = loop.position(0), col = loop.position(1);
   if (home.shared->swizzle && layout.has_pairs() && layout.extent(1) % 2 == 0) {
     const std::string pair = loop.pair(tile, define);
+    const std::string offset = pair_offset(emitter, *home.shared, layout, layout.offset(0, loop.slot(0)),
+                                           layout.offset(1, loop.slot(1)) + " - 1");
     loop.line_if(join({"i % 2", loop.is_owner()}, " && "),
-                 concat("store_shared(", emitter.address(buffer, row, "col - 1"), ", ", pair, ");"));
+                 concat("store_shared(", emitter.kernel.buffers[buffer].name, " + ", offset, ", ", pair, ");"));
   } else {
+    const std::string row = loop.position(0), col = loop.position(1);
     const std::string element = define ? loop.compute(tile) : loop.element(tile);
     loop.line_if(loop.is_owner(), concat("store_shared(", emitter.address(buffer, row, col), ", ", element, ");"));
   }

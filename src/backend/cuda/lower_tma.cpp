@@ -14,6 +14,8 @@ using Kind = low::Statement::Kind;
 
 namespace {
 
+constexpr int kNoSwizzle = 16;  // panels of one chunk, which no pattern moves
+
 // An access as boxes of one panel by some lines.
 class Boxes {
  public:
@@ -22,7 +24,7 @@ class Boxes {
         op_(access),
         array_(access.operands[0]),
         axes_{access.attributes.row_axis, access.attributes.col_axis} {
-    map_ = {{axes_[shared.inner]}, {shared.panel_elements()}, shared.swizzle};
+    map_ = {{axes_[shared.inner]}, {shared.panel_elements()}, std::max(shared.swizzle, kNoSwizzle)};
     if (axes_[shared.outer()] != ir::kNoAxis) {
       map_.axes.push_back(axes_[shared.outer()]);
       map_.box.push_back(lines);
@@ -103,9 +105,9 @@ void write_staging(Emitter& emitter, const Op& store, const Round& round) {
   ElementLoop loop(emitter, layout);
   const std::string pair = loop.pair(ir::TileAccess(store).tile);
   const int first = (round.block * layout.group_width() + round.first_col) / 2;
-  const std::string row = concat(emitter.thread_constant("first", alone.start(0)), " + i / 2 % 2 * 8");
-  const std::string col = concat(emitter.thread_constant("first", alone.start(1)), " + (i - ", first, ") / 4 * 8");
-  loop.line_if("i % 2", concat("store_shared(staging + ", round.staging.offset(row, col), ", ", pair, ");"));
+  const std::string offset =
+      pair_offset(emitter, round.staging, alone, "i / 2 % 2 * 8", concat("(i - ", first, ") / 4 * 8"));
+  loop.line_if("i % 2", concat("store_shared(staging + ", offset, ", ", pair, ");"));
   loop.close(first, first + round.staging.room[1] / 2);
   emitter.finish(emitter.facts.describe(store));
 }
@@ -133,7 +135,7 @@ void send_staging(Emitter& emitter, const Op& store, const Round& round) {
   emitter.line("}");
   emitter.line("} else {");
   const Window window(emitter, store);
-  open_box_loop(emitter, "thread % 128", kWarpgroup, staging.room, 1);
+  open_box_loop(emitter, "unhoisted(thread) % 128", kWarpgroup, staging.room, 1);
   emitter.line("const u32 tile_row = ", row, " + row, tile_col = ", col(0), " + col;");
   const std::string element =
       concat("load_shared<", type_name(staging.dtype), ">(staging + ", staging.offset("row", "col"), ")");
@@ -164,7 +166,7 @@ void lower_fill(Emitter& emitter, const Op& load) {
   }
   emitter.line("if (lane == 0) {");
   emitter.line("mbarrier_arrive_expect(", barrier, ", ",
-               panels * round_up(reach[shared.outer()], lines) * shared.swizzle, ");");
+               panels * round_up(reach[shared.outer()], lines) * shared.panel_width(), ");");
   for (int panel = 0; panel < panels; ++panel) {
     for (int line = 0; line < reach[shared.outer()]; line += lines) {
       emitter.line("tma_load(", name, " + ", panel * shared.panel_bytes() + line * shared.swizzle, ", ",
@@ -175,10 +177,10 @@ void lower_fill(Emitter& emitter, const Op& load) {
   if (!overhang.empty()) {
     emitter.line("if (", name, "_has_tail) {");
     emitter.line("mbarrier_wait(landed, tails++ % 2);");
-    emitter.line("clear_tail<", type_name(shared.dtype), ", ", shared.swizzle, ", ", shared.panel_bytes(), ", ",
-                 reach[shared.outer()], ", ", reach[shared.inner], ">(", name, ", ",
-                 valid_count(emitter, load, shared.outer()), ", ", valid_count(emitter, load, shared.inner),
-                 ", lane);");
+    emitter.line("clear_tail<", type_name(shared.dtype), ", ", std::max(shared.swizzle, kNoSwizzle), ", ",
+                 shared.swizzle ? shared.panel_bytes() : kNoSwizzle, ", ", reach[shared.outer()], ", ",
+                 reach[shared.inner], ">(", name, ", ", valid_count(emitter, load, shared.outer()), ", ",
+                 valid_count(emitter, load, shared.inner), ", lane);");
     emitter.line("fence_proxy_async();");
     emitter.line("sync_warp();");
     emitter.line("if (lane == 0) mbarrier_arrive(", name, "_full);");

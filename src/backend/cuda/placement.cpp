@@ -134,7 +134,7 @@ class Placer {
     const ir::TileAccess access(op);
     const ir::Type& array = facts_.type(access.array);
 
-    // The runtime looks at the alignment of a parameter only if it holds floats and is read or written in matrices.
+    // The runtime looks at the alignment of a parameter only if it holds floats and TMA could gain from it.
     if (!array.aligned && !is_float(array.dtype)) return "the array holds no floats";
     if (!array.aligned && std::ranges::min(facts_.domain(op)) == 1) return "it is a vector";
     if (!array.aligned)
@@ -193,7 +193,12 @@ class Placer {
 
     SharedLayout layout{facts_.type(value).dtype, facts_.extents(value)};
     const bool feeds_wgmma = std::ranges::any_of(uses, [&](const Use& use) { return is_wgmma_operand(use); });
-    if (from_ring || feeds_wgmma) swizzle(value, from_ring ? source : nullptr, layout);
+    if (from_ring && std::ranges::min(layout.room) == 1 && std::ranges::max(layout.room) <= kMaxBoxSide) {
+      layout.inner = layout.room[0] == 1 ? 1 : 0;  // one line, which no swizzle helps
+      layout.room = zero_padded(layout.room);
+    } else if (from_ring || feeds_wgmma) {
+      swizzle(value, from_ring ? source : nullptr, layout);
+    }
     Home& home = placement_.homes[value.id];
     home.shared = layout;
     const bool needs_registers = !source || !source->blocks.empty() || source->kind == OpKind::Dot ||

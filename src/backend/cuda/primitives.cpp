@@ -119,6 +119,8 @@ template <int Pending = 0> DEVICE void bulk_wait() { asm volatile("cp.async.bulk
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int Pending> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
+// What is computed from the result stays where it is written. Hoisted out of a loop, each address would hold a register.
+DEVICE u32 unhoisted(u32 x) { asm volatile("" : "+r"(x)); return x; }
 // Stops the compiler from moving uses of wgmma registers across a fence or a wait.
 template <int N> DEVICE void pin(f32 (&r)[N]) {
 #pragma unroll
@@ -230,6 +232,10 @@ template <int N> DEVICE auto part_of(f32* accumulator) -> f32 (&)[N] { return *r
 // Where a byte of a line lies, in a tile that is cut into panels of `Width` bytes.
 template <u32 Width, u32 PanelBytes> DEVICE u32 swizzled(u32 line, u32 byte) {
   return byte / Width * PanelBytes + line * Width + (byte % Width ^ line / (128 / Width) % (Width / 16) * 16);
+}
+// The same from a known place, some multiple of 8 lines down and some bytes along that carry into none of its own.
+template <u32 Width, u32 PanelBytes> DEVICE u32 swizzled_from(u32 place, u32 lines, u32 bytes) {
+  return (place ^ bytes % Width) + (bytes / Width * PanelBytes + lines * Width);
 }
 // Whether a box would reach elements of the array that are past the valid ones.
 DEVICE bool overhangs(i32 origin, u32 valid, i32 size, u32 box) { return valid < box && valid < room_after(origin, size); }

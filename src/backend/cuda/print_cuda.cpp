@@ -122,8 +122,9 @@ class Printer {
     line("[[maybe_unused]] u32 tails = 0;");
     if (kernel_.work == Work::Strided) return print_work_loop(kernel_.producer);
     line("for (u32 index = block_index(), round = 0;; ++round) {");
-    line("if (lane == 0) {");
     line("mbarrier_wait(work_empty + round % 2 * 8, ~(round / 2) & 1);");
+    line("sync_warp();");
+    line("if (lane == 0) {");
     line("store_shared(work + round % 2 * 4, index);");
     line("mbarrier_arrive(work_full + round % 2 * 8);");
     line("}");
@@ -172,7 +173,21 @@ class Printer {
   }
 
   void print(const Block& block) {
-    for (const Statement& statement : block) print(statement);
+    // Rings that are each used once, in the same block, keep step. Saying so spares a register for each.
+    int leader = kNone;
+    for (const Statement& statement : block) {
+      const int ring = sole_ring(statement);
+      if (ring != kNone && leader != kNone) line("ring", ring, "_step = ring", leader, "_step - 1;");
+      if (leader == kNone) leader = ring;
+      print(statement);
+    }
+  }
+
+  // The ring that this statement, and no other of its role, takes a stage of.
+  int sole_ring(const Statement& statement) const {
+    if (statement.kind != Kind::Take && statement.kind != Kind::Fill) return kNone;
+    const int ring = kernel_.buffers[statement.buffer].ring;
+    return std::ranges::count(kernel_.buffers, ring, &Buffer::ring) == 1 ? ring : kNone;
   }
 
   void print(const Statement& statement) {
@@ -243,7 +258,9 @@ class Printer {
       line("mbarrier_wait(", at(ring + "_full", step, 8), ", ", lap, " & 1);");
     } else {
       line("const u32 ", buffer.name, "_full = ", at(ring + "_full", step, 8), ";");
-      line("if (lane == 0) mbarrier_wait(", at(ring + "_empty", step, 8), ", ~(", lap, ") & 1);");
+      // All lanes wait, or ptxas could not keep the producer's scalars in uniform registers.
+      line("mbarrier_wait(", at(ring + "_empty", step, 8), ", ~(", lap, ") & 1);");
+      line("sync_warp();");
     }
     line("++", step, ";");
   }

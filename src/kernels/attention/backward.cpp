@@ -2,6 +2,7 @@
 #include "kernels/attention/backward.h"
 
 #include <cmath>
+#include <numbers>
 
 #include "kernels/attention/backward_parameters.h"
 #include "support/check.h"
@@ -34,7 +35,8 @@ void prepare(const BackwardParameters& in) {
     const Expr lse = column(in.lse), out = values(in.out);
     // A row that sees nothing must get weights of 0, and a delta of 0 even if its cotangent is not finite.
     const Expr is_empty = lse == -INFINITY;
-    in.statistics.store({b, h, +kShift, queries}, where(is_empty, INFINITY, lse / in.unit()));
+    in.statistics.store({b, h, +kShift, queries},
+                        where(is_empty, INFINITY, in.score ? lse : lse * std::numbers::log2e));
     in.statistics.store({b, h, +kRemainder, queries}, column(in.lse_remainder));
     in.statistics.store({b, h, +kDelta, queries},
                         where(is_empty, 0.0, sum(out * values(in.d_out), 1) - column(in.d_lse)));

@@ -3,6 +3,7 @@
 //   dP = dO V^T     dS = P * (dP - delta)     dV += P^T dO     dK += dS^T Q     dQ += dS K
 //
 // The grid by keys computes the scores transposed, so that P^T and dS^T feed their products as they stand.
+#include <array>
 #include <cmath>
 #include <numbers>
 
@@ -16,6 +17,15 @@ using masking::as_length;
 using masking::as_position;
 using masking::kWordBits;
 
+// Gives a vector along the queries.
+using Statistics = std::function<Expr(RowStatistic)>;
+
+Statistics statistics_of(const BackwardParameters& in, const Work& work, const Index& queries) {
+  return [&in, work, queries](RowStatistic which) {
+    return whole(in.statistics.load({work.b, work.h, +which, queries}));
+  };
+}
+
 // One visit: a tile whose rows are outer positions, and whose columns are inner ones.
 class Pair {
  public:
@@ -28,16 +38,11 @@ class Pair {
   // Construct it under the product of the scores, which hides the latency of what it loads.
   Pair(const BackwardParameters& in, const std::optional<VisitTables>& visits, masking::BlockShape shape,
        const Place& at)
-      : in_(in), shape_(shape), at_(at), shift_(statistic(kShift)) {
+      : in_(in), shape_(shape), at_(at) {
     if (visits && !in.mask) words_ = visits->words_of(at.tile);
   }
 
-  Expr statistic(RowStatistic which) const {
-    const Index queries = shape_.by_keys ? cols(at_.inner, shape_.queries) : rows(at_.outer, shape_.queries);
-    return whole(in_.statistics.load({at_.b, at_.h, +which, queries}));
-  }
-
-  const Expr& weigh(const Expr& products) {
+  const Expr& weigh(const Expr& products, const Statistics& statistic) {
     const Expr outer = at_.outer + row_indices(shape_.outer()), inner = at_.inner + col_indices(shape_.inner());
     const Expr &row = shape_.by_keys ? inner : outer, &j = shape_.by_keys ? outer : inner;
     const Expr i = row + in_.offset.of(at_.b);
@@ -45,9 +50,9 @@ class Pair {
     Expr exponent = 0;
     if (in_.score) {
       derivative_.emplace(*in_.score, std::vector<Expr>{scaled_, at_.b, at_.h, i, j});
-      exponent = (tile_of(derivative_->value()) - shift_ - statistic(kRemainder)) * std::numbers::log2e;
+      exponent = (tile_of(derivative_->value()) - statistic(kShift) - statistic(kRemainder)) * std::numbers::log2e;
     } else {
-      exponent = (scaled_ - shift_) * (in_.unit() * std::numbers::log2e);
+      exponent = fma(scaled_, in_.unit() * std::numbers::log2e, -statistic(kShift));
     }
 
     Var masked(exponent);
@@ -94,7 +99,7 @@ class Pair {
   const BackwardParameters& in_;
   masking::BlockShape shape_;
   Place at_;
-  Expr shift_, scaled_ = 0, weights_ = 0;
+  Expr scaled_ = 0, weights_ = 0;
   std::vector<Expr> words_;
   std::optional<Derivative> derivative_;
   std::vector<Derivative::Read> reads_;
@@ -106,12 +111,14 @@ void for_each_visit(const std::optional<VisitTables>& visits, masking::BlockShap
                     const std::function<void(const Expr& start, const Expr& tile)>& body) {
   if (!visits)
     return loop(0, row.count, [&](const Expr& step) { body(as_position(step * shape.inner()), masking::kWholeBlock); });
-  Var next_tile(
-      visits->tiles.at({row.first_visit}));  // read a step ahead, since the addresses of the bits depend on it
+  // Read a step ahead, since addresses depend on them.
+  Var next_start(visits->starts.at({row.first_visit})), next_tile(visits->tiles.at({row.first_visit}));
   loop(0, row.count, [&](const Expr& step) {
-    const Expr tile = next_tile;
+    const Expr start = next_start, tile = next_tile;
+    next_start = visits->starts.at({row.first_visit + step + 1});
     next_tile = visits->tiles.at({row.first_visit + step + 1});
-    body(as_position(visits->starts.at({row.first_visit + step})), tile);
+    // Rounding down changes nothing, but shows that TMA may start there.
+    body(as_position(start) & -kWordBits, tile);
   });
 }
 
@@ -150,10 +157,10 @@ void run_key_block(const BackwardParameters& in, const Work& work) {
       Pair pair(in, in.by_keys, shape, {head.b, head.h, kv_len, key, query, tile});
       const Expr d_out = load_queries(in.d_out, head, query, shape.queries, value_size);
       const Expr d_weights = dot(v, transpose(d_out));
-      const Expr weights = cast(pair.weigh(products), in.weight_dtype());
-      const Expr d_scores = cast(pair.pull_back(d_weights, pair.statistic(kDelta)), in.weight_dtype());
+      const Statistics statistic = statistics_of(in, head, cols(query, shape.queries));
+      dv = dot(cast(pair.weigh(products, statistic), in.weight_dtype()), d_out, dv);
+      const Expr d_scores = cast(pair.pull_back(d_weights, statistic(kDelta)), in.weight_dtype());
       in.tables.add(pair.reads(), pair.counts());
-      dv = dot(weights, d_out, dv);
 
       const std::optional<Expr> dq = in.dq_sum ? std::optional(dot(transpose(d_scores), k)) : std::nullopt;
       dk = dot(d_scores, q, dk);
@@ -174,6 +181,8 @@ void run_query_block(const BackwardParameters& in, const Work& work, const Expr&
   if (in.by_queries && in.kv_lens) row.count = in.by_queries->visits_before(row, kv_len);
   const Expr q = load_queries(in.q, work, row.start, shape.queries, head_size);
   const Expr d_out = load_queries(in.d_out, work, row.start, shape.queries, value_size);
+  const Statistics load = statistics_of(in, work, rows(row.start, shape.queries));
+  const std::array statistics{load(kShift), load(kRemainder), load(kDelta)};
   in.tables.reset_block(index);
   Var dq(full(shape.queries, head_size, 0.0));
 
@@ -182,8 +191,8 @@ void run_query_block(const BackwardParameters& in, const Work& work, const Expr&
     const Expr products = dot(q, transpose(k));
     Pair pair(in, in.by_queries, shape, {work.b, work.h, kv_len, row.start, key, tile});
     const Expr d_weights = dot(d_out, transpose(load_keys(in, in.v, kv_head, key, shape.keys, value_size)));
-    pair.weigh(products);
-    const Expr d_scores = cast(pair.pull_back(d_weights, pair.statistic(kDelta)), in.weight_dtype());
+    pair.weigh(products, [&](RowStatistic which) { return statistics[which]; });
+    const Expr d_scores = cast(pair.pull_back(d_weights, statistics[kDelta]), in.weight_dtype());
     in.tables.measure(index, pair.reads(), pair.counts());
     dq = dot(d_scores, k, dq);
   });

@@ -94,6 +94,7 @@ template <class... X> DEVICE void tma_add(MapAtLine m, X... rest) { tma_store<tr
 DEVICE void wgmma_fence(LINE) { emulator::wgmma_fence(line); }
 DEVICE void wgmma_commit(LINE) { emulator::wgmma_commit(line); }
 template <int Pending> DEVICE void wgmma_wait(LINE) { emulator::wgmma_wait(Pending, line); }
+DEVICE u32 unhoisted(u32 x) { return x; }
 template <int N> DEVICE void pin(f32 (&)[N]) {}
 template <int N> DEVICE void pin(u32 (&)[N]) {}
 

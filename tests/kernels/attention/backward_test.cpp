@@ -10,30 +10,6 @@ using lang::Expr;
 using lang::Table;
 using enum DType;
 
-struct Training : Example {
-  explicit Training(const Sizes& s = {})
-      : Example(s),
-        d_out(normal_array(s.dtype, {s.batch, s.heads, s.queries, s.width}, 4, 0.2)),
-        d_lse(normal_array(F32, {s.batch, s.heads, s.queries}, 5, -1)) {}
-
-  AttentionGradients gradients(AttentionOptions options, const std::vector<ArrayView>& tables = {}) const {
-    options.return_lse = true;
-    return attention_backward({d_out, d_lse}, attention(q, k, v, options), q, k, v, options, tables);
-  }
-
-  ExactGradients exact(const Reference& reference) const { return exact_gradients({d_out, d_lse}, q, k, v, reference); }
-
-  // Both with and without `deterministic`.
-  testing::AssertionResult trains(AttentionOptions options, const Reference& reference = {}) const {
-    const ExactGradients wanted = exact(reference);
-    if (testing::AssertionResult close = matches(gradients(options), wanted); !close) return close;
-    options.deterministic = true;
-    return matches(gradients(options), wanted) << " (deterministic)";
-  }
-
-  Array d_out, d_lse;
-};
-
 TEST(Backward, TakesAnyLengths) {
   for (const auto& [queries, keys] : {std::pair(0, 5), {5, 0}, {1, 1}, {1, 130}, {64, 64}, {65, 129}, {130, 2}}) {
     const Training training({queries, keys});

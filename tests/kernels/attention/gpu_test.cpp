@@ -34,12 +34,6 @@ struct Operands {
   Array q, k, v;
 };
 
-Array fetched(const Gpu& gpu, const ArrayView& array) {
-  Array host = Array::empty(array.dtype, {array.shape.begin(), array.shape.begin() + array.rank});
-  gpu.fetch(array, host);
-  return host;
-}
-
 // Also checks that the call stays on its stream and never makes the host wait.
 testing::AssertionResult check(const Gpu& gpu, const Operands& x, AttentionOptions options,
                                const Reference& reference = {}) {
@@ -50,7 +44,7 @@ testing::AssertionResult check(const Gpu& gpu, const Operands& x, AttentionOptio
   const AttentionResult result = attention(q, k, v, options);
   EXPECT_EQ(emulator::counters().host_waits, 0);
   EXPECT_THAT(emulator::counters().streams, testing::Each(gpu.stream().handle));
-  return matches(fetched(gpu, result.out), fetched(gpu, result.lse), x.q, x.k, x.v, reference);
+  return matches(gpu.fetched(result.out), gpu.fetched(result.lse), x.q, x.k, x.v, reference);
 }
 
 // Of the last `check`. Hardware does not tell.
@@ -157,8 +151,8 @@ TEST(GpuAttention, EvaluatesTheMaskInlineWhenItsBitsDoNotFit) {
   const attend::Call roomy(problem, {out}, target), cramped(problem, {out}, target, 4096);
   EXPECT_NE(cramped.kernel().ir(cramped.arguments()), roomy.kernel().ir(roomy.arguments()));
   cramped.kernel()(cramped.arguments(), gpu.stream());
-  EXPECT_TRUE(matches(fetched(gpu, out), {}, x.q, x.k, x.v,
-                      {[&](auto, auto, auto i, auto j) { return j < get(limits, {i}); }}));
+  EXPECT_TRUE(
+      matches(gpu.fetched(out), {}, x.q, x.k, x.v, {[&](auto, auto, auto i, auto j) { return j < get(limits, {i}); }}));
 }
 
 TEST(GpuAttention, APlanServesAnotherStreamAndMayBeDroppedWhileItRuns) {
@@ -170,7 +164,7 @@ TEST(GpuAttention, APlanServesAnotherStreamAndMayBeDroppedWhileItRuns) {
   for (const bool tables_on_gpu : {true, false}) {
     const Array out = gpu.put(filled_array(BF16, {2, 2, 300, 16}, NAN));
     const Array table = tables_on_gpu ? gpu.put(ids) : ids;
-    fetched(gpu, q);  // waits, so that the other stream may read the inputs
+    gpu.fetched(q);  // waits, so that the other stream may read the inputs
     AttentionResult earlier;
     {
       const Plan plan(masks::documents(lang::Table(table)), 300, 300, {}, {}, first);
@@ -178,7 +172,7 @@ TEST(GpuAttention, APlanServesAnotherStreamAndMayBeDroppedWhileItRuns) {
       attention_into({out}, q, k, v, {.mask = plan, .stream = gpu.stream()});
     }
     const Reference reference{[](auto, auto, auto i, auto j) { return i / 110 == j / 110; }};
-    EXPECT_TRUE(matches(fetched(gpu, out), {}, x.q, x.k, x.v, reference));
+    EXPECT_TRUE(matches(gpu.fetched(out), {}, x.q, x.k, x.v, reference));
     const Array host = Array::empty(BF16, {2, 2, 300, 16});
     runtime::copy_span(earlier.out, host.data, Device::cpu(), first);
     EXPECT_TRUE(matches(host, {}, x.q, x.k, x.v, reference));
@@ -276,7 +270,7 @@ TEST(GpuAttention, WritesBshdResultsAndNothingBesideThem) {
     out.shape[3] = width;
     attention_into({out}, q.swap_axes(1, 2), k.swap_axes(1, 2), v.swap_axes(1, 2),
                    {.layout = Layout::BSHD, .stream = gpu.stream()});
-    const Array host = fetched(gpu, room);
+    const Array host = gpu.fetched(room);
     out.data = host.data;
     EXPECT_TRUE(matches(out.swap_axes(1, 2), {}, x.q, x.k, x.v));
     int spoiled = 0;

@@ -1,7 +1,7 @@
 // Attention's gradients in float64. A score function's slopes come from central differences.
 #pragma once
 
-#include "kernels/attention/reference.h"
+#include "kernels/attention/example.h"
 
 namespace zellige::test {
 
@@ -73,5 +73,29 @@ inline testing::AssertionResult matches(const AttentionGradients& got, const Exa
     if (testing::AssertionResult close = is_close(name, *array, *values, got.q.dtype); !close) return close;
   return exact.sinks.empty() ? testing::AssertionSuccess() : is_close("d_sinks", got.sinks, exact.sinks, got.q.dtype);
 }
+
+struct Training : Example {
+  explicit Training(const Sizes& s = {})
+      : Example(s),
+        d_out(normal_array(s.dtype, {s.batch, s.heads, s.queries, s.width}, 4, 0.2)),
+        d_lse(normal_array(DType::F32, {s.batch, s.heads, s.queries}, 5, -1)) {}
+
+  AttentionGradients gradients(AttentionOptions options, const std::vector<ArrayView>& tables = {}) const {
+    options.return_lse = true;
+    return attention_backward({d_out, d_lse}, attention(q, k, v, options), q, k, v, options, tables);
+  }
+
+  ExactGradients exact(const Reference& reference) const { return exact_gradients({d_out, d_lse}, q, k, v, reference); }
+
+  // Both with and without `deterministic`.
+  testing::AssertionResult trains(AttentionOptions options, const Reference& reference = {}) const {
+    const ExactGradients wanted = exact(reference);
+    if (testing::AssertionResult close = matches(gradients(options), wanted); !close) return close;
+    options.deterministic = true;
+    return matches(gradients(options), wanted) << " (deterministic)";
+  }
+
+  Array d_out, d_lse;
+};
 
 }  // namespace zellige::test
