@@ -32,14 +32,15 @@ void prepare(const BackwardParameters& in) {
       return cast(whole(array.load({b, h, queries, cols(0, in.variant.value_size)})), DType::F32);
     };
     const auto column = [&](const Ref& array) { return whole(array.load({b, h, queries})); };
-    const Expr lse = column(in.lse), out = values(in.out);
+    // All is loaded before anything is stored, so that the loads overlap.
+    const Expr lse = column(in.lse), remainder = column(in.lse_remainder), d_lse = column(in.d_lse);
+    const Expr out = values(in.out), d_out = values(in.d_out);
     // A row that sees nothing must get weights of 0, and a delta of 0 even if its cotangent is not finite.
     const Expr is_empty = lse == -INFINITY;
     in.statistics.store({b, h, +kShift, queries},
                         where(is_empty, INFINITY, in.score ? lse : lse * std::numbers::log2e));
-    in.statistics.store({b, h, +kRemainder, queries}, column(in.lse_remainder));
-    in.statistics.store({b, h, +kDelta, queries},
-                        where(is_empty, 0.0, sum(out * values(in.d_out), 1) - column(in.d_lse)));
+    in.statistics.store({b, h, +kRemainder, queries}, remainder);
+    in.statistics.store({b, h, +kDelta, queries}, where(is_empty, 0.0, sum(out * d_out, 1) - d_lse));
     if (in.dq_sum) in.dq_sum->store({b, h, queries, cols(0, in.variant.head_size)}, 0.0);
   });
 }
@@ -92,6 +93,7 @@ Kernel backward_kernel(const Variant& variant, const BackwardVariant& backward) 
   const BackwardSchedule& schedule = backward.schedule;
   std::string key = key_of(schedule) + key_of(Schedule{.blocks = schedule.query_blocks, .grid = schedule.query_grid});
   key += concat(schedule.rows_prepared, schedule.sequential_keys ? "s" : "p", backward.has_query_grid ? "q" : "k");
+  key += schedule.loads_twice ? "t" : "o";
   for (const int table : backward.tables) key += concat(table, ",");
   static auto& kernels = *new LruCache<const Kernel>(kKernelsKept);
   return *kernels.get(key + ";" + key_of(variant), [&] {

@@ -152,7 +152,8 @@ void run_key_block(const BackwardParameters& in, const Work& work) {
   loop(0, where(key < kv_len, in.group_size(), 0), [&](const Expr& member) {
     const Work head{work.b, cast(first_head + member, DType::I32) & INT32_MAX, work.rank};
     const auto visit = [&](const Expr& query, const Expr& tile) {
-      const Expr q = load_queries(in.q, head, query, shape.queries, head_size);
+      const auto load_q = [&] { return load_queries(in.q, head, query, shape.queries, head_size); };
+      const Expr q = load_q();
       const Expr products = dot(k, transpose(q));
       Pair pair(in, in.by_keys, shape, {head.b, head.h, kv_len, key, query, tile});
       const Expr d_out = load_queries(in.d_out, head, query, shape.queries, value_size);
@@ -163,7 +164,7 @@ void run_key_block(const BackwardParameters& in, const Work& work) {
       in.tables.add(pair.reads(), pair.counts());
 
       const std::optional<Expr> dq = in.dq_sum ? std::optional(dot(transpose(d_scores), k)) : std::nullopt;
-      dk = dot(d_scores, q, dk);
+      dk = dot(d_scores, in.schedule.loads_twice ? load_q() : q, dk);
       if (dq) in.dq_sum->atomic_add({head.b, head.h, rows(query, shape.queries), cols(0, head_size)}, *dq);
     };
     for_each_visit(in.by_keys, shape, row_of(in.by_keys, shape, head, in.q.size(2)), visit);
@@ -187,14 +188,15 @@ void run_query_block(const BackwardParameters& in, const Work& work, const Expr&
   Var dq(full(shape.queries, head_size, 0.0));
 
   for_each_visit(in.by_queries, shape, row, [&](const Expr& key, const Expr& tile) {
-    const Expr k = load_keys(in, in.k, kv_head, key, shape.keys, head_size);
+    const auto load_k = [&] { return load_keys(in, in.k, kv_head, key, shape.keys, head_size); };
+    const Expr k = load_k();
     const Expr products = dot(q, transpose(k));
     Pair pair(in, in.by_queries, shape, {work.b, work.h, kv_len, row.start, key, tile});
     const Expr d_weights = dot(d_out, transpose(load_keys(in, in.v, kv_head, key, shape.keys, value_size)));
     pair.weigh(products, [&](RowStatistic which) { return statistics[which]; });
     const Expr d_scores = cast(pair.pull_back(d_weights, statistics[kDelta]), in.weight_dtype());
     in.tables.measure(index, pair.reads(), pair.counts());
-    dq = dot(d_scores, k, dq);
+    dq = dot(d_scores, in.schedule.loads_twice ? load_k() : k, dq);
   });
   in.dq.store({work.b, work.h, rows(row.start, shape.queries), cols(0, head_size)}, dq * in.scale);
 }

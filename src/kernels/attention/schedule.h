@@ -25,6 +25,8 @@ struct BackwardSchedule : Schedule {
   // One index takes all the keys of a key head in turn, so that the adds into dQ have a fixed order and stay in one
   // cache.
   bool sequential_keys = false;
+  // A visit loads its first operand again for its last product, and so never holds two at once.
+  bool loads_twice = false;
 };
 
 // q, k and v are [B, H, S, D]. Every distinct schedule is a compile, so lengths should fall into only a few classes.

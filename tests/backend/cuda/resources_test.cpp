@@ -39,6 +39,25 @@ TEST(Schedules, AttentionFitsAtEveryHeadSize) {
   }
 }
 
+AttentionListing backward_for(DType dtype, int head_size, int value_size, const AttentionOptions& options,
+                              const std::string& target = "sm_90a") {
+  const Array q = Array::empty(dtype, {1, 2, 130, head_size}), v = Array::empty(dtype, {1, 2, 130, value_size});
+  return explain_attention_backward(q, q, v, options, target);
+}
+
+TEST(Schedules, TheBackwardPassFitsAtEveryHeadSize) {
+  for (const auto& [head_size, value_size] :
+       {std::pair(1, 512), {512, 1}, {64, 64}, {127, 128}, {129, 8}, {200, 256}, {257, 264}, {392, 392}, {512, 512}}) {
+    for (const DType dtype : {BF16, F32}) {
+      for (const char* target : {"sm_70", "sm_75", "sm_90a"}) {
+        if (dtype == F32 && target == std::string("sm_75") && std::max(head_size, value_size) > 400) continue;
+        EXPECT_NO_THROW(backward_for(dtype, head_size, value_size, {.deterministic = dtype == F32}, target))
+            << head_size << " and " << value_size << " in " << name_of(dtype) << " on " << target;
+      }
+    }
+  }
+}
+
 class Resources : public ::testing::Test {
  protected:
   void SetUp() override {
@@ -63,6 +82,21 @@ TEST_F(Resources, AttentionNeitherSpillsNorSerialises) {
         EXPECT_THAT(listing.explanation, Not(::testing::ContainsRegex("float16[^\n]*because")));
         EXPECT_EQ(faults_of(listing.source), "");
       }
+    }
+  }
+}
+
+TEST_F(Resources, TheBackwardPassNeitherSpillsNorSerialises) {
+  const AttentionOptions plain, masked{.mask = masks::causal()};
+  const AttentionOptions deterministic{.mask = masks::causal(), .deterministic = true};
+  for (const int head_size : {64, 128, 256}) {
+    for (const AttentionOptions* options : {&plain, &masked, &deterministic}) {
+      const AttentionListing listing = backward_for(BF16, head_size, head_size, *options);
+      SCOPED_TRACE(listing.explanation);
+      EXPECT_THAT(listing.explanation, Not(HasSubstr("multiply-adds")));
+      EXPECT_THAT(listing.explanation, ::testing::ContainsRegex("load float32.1x64.[^\n]*TMA"));
+      EXPECT_THAT(listing.explanation, Not(::testing::ContainsRegex("(atomic_add|dot)[^\n]*because")));
+      EXPECT_EQ(faults_of(listing.source), "");
     }
   }
 }
