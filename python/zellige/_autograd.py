@@ -55,7 +55,7 @@ def _views(*tensors: torch.Tensor | None) -> list[Any]:
     return [None if tensor is None else TORCH.view(tensor, "[attention] a saved tensor") for tensor in tensors]
 
 
-class _Attention(torch.autograd.Function):
+class _Attention(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, call: _Call, q: Any, k: Any, v: Any, *captured: Any) -> tuple[Any, Any]:
         out, lse = q.new_empty(call.shape), TORCH.empty(q, call.shape[:-1], float32=True)
@@ -68,10 +68,10 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Any, d_lse: Any) -> tuple[Any, ...]:
-        return None, *_Backward.apply(ctx.call, ctx.needs_input_grad[4:], d_out, d_lse, *ctx.saved_tensors)  # type: ignore[no-untyped-call]
+        return None, *_Backward.apply(ctx.call, ctx.needs_input_grad[4:], d_out, d_lse, *ctx.saved_tensors)
 
 
-class _Backward(torch.autograd.Function):
+class _Backward(torch.autograd.Function):  # type: ignore[misc]
     """A node of its own, so that a second derivative through any of its inputs is refused, never taken for zero."""
 
     @staticmethod
@@ -87,7 +87,7 @@ class _Backward(torch.autograd.Function):
                 parts.append(d_sinks := tensor.new_empty(tensor.shape))
             if is_wanted and call.options.score_reads(view):
                 parts.append(TORCH.empty(q, tensor.shape, float32=True))
-                tables.append((view, *_views(parts[-1])))
+                tables.append((view, TORCH.view(parts[-1], "a gradient")))
             others.append(parts)
 
         inputs = _views(q, k, v)
@@ -122,4 +122,4 @@ def attention(
     _core.evaluate_host_masks(*_views(q, k, v), options)  # type: ignore[call-arg]
     sinks_view = None if sinks is None else captures.view(sinks, "[attention] sinks")
     call = _Call(shape, options, has_score, sinks_view, [view for _, view in captures.tensors])
-    return _Attention.apply(call, q, k, v, *(tensor for tensor, _ in captures.tensors))  # type: ignore[no-untyped-call]
+    return _Attention.apply(call, q, k, v, *(tensor for tensor, _ in captures.tensors))
