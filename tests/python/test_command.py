@@ -13,10 +13,12 @@ from zellige._command import main
 SMALL = ["--length", "200", "--heads", "2", "--head-size", "16", "--rounds", "1"]
 
 
-def test_the_installed_command_checks_the_machine():
+def test_the_installed_command_checks_the_machine(monkeypatch):
+    monkeypatch.delenv("ZELLIGE_NVRTC", raising=False)
     command = Path(sys.executable).with_name("zellige")
     out = subprocess.run([command, "doctor"], capture_output=True, text=True, check=True).stdout
-    assert all(word in out for word in (zl.__version__, "baseline", "passed", "NVRTC", "CUDA driver"))
+    assert all(word in out for word in (zl.__version__, "baseline", "passed", "CUDA driver"))
+    assert "/nvidia/cu13/lib/libnvrtc" in out  # that of the `cuda` extra, found unaided
 
 
 @pytest.mark.parametrize(
