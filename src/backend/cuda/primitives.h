@@ -27,8 +27,9 @@
 //             wgmma_bf16<MnA, MnB>(f32 (&d)[N / 2], u64 a, u64 b, bool accumulate),
 //             wgmma_bf16<MnB>(f32 (&d)[N / 2], const u32* a, u64 b, bool accumulate).
 //             `d` and the four registers at `a` must stay in scope, and untouched, until the wait
-// Panels      swizzled<Width, PanelBytes>(line, byte), overhangs(origin, valid, size, box), clear_tail<...>(...)
-// Registers   registers_grow<N>(), registers_shrink<N>()
+// Panels      swizzled<Width, PanelBytes>(line, byte), overhangs(origin, valid, size, box), clear_tail<...>(...),
+//             swizzled_from<Width, PanelBytes>(place, lines, bytes)
+// Registers   registers_grow<N>(), registers_shrink<N>(), unhoisted(x)
 //
 // A kernel is declared as `extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) NAME(...)`, with literal
 // numbers, and takes each tensor map as `const __grid_constant__ TensorMap`. Other functions are marked DEVICE.
