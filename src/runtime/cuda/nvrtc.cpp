@@ -178,10 +178,11 @@ Resources resources_of(const std::string& source, const std::string& architectur
   const int registers = largest_figure(log, " registers");
   // A silent log would pass for a kernel with no spill.
   if (registers == 0) fail<DeviceError>("[cuda] ", nvrtc_version().path, " reported no kernel's resources");
+  // C7517 is an injected wait; its words differ between releases.
   return {.registers = registers,
           .spill_bytes = largest_figure(log, " bytes spill stores") + largest_figure(log, " bytes spill loads"),
           .stack_bytes = largest_figure(log, " bytes stack frame"),
-          .wgmma_serialized = says("instructions are serialized") || says("warpgroup.wait is injected"),
+          .wgmma_serialized = says("instructions are serialized") || says("(C7517)"),
           .setmaxnreg_ignored = says("'setmaxnreg' ignored"),
           .log = log};
 }
