@@ -96,7 +96,11 @@ void Recording::run(std::span<const Buffer> buffers, Device device, const Stream
       if (const auto* integer = std::get_if<int64_t>(&argument)) arguments.emplace_back(*integer);
       if (const auto* real = std::get_if<double>(&argument)) arguments.emplace_back(*real);
     }
-    launch.kernel(arguments, stream);
+    try {
+      launch.kernel(arguments, stream);
+    } catch (const CompileError& error) {
+      fail<CompileError>(error.what(), ". If this call was traced on another machine, trace it on this one");
+    }
   }
 }
 

@@ -11,7 +11,7 @@ Setup::Setup(const Problem& problem, const std::vector<masking::BlockShape>& sha
   variant.dtype = q.dtype;
   variant.head_size = static_cast<int>(q.shape[3]);
   variant.value_size = static_cast<int>(v.shape[3]);
-  // A folded scale multiplies -inf and log2(e), and divides the lse.
+  // A folded scale multiplies -inf, and is multiplied by log2(e).
   variant.scales_first = !(problem.scale > 1e-20 && problem.scale < 1e20);
   variant.has_soft_cap = options.soft_cap.has_value();
   if (options.score) variant.score = masking::moved_to(q.device, options.score->function(), options.stream);
