@@ -78,7 +78,8 @@ def _mask(options: argparse.Namespace) -> int:
 
 
 def _run_bench(options: argparse.Namespace) -> int:
-    sizes = {field.name: getattr(options, field.name) for field in dataclasses.fields(_bench.Case)}
+    names = [field.name for field in dataclasses.fields(_bench.Case)]
+    sizes = {name: getattr(options, name) for name in names if name in options}
     sizes["dtype"] = options.dtype or ("float32" if options.device == "cpu" else "bfloat16")
     case = dataclasses.replace(_bench.Case(**sizes), mask=None if options.mask is None else _parse_mask(options.mask))
     peers = options.peers
