@@ -28,6 +28,8 @@ struct MaskData {
 
   // Null if every key is visible.
   static const MaskData* of(const Mask& mask) { return mask.data_.get(); }
+  // With a function even then.
+  static MaskData copy_of(const Mask& mask);
   static Mask wrap(MaskData data);
   // `body` gets the parameters above, and `extra` bools.
   static lang::Function trace(const lang::Function::Body& body, size_t extra = 0);

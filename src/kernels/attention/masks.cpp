@@ -13,19 +13,14 @@ using enum masking::Parameter;
 
 namespace {
 
-MaskData data_or_everything(const Mask& mask) {
-  const MaskData* data = MaskData::of(mask);
-  return data != nullptr ? *data : MaskData{MaskData::trace([](const Parameters&) { return true; })};
-}
-
 template <class T>
 void extend(std::vector<T>& list, const std::vector<T>& more) {
   list.insert(list.end(), more.begin(), more.end());
 }
 
 Mask combine(const Mask& first, const Mask& second, Expr (*join)(const Expr&, const Expr&)) {
-  MaskData a = data_or_everything(first);
-  const MaskData b = data_or_everything(second);
+  MaskData a = MaskData::copy_of(first);
+  const MaskData b = MaskData::copy_of(second);
   const auto body = [&](const Parameters& all) {
     const auto split = all.begin() + kParameters + static_cast<int>(a.host_masks.size());
     Parameters for_b(all.begin(), all.begin() + kParameters);
@@ -57,6 +52,10 @@ void require_within(std::string_view op, std::string_view name, int64_t value, i
 constexpr int64_t kLowest = -(int64_t{1} << 62);
 
 }  // namespace
+
+MaskData MaskData::copy_of(const Mask& mask) {
+  return mask.data_ ? *mask.data_ : MaskData{trace([](const Parameters&) { return true; })};
+}
 
 Mask MaskData::wrap(MaskData data) {
   Mask mask;

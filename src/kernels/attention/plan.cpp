@@ -92,7 +92,7 @@ Plan::Plan(const Mask& mask, int64_t q_len, int64_t kv_len, std::optional<int64_
   require_size("batch", batch, kMaxAxisSize);
   require_size("heads", heads, kMaxAxisSize);
   const Extents extents{batch, heads, q_len, kv_len};
-  MaskData data = *MaskData::of(MaskData::of(mask) != nullptr ? mask : mask | mask);
+  MaskData data = MaskData::copy_of(mask);
   if (data.plan) check_plan(*data.plan, extents, "plan");
   check_mask(data, extents, 0, "plan");
 
