@@ -38,7 +38,7 @@ void prepare(const BackwardParameters& in) {
     // A row that sees nothing must get weights of 0, and a delta of 0 even if its cotangent is not finite.
     const Expr is_empty = lse == -INFINITY;
     in.statistics.store({b, h, +kShift, queries},
-                        where(is_empty, INFINITY, in.score ? lse : lse * std::numbers::log2e));
+                        where(is_empty, INFINITY, in.fuses_exponent() ? lse * std::numbers::log2e : lse));
     in.statistics.store({b, h, +kRemainder, queries}, remainder);
     in.statistics.store({b, h, +kDelta, queries}, where(is_empty, 0.0, sum(out * d_out, 1) - d_lse));
     if (in.dq_sum) in.dq_sum->store({b, h, queries, cols(0, in.variant.head_size)}, 0.0);

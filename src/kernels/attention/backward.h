@@ -7,8 +7,8 @@
 
 namespace zellige::attend {
 
-// What the backward pass needs to know of each query. A weight is exp(score - shift - remainder) under a score
-// function, and otherwise exp2(log2(e) * score - shift).
+// What the backward pass needs to know of each query. A weight is exp(score - shift - remainder), or, where the
+// exponent is fused, exp2(log2(e) * score - shift).
 enum RowStatistic : uint8_t { kShift, kRemainder, kDelta, kRowStatistics };
 
 struct BackwardVariant {

@@ -26,6 +26,9 @@ struct BackwardParameters : SharedParameters {
   std::optional<VisitTables> by_keys = tables_for(schedule.blocks);
   std::optional<VisitTables> by_queries = backward.has_query_grid ? tables_for(schedule.query_blocks) : std::nullopt;
 
+  // Scaling first, as the lse did, gives a row's largest score a weight of exactly 1 however large it is. One fused
+  // operation is off by 1e-7 of the lse, which matters little in weights that are about to be rounded to 16 bits.
+  bool fuses_exponent() const { return schedule.narrow_weights && !score; }
   DType weight_dtype() const { return schedule.narrow_weights ? variant.dtype : DType::F32; }
 };
 

@@ -51,8 +51,10 @@ class Pair {
     if (in_.score) {
       derivative_.emplace(*in_.score, std::vector<Expr>{scaled_, at_.b, at_.h, i, j});
       exponent = (tile_of(derivative_->value()) - statistic(kShift) - statistic(kRemainder)) * std::numbers::log2e;
-    } else {
+    } else if (in_.fuses_exponent()) {
       exponent = fma(scaled_, in_.unit() * std::numbers::log2e, -statistic(kShift));
+    } else {
+      exponent = (scaled_ * in_.unit() - statistic(kShift)) * std::numbers::log2e;
     }
 
     Var masked(exponent);

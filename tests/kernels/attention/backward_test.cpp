@@ -86,6 +86,13 @@ TEST(Backward, NormalisesUnderAHugeBias) {
   for (const double value : values_of(gradients.q)) ASSERT_TRUE(std::isfinite(value));
 }
 
+TEST(Backward, GivesHugeScoresTheirWholeWeight) {
+  const Training training({40, 90});
+  for (const double scale : {3e5, 3e9})
+    EXPECT_TRUE(is_close("dv", training.gradients({.scale = scale}).v, training.exact({.scale = scale}).v, F32))
+        << scale;
+}
+
 TEST(Backward, ReachesTheTablesOfAScoreFunction) {
   const Training training({100, 130});
   const Array relative = normal_array(F32, {4, 33}, 6), slopes = listed_array(F64, {4}, {0.5, 0.25, 0.125, 0});
