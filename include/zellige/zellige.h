@@ -6,6 +6,7 @@
 #include "zellige/function.h"
 #include "zellige/kernel.h"
 #include "zellige/language.h"
+#include "zellige/linear.h"
 #include "zellige/masks.h"
 #include "zellige/plan.h"
 #include "zellige/stats.h"
