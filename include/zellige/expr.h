@@ -79,7 +79,14 @@ Expr fma(const Expr& a, const Expr& b, const Expr& c);
 Expr abs(const Expr& x);
 Expr floor(const Expr& x);
 Expr ceil(const Expr& x);
+Expr round(const Expr& x);  // halves go to the even neighbour
+Expr trunc(const Expr& x);
+Expr sign(const Expr& x);
 Expr sqrt(const Expr& x);
+Expr rsqrt(const Expr& x);
+Expr isnan(const Expr& x);
+Expr isinf(const Expr& x);
+Expr isfinite(const Expr& x);
 
 // These compute in float32, whatever they are given.
 Expr exp(const Expr& x);
@@ -88,6 +95,11 @@ Expr log(const Expr& x);
 Expr log2(const Expr& x);
 Expr tanh(const Expr& x);
 Expr erf(const Expr& x);
+Expr expm1(const Expr& x);
+Expr log1p(const Expr& x);
+Expr sigmoid(const Expr& x);
+Expr sin(const Expr& x);
+Expr cos(const Expr& x);
 // A plain whole exponent from 0 to 64 multiplies, and keeps the dtype. Any other gives float32.
 Expr pow(const Expr& base, const Expr& exponent);
 

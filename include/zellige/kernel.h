@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -34,7 +35,9 @@ class Kernel {
   // Runs host arrays on a given CPU target.
   void run_on(const std::string& target, Arguments arguments) const;
   // Runs host arrays through the interpreter: slow, and independent of the optimiser and the code generators.
-  void interpret(Arguments arguments) const;
+  // `observer` gets the values that the kernel observes, in order; each view lasts until it returns.
+  using Observer = std::function<void(const std::string& name, const ArrayView& value)>;
+  void interpret(Arguments arguments, const Observer& observer = {}) const;
 
   // These look only at the classes of the arguments, so they need neither the target's hardware nor any data.
   std::string ir(Arguments arguments) const;

@@ -82,8 +82,14 @@ Kernel trace_kernel(const std::string& name, const std::function<void()>& body);
 Ref input(DType dtype, const std::vector<int64_t>& shape);
 Ref output(DType dtype, const std::vector<int64_t>& shape);  // may be read too
 Expr parameter(DType dtype);
-// Uninitialised memory that lasts for one call, through which one grid hands results to the next.
+// Uninitialised memory. Outside any grid it lasts for one call, and one grid hands results to the next through it.
+// Inside one it is that index's own until the enclosing body ends, and its sizes are plain numbers.
 Ref scratch(DType dtype, const std::vector<Expr>& shape);
+// Outside any grid: refuses a call, before anything runs, unless `condition` holds. Each {} in the message stands for
+// the next of `numbers`.
+void require(const Expr& condition, const std::string& message, const std::vector<Expr>& numbers = {});
+// Passes the value's valid part to the observer of Kernel::interpret. Compiled code leaves it out.
+void observe(const std::string& name, const Expr& value);
 
 // Hints, which never change a result.
 struct Schedule {
@@ -102,6 +108,12 @@ Expr full(int rows, int cols, const Expr& value);
 Expr row_indices(int rows);  // rows x 1, int64
 Expr col_indices(int cols);  // 1 x cols, int64
 Expr transpose(const Expr& tile);
+// The same elements in row-major order. Padding stays padding, so the result's valid part must be a rectangle again: a
+// tile with padding can only gain or lose a side of 1, or, if just its rows are short, be cut into shorter rows or
+// joined into one.
+Expr reshape(const Expr& tile, int rows, int cols);
+// The element of a 1 x 1 tile, which can then be a condition, an index or a loop's bound.
+Expr to_scalar(const Expr& tile);
 
 // a * b, or a * b + accumulator, in float32. On a GPU a product runs from where it is written until its first use, so
 // what is written in between overlaps with it.
@@ -113,6 +125,13 @@ Expr sum(const Expr& tile, int axis);
 Expr min(const Expr& tile, int axis);
 Expr max(const Expr& tile, int axis);
 Expr nan_max(const Expr& tile, int axis);  // skips NaN, and is cheaper on x86
+Expr mean(const Expr& tile, int axis);     // of the valid elements
+// The first place of the extreme, or of a NaN, as an int32.
+Expr argmin(const Expr& tile, int axis);
+Expr argmax(const Expr& tile, int axis);
+
+// The running sums along `axis`.
+Expr cumsum(const Expr& tile, int axis);
 
 // A rows x `cols` bool tile from int32 columns of 32 bits each, lowest bit first.
 Expr unpack_bits(const std::vector<Expr>& words, int cols);
@@ -121,5 +140,9 @@ Expr pack_bits(const Expr& tile);
 
 // The same tile with its padding counted as data. That of a load is zero.
 Expr whole(const Expr& tile);
+// The same tile, with all from `count` on along `axis` as padding too.
+Expr limit(const Expr& tile, int axis, const Expr& count);
+// How many of the tile's rows (axis 0) or columns are not padding.
+Expr valid_count(const Expr& tile, int axis);
 
 }  // namespace zellige::lang

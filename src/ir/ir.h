@@ -11,14 +11,15 @@
 //     }
 //   }
 //
-// The top level of a program holds only scalar elementwise ops, `size`, `alloc` and `grid`. The runtime evaluates it on
-// the host and runs the grids in order; a back end compiles each grid's body, which may use any top-level value.
+// The top level of a program holds only scalar elementwise ops, `size`, `require`, `alloc` and `grid`. The runtime
+// evaluates it on the host and runs the grids in order; a back end compiles each grid's body, which may use any
+// top-level value. No back end sees the ops marked "expanded": passes/expand.cpp writes them in terms of the others.
 //
 // Arithmetic takes bool, int32, int64, float32 and float64. The other dtypes are for storage: they can be loaded,
 // stored, cast, broadcast, transposed and carried, and the 16-bit floats can feed a `dot`. Nothing traps and nothing is
-// undefined. Integers wrap. Float ops round one by one, as IEEE 754 says: only `dot` and `reduce` may reassociate or
-// fuse, so that a comparison in a mask comes out the same everywhere. ir/evaluate.h defines each elementwise op
-// exactly.
+// undefined. Integers wrap. Float ops round one by one, as IEEE 754 says: only `dot`, `scan` and `reduce` may
+// reassociate or fuse, so that a comparison in a mask comes out the same everywhere. ir/evaluate.h defines each
+// elementwise op exactly.
 #pragma once
 
 #include <bit>
@@ -39,6 +40,7 @@ inline constexpr int64_t kMaxTileElements = 1 << 20;
 inline constexpr int kMaxNesting = 32;
 inline constexpr int kMaxValues = 100'000;
 inline constexpr int kMaxNameLength = 100;
+inline constexpr int kMaxTextLength = 1000;
 
 constexpr bool is_arithmetic(DType dtype) {
   using enum DType;
@@ -107,6 +109,8 @@ enum class OpKind : uint8_t {
   Iota,       // () -> int32 0, 1, 2, ...: n x 1 for attributes.axis 0, and 1 x n for axis 1
   Broadcast,  // (scalar or tile) -> the result's tile shape
   Transpose,  // (tile)
+  Reshape,    // (tile) -> a tile of as many elements, in the same row-major order. Expanded
+  Extract,    // (1 x 1 tile) -> its element as a scalar. Expanded
 
   // Elementwise. Operands broadcast against each other (scalar, 1 x 1, m x 1, 1 x n, m x n) and share one dtype, but
   // for the condition of Select. The result is a scalar only if all of them are.
@@ -151,6 +155,8 @@ enum class OpKind : uint8_t {
   // (int32 vectors) -> bool tile. With attributes.axis 1, each operand is m x 1, and element (r, c) is bit c % 32 of
   // operand c / 32 at row r; there are ceil(cols / 32) operands. Axis 0 is the transpose of that.
   UnpackBits,
+  // (tile) -> the running sums along attributes.axis, each with its own element. int32, int64 or float. Expanded
+  Scan,
   // (tile) -> the same with attributes.axis cut to size 1, by attributes.reduction. int32, int64 or float.
   Reduce,
   // (a, b) or (a, b, float32 accumulator of the result's shape) -> float32 tile. a and b are each float32, bfloat16 or
@@ -175,6 +181,16 @@ enum class OpKind : uint8_t {
   For,
   If,  // (bool scalar) -> what the chosen one of its two blocks yields
 
+  // (scalar or tile, valid_rows, valid_cols) shows a value to whoever runs the interpreter, under attributes.text.
+  // Expanded, into nothing.
+  Observe,
+  // (bool, integers...) refuses the call, before any grid runs, unless the bool holds. The message is attributes.text,
+  // with the integers in place of each {}. Top level only.
+  Require,
+
+  // () -> dense, uninitialised, writable array with every size pinned. It belongs to one index of a grid, and lasts
+  // until the end of the block that defines it.
+  Scratch,
   Alloc,  // (sizes...) -> dense, uninitialised, writable array that lasts for the call. Top level only
   // (count) runs its block, which takes the int32 index, once for each index in [0, count), in parallel. Within one
   // index, reads and writes happen in program order. Top level only. The runtime refuses a count above INT32_MAX.
@@ -207,6 +223,7 @@ struct Attributes {
   bool transpose_b = false;
   Reduction reduction = Reduction::Sum;
   GridSchedule schedule;
+  std::string text;  // any bytes; it reaches no generated code
   bool operator==(const Attributes&) const = default;
 };
 
@@ -224,6 +241,7 @@ struct Op {
   std::vector<Value> results;
   Attributes attributes;
   std::vector<Block> blocks;
+  int line = 0;  // of the kernel's source, if known. It is for messages, and no part of the text form
 
   Value result() const { return results.front(); }
 };
@@ -267,6 +285,10 @@ constexpr bool reads_memory(OpKind kind) { return kind == OpKind::Load || kind =
 constexpr bool writes_memory(OpKind kind) {
   using enum OpKind;
   return kind == Store || kind == AtomicAdd || kind == Scatter || kind == ScatterAdd;
+}
+// Whether the op matters even if nothing uses a result of it.
+constexpr bool has_effect(OpKind kind) {
+  return writes_memory(kind) || kind == OpKind::Observe || kind == OpKind::Require;
 }
 
 // Visits every op in program order, each before those nested in it.

@@ -23,9 +23,9 @@ Enum named(std::string_view name, Enum last, std::string_view what) {
 }
 
 template <class Number>
-Number to_number(std::string_view word) {
+Number to_number(std::string_view word, auto... base) {
   Number number{};
-  const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number);
+  const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number, base...);
   if (error != std::errc() || end != word.data() + word.size()) fail<CompileError>("bad number '", word, "'");
   return number;
 }
@@ -93,6 +93,19 @@ class Parser {
   std::string_view assigned_word() {
     expect('=');
     return word();
+  }
+
+  std::string assigned_text() {
+    expect('=');
+    expect('"');
+    std::string text;
+    while (at_ < text_.size() && text_[at_] != '"') {
+      const bool is_escape = text_[at_] == '\\';
+      text += is_escape ? static_cast<char>(to_number<uint8_t>(text_.substr(at_ + 1, 2), 16)) : text_[at_];
+      at_ = std::min(at_ + (is_escape ? 3 : 1), text_.size());
+    }
+    expect('"');
+    return text;
   }
 
   Type type() {
@@ -182,6 +195,8 @@ class Parser {
       all.schedule.warpgroups = to_number<int>(assigned_word());
     else if (name == "stages")
       all.schedule.stages = to_number<int>(assigned_word());
+    else if (name == "text")
+      all.text = assigned_text();
     else
       fail<CompileError>("unknown attribute '", name, "'");
   }

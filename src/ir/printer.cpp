@@ -13,6 +13,20 @@ std::string print_constant(Scalar value, DType dtype) {
   return std::isnan(value.as_float()) ? "nan" : concat(value.as_float());
 }
 
+// A backslash and two hexadecimal digits stand for any byte that is not plain.
+std::string quoted(std::string_view text) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string out = "\"";
+  for (const char c : text) {
+    const auto byte = static_cast<unsigned char>(c);
+    if (byte >= ' ' && byte <= '~' && c != '"' && c != '\\')
+      out += c;
+    else
+      out += {'\\', kDigits[byte / 16], kDigits[byte % 16]};
+  }
+  return out + '"';
+}
+
 class Printer {
  public:
   explicit Printer(const Program& program) : program_(program), numbers_(program.types.size(), -1) {}
@@ -44,7 +58,7 @@ class Printer {
     const Attributes& all = op.attributes;
     std::string list;
     if (op.kind == Constant) add_item(list, "value=" + print_constant(all.value, program_.type(op.result()).dtype));
-    if (op.kind == Size || op.kind == Iota || op.kind == UnpackBits || op.kind == Reduce)
+    if (op.kind == Size || op.kind == Iota || op.kind == UnpackBits || op.kind == Scan || op.kind == Reduce)
       add_item(list, concat("axis=", all.axis));
     if (op.kind == Reduce) add_item(list, concat("reduction=", name_of(all.reduction)));
     if (all.row_axis != kNoAxis) add_item(list, concat("row_axis=", all.row_axis));
@@ -55,6 +69,7 @@ class Printer {
     if (all.schedule.warpgroups != 0) add_item(list, concat("warpgroups=", all.schedule.warpgroups));
     if (all.schedule.stages != 0) add_item(list, concat("stages=", all.schedule.stages));
     if (all.schedule.brief) add_item(list, "brief");
+    if (!all.text.empty()) add_item(list, "text=" + quoted(all.text));
     return list;
   }
 

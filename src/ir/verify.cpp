@@ -56,7 +56,7 @@ class OpVerifier {
     for (const Value result : op_.results) verify_type(type(result));
     require(op_.blocks.size() == (op_.kind == If ? 2 : op_.kind == For || op_.kind == Grid), "has the wrong blocks");
     if (op_.kind != For && op_.kind != If)
-      require(op_.results.size() == !(writes_memory(op_.kind) || op_.kind == Grid), "has the wrong number of results");
+      require(op_.results.size() == !(has_effect(op_.kind) || op_.kind == Grid), "has the wrong number of results");
     check_kind();
     require(used_ == op_.attributes, "has an attribute that it does not take");
   }
@@ -125,6 +125,30 @@ class OpVerifier {
         require_operands(1);
         require(operand(0).is_tile(), "needs a tile");
         return require_result(Type::tile(operand(0).dtype, operand(0).cols(), operand(0).rows()));
+      case Reshape:
+        require_operands(1);
+        require(operand(0).is_tile() && operand(0).rows() * operand(0).cols() == result().rows() * result().cols(),
+                concat("cannot give the ", result().rows() * result().cols(), " elements of ", print(result())));
+        return require_result(Type::tile(operand(0).dtype, result().rows(), result().cols()));
+      case Extract:
+        require_operands(1);
+        require(operand(0) == Type::tile(operand(0).dtype, 1, 1), "needs a tile of one element");
+        return require_result(Type::scalar(operand(0).dtype));
+      case Scan:
+        require_operands(1);
+        require(operand(0).is_tile() && accepts(Add, operand(0).dtype), "needs a tile of a dtype that it can add");
+        tile_axis();
+        return require_result(operand(0));
+      case Observe:
+        require_operands(3);
+        require(!operand(0).is_array(), "needs a scalar or a tile");
+        return check_text_and_integers();
+      case Require:
+        require(!op_.operands.empty() && operand(0) == Type::scalar(DType::Bool), "needs a bool scalar");
+        return check_text_and_integers();
+      case Scratch:
+        require_operands(0);
+        return require_result(scratch_type(result().dtype, result().shape));
       case UnpackBits:
         return check_unpack_bits();
       case Reduce:
@@ -157,6 +181,12 @@ class OpVerifier {
     require(result().is_scalar() && is_arithmetic(dtype), "must be a scalar of an arithmetic dtype");
     used_.value = op_.attributes.value;
     require(convert(used_.value, dtype, dtype) == used_.value, "has a value that its dtype cannot hold");
+  }
+
+  void check_text_and_integers() {
+    require_indices(std::span(op_.operands).subspan(1));
+    used_.text = op_.attributes.text;
+    if (used_.text.size() > kMaxTextLength) require(false, concat("takes at most ", kMaxTextLength, " bytes of text"));
   }
 
   void check_unpack_bits() {
@@ -293,7 +323,7 @@ class ScopeVerifier {
 
   void check_placement(const Op& op, int depth) const {
     const bool is_function = !program_.body.yields.empty();
-    const bool top_level_only = op.kind == Alloc || op.kind == Grid;
+    const bool top_level_only = op.kind == Require || op.kind == Alloc || op.kind == Grid;
     if (depth > 0) {
       if (top_level_only) fail<CompileError>(name_of(op.kind), " cannot stand inside a grid");
       return;
@@ -313,6 +343,17 @@ class ScopeVerifier {
 Type allocation_type(DType dtype, int rank) {
   Type type = Type::array(dtype, std::vector<int64_t>(rank, kDynamic), true);
   type.unit_axis = rank - 1;
+  return type;
+}
+
+Type scratch_type(DType dtype, const std::vector<int64_t>& shape) {
+  Type type = Type::array(dtype, shape, true);
+  type.unit_axis = type.rank() - 1;
+  int64_t elements = 1;
+  for (const int64_t size : shape) {
+    if (size < 1 || size > kMaxTileElements || (elements *= size) > kMaxTileElements)
+      fail<CompileError>("a block's scratch has 1 to ", kMaxTileElements, " elements, unlike ", print(type));
+  }
   return type;
 }
 

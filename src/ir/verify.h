@@ -19,4 +19,7 @@ Type elementwise_type(const Program& program, OpKind kind, std::span<const Value
 // The result type of Alloc: all sizes dynamic, and the last axis of unit stride.
 Type allocation_type(DType dtype, int rank);
 
+// The result type of Scratch. Throws CompileError unless it has 1 to kMaxTileElements elements.
+Type scratch_type(DType dtype, const std::vector<int64_t>& shape);
+
 }  // namespace zellige::ir

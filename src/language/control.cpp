@@ -101,9 +101,33 @@ Expr parameter(DType dtype) {
 
 Ref scratch(DType dtype, const std::vector<Expr>& shape) {
   Tracer& tracer = Tracer::current();
+  if (tracer.is_in_grid()) {
+    std::vector<int64_t> sizes;
+    for (const Expr& size : shape) {
+      if (!Tracer::is_number(size) || !is_integer(size.dtype()))
+        fail<CompileError>("the sizes of scratch inside a grid must be plain integers");
+      sizes.push_back(Tracer::number_of(size).as_int());
+    }
+    return tracer.ref_of(tracer.emit(OpKind::Scratch, {}, ir::scratch_type(dtype, sizes)));
+  }
   tracer.require_top_level_of_kernel("scratch");
   const int rank = static_cast<int>(shape.size());
   return tracer.ref_of(tracer.emit(OpKind::Alloc, tracer.values_of(shape), ir::allocation_type(dtype, rank)));
+}
+
+void require(const Expr& condition, const std::string& message, const std::vector<Expr>& numbers) {
+  Tracer& tracer = Tracer::current();
+  tracer.require_top_level_of_kernel("require");
+  ir::Op op{OpKind::Require, {tracer.value_of(condition)}, {}, {.text = message}, {}};
+  for (const Expr& number : numbers) op.operands.push_back(as_count(tracer, number, "a number in a message"));
+  tracer.append(std::move(op));
+}
+
+void observe(const std::string& name, const Expr& value) {
+  Tracer& tracer = Tracer::current();
+  if (!tracer.is_in_grid()) fail<CompileError>("only a value inside a grid can be observed");
+  const std::vector<Value> operands = tracer.values_of({value, tracer.valid(value, 0), tracer.valid(value, 1)});
+  tracer.append({OpKind::Observe, operands, {}, {.text = name}, {}});
 }
 
 void grid(const Expr& count, const std::function<void(const Expr&)>& body, const Schedule& schedule) {

@@ -96,7 +96,8 @@ Index cols(const Expr& start, int size, const std::optional<Expr>& valid) { retu
 Expr Ref::size(int axis) const {
   Tracer& tracer = Tracer::current();
   const Value size = tracer.emit(OpKind::Size, {tracer.value_of(*this)}, ir::Type::scalar(DType::I32), {.axis = axis});
-  return cast(tracer.expr_of(size), DType::I64);
+  const int64_t pinned = tracer.program().type(tracer.value_of(*this)).shape[axis];
+  return pinned == ir::kDynamic ? cast(tracer.expr_of(size), DType::I64) : tracer.integer(pinned);
 }
 
 Expr Ref::load(const std::vector<Index>& indices) const {

@@ -32,11 +32,19 @@ Expr fill_with_zero(const Expr& tile, int axis) {
   return Tracer::is_zero_padded(tile) ? tile : fill_padding(tile, axis, 0);
 }
 
+void require_axis(std::string_view what, const Expr& tile, int axis) {
+  if (tile.is_scalar() || (axis != 0 && axis != 1)) fail<CompileError>(what, " needs a tile, and axis 0 or 1");
+}
+
+Expr as_terms(const Expr& tile) {
+  return cast(tile, tile.dtype() == DType::Bool ? DType::I32 : ir::computed_as(tile.dtype()));
+}
+
 Expr reduce(Reduction reduction, const Expr& tile, int axis) {
   Tracer& tracer = Tracer::current();
-  if (tile.is_scalar() || (axis != 0 && axis != 1)) fail<CompileError>("a reduction needs a tile, and axis 0 or 1");
+  require_axis("a reduction", tile, axis);
   const DType dtype = tile.dtype();
-  Expr source = cast(tile, dtype == DType::Bool ? DType::I32 : ir::computed_as(dtype));
+  Expr source = as_terms(tile);
   if (reduction == Reduction::Sum) {
     source = fill_with_zero(source, axis);
   } else if (reduction == Reduction::Min) {
@@ -49,6 +57,12 @@ Expr reduce(Reduction reduction, const Expr& tile, int axis) {
       tracer.emit(OpKind::Reduce, {tracer.value_of(source)}, type, {.axis = axis, .reduction = reduction}));
   result = tracer.with_valid(result, 1 - axis, tracer.valid(tile, 1 - axis));
   return reduction == Reduction::Sum ? result : cast(result, dtype);
+}
+
+Expr place_of_extreme(Reduction reduction, const Expr& tile, int axis) {
+  const Expr is_extreme = (tile == reduce(reduction, tile, axis)) | isnan(tile);
+  const int size = axis == 0 ? tile.rows() : tile.cols();
+  return min(where(is_extreme, cast(indices(size, axis), DType::I32), size), axis);
 }
 
 Expr product(const Expr& a, const Expr& b, const Expr* accumulator) {
@@ -84,6 +98,28 @@ Expr transpose(const Expr& tile) {
   return Tracer::is_zero_padded(tile) ? Tracer::with_zero_padding(result) : result;
 }
 
+Expr reshape(const Expr& tile, int rows, int cols) {
+  if (tile.rows() == rows && tile.cols() == cols) return full(rows, cols, tile);
+  if ((tile.rows() == 1 && cols == 1 && tile.cols() == rows) || (tile.cols() == 1 && rows == 1 && tile.rows() == cols))
+    return transpose(tile);
+  Tracer& tracer = Tracer::current();
+  const Expr result =
+      tracer.expr_of(tracer.emit(OpKind::Reshape, {tracer.value_of(tile)}, Type::tile(tile.dtype(), rows, cols)));
+  if (!Tracer::has_padding(tile, 0) && !Tracer::has_padding(tile, 1)) return result;
+  if (Tracer::has_padding(tile, 1) || (rows != 1 && tile.cols() % cols != 0))
+    fail<CompileError>("a ", tile.rows(), " x ", tile.cols(),
+                       " tile may be short here, and its valid part would be no ", "rectangle in ", rows, " x ", cols,
+                       "; pin the array's size, or reshape the array before loading");
+  const Expr elements = valid_count(tile, 0) * tile.cols();
+  return rows == 1 ? limit(result, 1, elements) : limit(result, 0, trunc_div(elements, cols));
+}
+
+Expr to_scalar(const Expr& tile) {
+  if (tile.is_scalar()) return tile;
+  Tracer& tracer = Tracer::current();
+  return tracer.expr_of(tracer.emit(OpKind::Extract, {tracer.value_of(tile)}, Type::scalar(tile.dtype())));
+}
+
 Expr dot(const Expr& a, const Expr& b) { return product(a, b, nullptr); }
 Expr dot(const Expr& a, const Expr& b, const Expr& accumulator) { return product(a, b, &accumulator); }
 
@@ -91,6 +127,23 @@ Expr sum(const Expr& tile, int axis) { return reduce(Reduction::Sum, tile, axis)
 Expr min(const Expr& tile, int axis) { return reduce(Reduction::Min, tile, axis); }
 Expr max(const Expr& tile, int axis) { return reduce(Reduction::Max, tile, axis); }
 Expr nan_max(const Expr& tile, int axis) { return reduce(Reduction::NanMax, tile, axis); }
+Expr argmin(const Expr& tile, int axis) { return place_of_extreme(Reduction::Min, tile, axis); }
+Expr argmax(const Expr& tile, int axis) { return place_of_extreme(Reduction::Max, tile, axis); }
+
+Expr mean(const Expr& tile, int axis) {
+  const Expr total = sum(is_float(tile.dtype()) ? tile : cast(tile, DType::F32), axis);
+  return total / valid_count(tile, axis);
+}
+
+// Padding comes last, so it reaches no valid sum.
+Expr cumsum(const Expr& tile, int axis) {
+  Tracer& tracer = Tracer::current();
+  require_axis("cumsum", tile, axis);
+  const Expr terms = as_terms(tile);
+  const Type type = Type::tile(terms.dtype(), terms.rows(), terms.cols());
+  const ir::Value sums = tracer.emit(OpKind::Scan, {tracer.value_of(terms)}, type, {.axis = axis});
+  return tracer.inherit_padding(tracer.expr_of(sums), {tile});
+}
 
 Expr unpack_bits(const std::vector<Expr>& words, int cols) {
   if (words.empty()) fail<CompileError>("unpack_bits needs at least one word");
@@ -107,5 +160,20 @@ Expr pack_bits(const Expr& tile) {
 }
 
 Expr whole(const Expr& tile) { return Tracer::without_padding(tile); }
+
+Expr limit(const Expr& tile, int axis, const Expr& count) {
+  Tracer& tracer = Tracer::current();
+  require_axis("limit", tile, axis);
+  if (!count.is_scalar() || !is_integer(count.dtype()))
+    fail<CompileError>("limit needs an integer scalar as its count");
+  // A fresh Expr, because the new padding need not hold zeros.
+  const Expr fresh = tracer.inherit_padding(tracer.expr_of(tracer.value_of(tile)), {tile});
+  return tracer.with_valid(fresh, axis, minimum(tracer.valid(tile, axis), count));
+}
+
+Expr valid_count(const Expr& tile, int axis) {
+  require_axis("valid_count", tile, axis);
+  return maximum(Tracer::current().valid(tile, axis), 0);
+}
 
 }  // namespace zellige::lang

@@ -88,6 +88,7 @@ Expr Tracer::constant(ir::Scalar value, DType dtype) {
   const auto [found, is_new] = constants_.try_emplace({dtype, value.bits});
   if (is_new) {
     found->second = new_value(ir::Type::scalar(dtype));
+    known_[found->second] = value;
     program_.body.ops.push_back({OpKind::Constant, {}, {found->second}, {.value = value}, {}});
   }
   return expr_of(found->second);
@@ -136,7 +137,7 @@ Ref Tracer::capture(const Array& table) {
 }
 
 void Tracer::require_top_level_of_kernel(std::string_view what) const {
-  if (is_function() || open_.size() > 1) fail<CompileError>(what, " must stand in a kernel, outside any grid");
+  if (is_function() || is_in_grid()) fail<CompileError>(what, " must stand in a kernel, outside any grid");
 }
 
 void Tracer::require_own(uint64_t trace) const {
@@ -183,6 +184,7 @@ Ref Tracer::ref_of(Value value) const {
 
 void Tracer::append(ir::Op op) {
   ir::verify_op(program_, op);
+  op.line = line;
   open_.back()->ops.push_back(std::move(op));
 }
 
@@ -192,10 +194,23 @@ Value Tracer::emit(OpKind kind, std::vector<Value> operands, ir::Type type, cons
   return result;
 }
 
+// So that a tile which is known to be whole has no padding. A function keeps its ops, for `find_uses` to read.
+std::optional<Expr> Tracer::fold(OpKind kind, const std::vector<Value>& operands, DType dtype) {
+  if (is_function() || !ir::is_arithmetic(dtype)) return {};
+  std::vector<ir::Scalar> numbers;
+  for (const Value operand : operands) {
+    const auto found = known_.find(operand);
+    if (found == known_.end()) return {};
+    numbers.push_back(found->second);
+  }
+  return constant(ir::evaluate(kind, program_.type(operands.back()).dtype, dtype, numbers), dtype);
+}
+
 Expr Tracer::elementwise(OpKind kind, const std::vector<Expr>& operands, DType dtype) {
   std::vector<Value> values = values_of(operands);
   ir::Type type =
       kind == OpKind::Cast ? ir::broadcast_type(program_, values, dtype) : ir::elementwise_type(program_, kind, values);
+  if (const std::optional<Expr> folded = fold(kind, values, type.dtype)) return *folded;
   Expr result = inherit_padding(expr_of(emit(kind, std::move(values), std::move(type))), operands);
   result.zero_padded_ = kind == OpKind::Cast && operands[0].zero_padded_;
   return result;

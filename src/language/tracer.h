@@ -36,6 +36,7 @@ class Tracer {
   static Tracer& current();
   static Tracer* current_or_null();
   bool is_function() const { return mode_ == Mode::Function; }
+  bool is_in_grid() const { return open_.size() > 1; }
 
   Kernel finish_kernel();
   Function finish_function(const Expr& result, int parameters);
@@ -84,9 +85,12 @@ class Tracer {
 
   // The live Vars, oldest first.
   std::vector<Var*> vars;
+  // Of the source that is being traced, for the ops to come.
+  int line = 0;
 
  private:
   ir::Value add_parameter(ir::Type type);
+  std::optional<Expr> fold(ir::OpKind kind, const std::vector<ir::Value>& operands, DType dtype);
   void require_own(uint64_t trace) const;
 
   Mode mode_;
@@ -95,6 +99,7 @@ class Tracer {
   ir::Program program_;
   std::vector<ir::Block*> open_;
   std::map<std::pair<DType, int64_t>, ir::Value> constants_;
+  std::map<ir::Value, ir::Scalar> known_;  // the other way round
   std::vector<Argument> captures_;
   std::vector<std::shared_ptr<void>> owners_;
 };

@@ -16,6 +16,7 @@ ir::Program optimize(const ir::Program& program, const Observer& observe) {
       ZL_UNREACHABLE(name, " broke the IR: ", error.what());
     }
   };
+  run("expand", expand);
   run("simplify", simplify);
   run("narrow_integers", narrow_integers);
   run("share_and_hoist", share_and_hoist);

@@ -8,6 +8,10 @@
 
 namespace zellige::passes {
 
+// Writes the ops that no back end knows (reshape, extract and scan) in terms of those that they do, and drops
+// `observe`.
+ir::Program expand(const ir::Program& program);
+
 // Folds constants, identities, and whatever value ranges decide. Turns flooring divisions of non-negative values into
 // truncating ones or shifts, and transposed operands of a dot into its flags.
 ir::Program simplify(const ir::Program& program);

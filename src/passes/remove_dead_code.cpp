@@ -36,22 +36,22 @@ class Liveness {
       }
     }
     std::erase_if(block.ops, [&](const Op& op) {
-      return !ir::writes_memory(op.kind) &&
+      return !ir::has_effect(op.kind) &&
              std::ranges::none_of(op.results, [&](Value result) { return live_[result.id]; }) &&
              std::ranges::all_of(op.blocks, [](const ir::Block& inner) { return inner.ops.empty(); });
     });
   }
 
  private:
-  // Returns whether the block writes memory.
+  // Returns whether the block has an effect.
   bool find_needs(const ir::Block& block) {
-    bool block_writes = false;
+    bool block_matters = false;
     for (const Op& op : block.ops) {
-      bool writes = ir::writes_memory(op.kind);
-      for (const ir::Block& inner : op.blocks) writes |= find_needs(inner);
-      block_writes |= writes;
+      bool matters = ir::has_effect(op.kind);
+      for (const ir::Block& inner : op.blocks) matters |= find_needs(inner);
+      block_matters |= matters;
       const std::span to_run(op.operands.data(), op.kind == For ? 2 : op.operands.size());
-      if (writes) work_.insert(work_.end(), to_run.begin(), to_run.end());
+      if (matters) work_.insert(work_.end(), to_run.begin(), to_run.end());
       for (size_t i = 0; i < op.results.size(); ++i) {
         std::vector<Value>& needs = needs_[op.results[i].id];
         needs.assign(to_run.begin(), to_run.end());
@@ -61,7 +61,7 @@ class Liveness {
         needs_[op.blocks[0].arguments[1 + i].id] = {op.results[i]};
       }
     }
-    return block_writes;
+    return block_matters;
   }
 
   std::vector<bool> live_;

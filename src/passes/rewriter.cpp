@@ -20,7 +20,10 @@ std::vector<Value> Rewriter::copy(const ir::Op& op, std::vector<Value> operands)
 
 std::vector<Value> Rewriter::inline_block(const ir::Block& block) {
   for (const ir::Op& op : block.ops) {
+    const size_t first = open_.back()->ops.size();
     const std::vector<Value> results = rewrite(op, replaced(op.operands));
+    for (ir::Op& made : std::span(open_.back()->ops).subspan(first))
+      if (made.line == 0) made.line = op.line;
     for (size_t i = 0; i < results.size(); ++i) replace(op.results[i], results[i]);
   }
   return replaced(block.yields);

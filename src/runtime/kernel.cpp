@@ -56,6 +56,8 @@ class Call {
       if (op.kind == ir::OpKind::Grid) {
         if (count_of(op) > INT32_MAX)
           fail("[", program.name, "] a grid may have at most ", INT32_MAX, " indices, not ", count_of(op));
+      } else if (op.kind == ir::OpKind::Require) {
+        if (frame_.scalar(op.operands[0]).as_int() == 0) fail("[", program.name, "] ", message_of(op));
       } else if (op.kind == ir::OpKind::Alloc) {
         std::vector<int64_t> shape;
         shape.reserve(op.operands.size());
@@ -78,14 +80,24 @@ class Call {
     runtime::count(&Stats::launches);
   }
 
-  void interpret() const {
+  void interpret(const Kernel::Observer& observer) const {
     // All ones is a NaN in every float dtype, so that reading what was never written shows.
     for (const Array& array : scratch_) std::memset(array.data, 0xFF, array.size() * bytes_of(array.dtype));
-    for (const ir::Op* grid : ir::grids(program_)) interpreter::run_grid(program_, *grid, frame_);
+    for (const ir::Op* grid : ir::grids(program_)) interpreter::run_grid(program_, *grid, frame_, observer);
   }
 
  private:
   int64_t count_of(const ir::Op& grid) const { return frame_.scalar(grid.operands[0]).as_int(); }
+
+  std::string message_of(const ir::Op& requirement) const {
+    std::string message = requirement.attributes.text;
+    size_t at = 0;
+    for (const ir::Value number : std::span(requirement.operands).subspan(1)) {
+      at = message.find("{}", at);
+      if (at != std::string::npos) message.replace(at, 2, concat(frame_.scalar(number).as_int()));
+    }
+    return message;
+  }
 
   const ir::Program& program_;
   ir::Frame frame_;
@@ -161,9 +173,9 @@ void Kernel::run_on(const std::string& target, Arguments arguments) const {
   state_->run(arguments, state_->check_host_arguments(arguments), target, {});
 }
 
-void Kernel::interpret(Arguments arguments) const {
+void Kernel::interpret(Arguments arguments, const Observer& observer) const {
   const ir::Program program = runtime::specialize(state_->program, state_->check_host_arguments(arguments).classes);
-  Call(program, arguments, Device::cpu(), {}).interpret();
+  Call(program, arguments, Device::cpu(), {}).interpret(observer);
 }
 
 std::string Kernel::ir(Arguments arguments) const { return ir::print(state_->optimized(arguments)); }

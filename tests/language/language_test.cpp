@@ -1,8 +1,6 @@
 #include <cmath>
 
-#include "refusal.h"
-#include "test_arrays.h"
-#include "zellige/zellige.h"
+#include "harness.h"
 
 namespace zellige::test {
 namespace {
@@ -12,26 +10,6 @@ using enum DType;
 using testing::DoubleNear;
 using testing::ElementsAre;
 using testing::ElementsAreArray;
-
-// Runs a kernel whose last argument is its result, interpreted and compiled, which must agree.
-std::vector<double> run(const Kernel& kernel, std::vector<Argument> arguments, DType dtype,
-                        const std::vector<int64_t>& shape) {
-  const Array interpreted = filled_array(dtype, shape, -7), compiled = filled_array(dtype, shape, -7);
-  arguments.emplace_back(interpreted);
-  kernel.interpret(arguments);
-  arguments.back() = compiled;
-  kernel(arguments);
-  EXPECT_THAT(values_of(compiled), testing::Pointwise(testing::NanSensitiveDoubleNear(1e-4), values_of(interpreted)));
-  return values_of(compiled);
-}
-
-// A kernel of one grid index, from a matrix to a matrix.
-Kernel single(const std::function<void(const Ref&, const Ref&)>& body) {
-  return trace_kernel("single", [&] {
-    const Ref x = input(F32, {kAnySize, kAnySize}), y = output(F32, {kAnySize, kAnySize});
-    grid(1, [&](const Expr&) { body(x, y); });
-  });
-}
 
 TEST(Padding, StaysOutOfReductions) {
   const Kernel kernel = single([](const Ref& x, const Ref& y) {

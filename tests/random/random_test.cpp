@@ -53,7 +53,9 @@ Inputs run(const RandomProgram& random, const Backend& backend) {
   return outputs;
 }
 
-Inputs interpret(const RandomProgram& random) { return run(random, &Kernel::interpret); }
+Inputs interpret(const RandomProgram& random) {
+  return run(random, [](const Kernel& kernel, Arguments arguments) { kernel.interpret(arguments); });
+}
 
 std::string difference(const Inputs& got, const Inputs& expected) {
   for (size_t i = 0; i < got.size(); ++i) {

@@ -1,6 +1,8 @@
 #include "backend/interpreter/interpreter.h"
 
+#include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "ir/evaluate.h"
 #include "support/check.h"
@@ -40,8 +42,8 @@ Scalar combine(OpKind kind, DType dtype, Scalar a, Scalar b) {
 
 class Interpreter {
  public:
-  Interpreter(const ir::Program& program, const ir::Frame& frame)
-      : program_(program), frame_(frame), tiles_(program.types.size()) {}
+  Interpreter(const ir::Program& program, ir::Frame frame, const Observer& observer)
+      : program_(program), frame_(std::move(frame)), observer_(observer), tiles_(program.types.size()) {}
 
   void run_grid(const Op& grid) {
     const ir::Block& body = grid.blocks[0];
@@ -78,12 +80,49 @@ class Interpreter {
     if (op.kind == OpKind::If) return set_all(op.results, run(op.blocks[integer(op.operands[0]) != 0 ? 0 : 1]));
     if (op.kind == OpKind::For) return run_loop(op);
     if (ir::writes_memory(op.kind)) return write(op);
+    if (op.kind == OpKind::Scratch) return clear_scratch(op.result());
+    if (op.kind == OpKind::Observe) return observe(op);
+    if (op.kind == OpKind::Scan) return scan(op);
     const ir::Type& type = program_.type(op.result());
     Tile result{type.rows(), type.cols(), {}};
     result.elements.reserve(result.rows * result.cols);
     for (int row = 0; row < result.rows; ++row)
       for (int col = 0; col < result.cols; ++col) result.elements.push_back(element(op, row, col));
     tiles_[op.result().id] = std::move(result);
+  }
+
+  // All ones is a NaN in every float dtype, so that reading what was never written shows.
+  void clear_scratch(Value array) {
+    const ir::Type& type = program_.type(array);
+    const auto [memory, is_new] = scratch_.try_emplace(array);
+    ArrayView view(nullptr, type.dtype, type.shape);
+    memory->second.assign(view.size(), -1);
+    view.data = memory->second.data();
+    if (is_new) frame_.set(array, view);
+  }
+
+  void observe(const Op& op) const {
+    if (!observer_) return;
+    const Tile& value = tile(op.operands[0]);
+    const int64_t rows = std::clamp<int64_t>(integer(op.operands[1]), 0, value.rows);
+    const int64_t cols = std::clamp<int64_t>(integer(op.operands[2]), 0, value.cols);
+    std::vector<int64_t> memory(value.elements.size());
+    ArrayView view(memory.data(), dtype(op.operands[0]), {rows, cols}, {value.cols, 1});
+    for (size_t i = 0; i < value.elements.size(); ++i)
+      ir::write_element(static_cast<char*>(view.data) + i * bytes_of(view.dtype), view.dtype, value.elements[i]);
+    observer_(op.attributes.text,
+              program_.type(op.operands[0]).is_tile() ? view : ArrayView(view.data, view.dtype, {}));
+  }
+
+  void scan(const Op& op) {
+    Tile sums = tile(op.operands[0]);
+    const bool down = op.attributes.axis == 0;
+    for (int i = 0; i < sums.elements.size(); ++i) {
+      if (down ? i < sums.cols : i % sums.cols == 0) continue;
+      const Scalar before = sums.elements[i - (down ? sums.cols : 1)];
+      sums.elements[i] = combine(OpKind::Add, dtype(op.result()), before, sums.elements[i]);
+    }
+    tiles_[op.result().id] = std::move(sums);
   }
 
   void run_loop(const Op& op) {
@@ -106,6 +145,9 @@ class Interpreter {
         return Scalar::from_int(frame_.array(op.operands[0]).shape[attributes.axis]);
       case OpKind::Iota:
         return Scalar::from_int(row + col);
+      case OpKind::Reshape:
+        return tile(op.operands[0]).elements[row * program_.type(op.result()).cols() + col];
+      case OpKind::Extract:
       case OpKind::Broadcast:
         return tile(op.operands[0]).at(row, col);
       case OpKind::Transpose:
@@ -193,14 +235,16 @@ class Interpreter {
   }
 
   const ir::Program& program_;
-  const ir::Frame& frame_;
+  ir::Frame frame_;
+  const Observer& observer_;
   std::vector<Tile> tiles_;
+  std::map<Value, std::vector<int64_t>> scratch_;
 };
 
 }  // namespace
 
-void run_grid(const ir::Program& program, const ir::Op& grid, const ir::Frame& frame) {
-  Interpreter(program, frame).run_grid(grid);
+void run_grid(const ir::Program& program, const ir::Op& grid, const ir::Frame& frame, const Observer& observer) {
+  Interpreter(program, frame, observer).run_grid(grid);
 }
 
 }  // namespace zellige::interpreter

@@ -1,0 +1,86 @@
+// Moving elements about within a tile is what a back end's loads and stores already do well, so these ops go through a
+// block's scratch.
+#include "ir/verify.h"
+#include "passes/passes.h"
+#include "passes/rewriter.h"
+
+namespace zellige::passes {
+namespace {
+
+using ir::Op;
+using ir::Type;
+using ir::Value;
+using enum ir::OpKind;
+
+const ir::Attributes kWholeTile{.row_axis = 0, .col_axis = 1};
+
+class Expander : public Rewriter {
+ public:
+  using Rewriter::Rewriter;
+
+ private:
+  std::vector<Value> rewrite(const Op& op, std::vector<Value> operands) override {
+    switch (op.kind) {
+      case Observe:
+        return {};
+      case Extract:
+        return {emit(Gather, {spill(operands[0]), number(0), number(0)}, source_.type(op.result()))};
+      case Reshape:
+        return {reshape(operands[0], source_.type(op.result()))};
+      case Scan:
+        return {scan(operands[0], op.attributes.axis)};
+      default:
+        return copy(op, std::move(operands));
+    }
+  }
+
+  Value number(int value) {
+    return emit(Constant, {}, Type::scalar(DType::I32), {.value = ir::Scalar::from_int(value)});
+  }
+
+  Value binary(ir::OpKind kind, Value a, Value b) {
+    const std::vector<Value> operands{a, b};
+    return emit(kind, operands, ir::elementwise_type(result_, kind, operands));
+  }
+
+  void store(Value buffer, Value tile) {
+    const Type type = result_.type(tile);
+    append({Store, {buffer, number(0), number(0), number(type.rows()), number(type.cols()), tile}, {}, kWholeTile, {}});
+  }
+
+  Value spill(Value tile) {
+    const Value buffer = emit(Scratch, {}, ir::scratch_type(result_.type(tile).dtype, result_.type(tile).shape));
+    store(buffer, tile);
+    return buffer;
+  }
+
+  Value reshape(Value tile, const Type& to) {
+    const Type from = result_.type(tile);
+    if (from == to) return tile;
+    if ((from.rows() == 1 && to.cols() == 1) || (from.cols() == 1 && to.rows() == 1))
+      return emit(Transpose, {tile}, to);
+    const Value row = emit(Iota, {}, Type::tile(DType::I32, to.rows(), 1), {.axis = 0});
+    const Value col = emit(Iota, {}, Type::tile(DType::I32, 1, to.cols()), {.axis = 1});
+    const Value place = binary(Add, binary(Mul, row, number(to.cols())), col), width = number(from.cols());
+    return emit(Gather, {spill(tile), binary(TruncDiv, place, width), binary(Rem, place, width)}, to);
+  }
+
+  // Each step adds the sums from twice as far back. What lies before the start loads as zero.
+  Value scan(Value tile, int axis) {
+    const Type type = result_.type(tile);
+    const Value buffer = emit(Scratch, {}, ir::scratch_type(type.dtype, type.shape));
+    for (int distance = 1; distance < type.extent(axis); distance *= 2) {
+      store(buffer, tile);
+      const Value row = number(axis == 0 ? -distance : 0), col = number(axis == 1 ? -distance : 0);
+      tile =
+          binary(Add, emit(Load, {buffer, row, col, number(type.rows()), number(type.cols())}, type, kWholeTile), tile);
+    }
+    return tile;
+  }
+};
+
+}  // namespace
+
+ir::Program expand(const ir::Program& program) { return Expander(program).run(); }
+
+}  // namespace zellige::passes
