@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "bindings.h"
+#include "runtime/memory.h"
 #include "support/check.h"
 #include "zellige/array.h"
 
@@ -111,7 +112,10 @@ void bind_arrays(nb::module_& module) {
       .def_prop_ro("__array_interface__", array_interface);
   module.def("from_numpy", from_numpy);
   module.def("from_tensor", from_tensor);
-  const nb::class_<Stream> stream(module, "Stream");
+  module.def("ask_for_huge_pages", [](const Array& array) {
+    if (array.device.is_cpu()) runtime::ask_for_huge_pages(array.data, runtime::span_of(array).bytes);
+  });
+  nb::class_<Stream>(module, "Stream").def(nb::init<>());
   module.def("make_stream", make_stream);
 }
 

@@ -26,6 +26,45 @@ std::pair<Recording, std::vector<Array>> record(const std::string& target, const
   return {std::move(recorded.recording), std::move(recorded.constants)};
 }
 
+// Stands for one index along the first axis of a dense array, or for all of it.
+Array stand_in(const Array& array, bool mapped) {
+  const std::vector<int64_t> shape(array.shape.begin(), array.shape.begin() + array.rank);
+  const ArrayView dense(array.data, array.dtype, shape);
+  for (int axis = 0; axis < array.rank && array.size() > 0; ++axis)
+    if (shape[axis] > 1 && array.strides[axis] != dense.strides[axis]) fail("a mapped call needs dense arrays");
+  return {runtime::abstract_array(array.dtype, {shape.begin() + mapped, shape.end()}), nullptr};
+}
+
+// Does what `body(inputs, outputs, stream)` does, for each index along the first axis of the outputs and of
+// the mapped inputs, in as many launches as one index takes.
+void run_mapped(const std::vector<Array>& inputs, const std::vector<bool>& mapped, const std::vector<Array>& outputs,
+                nb::handle body, const Stream& stream) {
+  if (outputs.empty()) return;
+  const Device device = outputs[0].device;
+  std::vector<Array> one_input, one_output, all = inputs;
+  for (size_t i = 0; i < inputs.size(); ++i) one_input.push_back(stand_in(inputs[i], mapped.at(i)));
+  for (const Array& output : outputs) one_output.push_back(stand_in(output, true));
+  const runtime::Recorded recorded = runtime::record(
+      runtime::target_of(device, stream), {one_input.begin(), one_input.end()}, {one_output.begin(), one_output.end()},
+      [&](const Stream& recorder) { body(one_input, one_output, Stream(recorder)); });
+
+  const nb::gil_scoped_release release;
+  const Recording batch = recorded.recording.batched({outputs[0].shape[0]}, {mapped.begin(), mapped.end()},
+                                                     static_cast<int>(outputs.size()));
+  for (const Array& constant : recorded.constants) all.push_back(runtime::scratch_copy(constant, device, stream));
+  all.insert(all.end(), outputs.begin(), outputs.end());
+  constexpr int64_t kRow = 256;  // divides the size of all scratch
+  while (all.size() < batch.bytes.size())
+    all.push_back(runtime::scratch_array(DType::U8, {batch.bytes[all.size()] / kRow, kRow}, device, stream));
+  std::vector<Recording::Buffer> buffers;
+  for (const Array& array : all) {
+    if (array.device != device)
+      fail("a mapped call has arrays on ", to_string(array.device), " and ", to_string(device));
+    buffers.push_back({array.data, array.size() * bytes_of(array.dtype)});
+  }
+  batch.run(buffers, device, stream);
+}
+
 // A mask's views of an array all start where the array does. Gives -1 for a view of none of these.
 int index_among(const std::vector<Array>& stand_ins, const ArrayView& table) {
   for (int i = 0; i < stand_ins.size(); ++i)
@@ -93,6 +132,7 @@ void bind_recording(nb::module_& module) {
     return Array(runtime::abstract_array(dtype, shape), nullptr);
   });
   module.def("record", record);
+  module.def("run_mapped", run_mapped);
   module.def("rebind", rebind);
   module.def("fingerprint", fingerprint);
   module.def("cuda_target", [] { return runtime::cuda_target(Device::cuda()); });

@@ -11,6 +11,7 @@ import numpy as np
 from zellige import _core
 
 DTYPES = {np.dtype(ml_dtypes.bfloat16 if code.name == "bfloat16" else code.name): code for code in _core.DType}
+NUMPY_DTYPES = {code: dtype for dtype, code in DTYPES.items()}
 
 
 class Library(Protocol):
@@ -19,6 +20,10 @@ class Library(Protocol):
     name: str
 
     def view(self, array: Any, what: str) -> _core.Array: ...
+
+    def dtype(self, array: Any, what: str) -> _core.DType: ...
+
+    def cast(self, array: Any, dtype: _core.DType) -> Any: ...
 
     def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any: ...
 
@@ -38,12 +43,18 @@ class _NumPy:
     def view(self, array: np.ndarray, what: str) -> _core.Array:
         dtype = DTYPES.get(array.dtype)
         if dtype is None or not array.flags.aligned:
-            native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-            dtype = DTYPES.get(native)
-            if dtype is None:
-                raise unsupported_dtype(what, array.dtype)
-            array = array.astype(native)
+            dtype = self.dtype(array, what)
+            array = self.cast(array, dtype)
         return _core.from_numpy(array, dtype)
+
+    def dtype(self, array: np.ndarray, what: str) -> _core.DType:
+        dtype = DTYPES.get(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
+        if dtype is None:
+            raise unsupported_dtype(what, array.dtype)
+        return dtype
+
+    def cast(self, array: np.ndarray, dtype: _core.DType) -> np.ndarray:
+        return array.astype(NUMPY_DTYPES[dtype])
 
     def empty(self, like: np.ndarray, shape: Sequence[int], float32: bool = False) -> np.ndarray:
         return np.empty(shape, np.float32 if float32 else like.dtype.type)
@@ -55,7 +66,8 @@ class _NumPy:
         return False
 
 
-_libraries: dict[type, Library] = {np.ndarray: _NumPy()}
+NUMPY: Library = _NumPy()
+_libraries: dict[type, Library] = {np.ndarray: NUMPY}
 
 
 def find_library(value: object) -> Library | None:
@@ -63,7 +75,7 @@ def find_library(value: object) -> Library | None:
     if kind not in _libraries:
         # Reading a masked array's data would silently ignore its mask.
         if isinstance(value, np.ndarray) and not hasattr(value, "mask"):
-            _libraries[kind] = _libraries[np.ndarray]
+            _libraries[kind] = NUMPY
         elif (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             from zellige._torch import TORCH
 

@@ -11,6 +11,7 @@ from zellige import _core
 from zellige._arrays import unsupported_dtype
 
 DTYPES = {getattr(torch, code.name): code for code in _core.DType}
+TORCH_DTYPES = {code: dtype for dtype, code in DTYPES.items()}
 
 
 class _Torch:
@@ -19,11 +20,8 @@ class _Torch:
     def view(self, array: Any, what: str) -> _core.Array:
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
             raise ValueError(f"{what} has a forward-mode gradient, which zellige cannot carry; pass its primal")
-        dtype = DTYPES.get(array.dtype)
-        if dtype is None:
-            raise unsupported_dtype(what, array.dtype)
         try:
-            view = _core.from_tensor(array, dtype)
+            view = _core.from_tensor(array, self.dtype(array, what))
         except RuntimeError:
             raise TypeError(
                 f"{what} has no plain strided memory: sparse, nested, distributed, fake and freed tensors, and those "
@@ -34,6 +32,15 @@ class _Torch:
         if not (array.is_cpu or array.is_cuda):
             raise ValueError(f"{what} is on {array.device}; move it to the CPU or an NVIDIA GPU")
         return self.view(array.clone(), what)
+
+    def dtype(self, array: Any, what: str) -> _core.DType:
+        dtype = DTYPES.get(array.dtype)
+        if dtype is None:
+            raise unsupported_dtype(what, array.dtype)
+        return dtype
+
+    def cast(self, array: Any, dtype: _core.DType) -> Any:
+        return array.to(TORCH_DTYPES[dtype])
 
     def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
         # PyTorch parses sizes sooner than a list of them.

@@ -14,6 +14,8 @@
 namespace zellige::runtime {
 namespace {
 
+constexpr size_t kHugePage = 2 << 20;
+
 std::shared_ptr<void> allocate_scratch(size_t bytes, Device device, const Stream& stream) {
   bytes = std::max<size_t>(bytes, 1);
   if (device.is_cpu()) return allocate_on_host(bytes);
@@ -36,15 +38,19 @@ Span span_of_first_slice(ArrayView array) {
 }  // namespace
 
 std::shared_ptr<void> allocate_on_host(size_t bytes) {
-  // Page faults on a fresh result can cost more than computing it.
-  constexpr size_t kHugePage = 2 << 20;
   const bool huge = bytes >= 2 * kHugePage;
   void* data = nullptr;
   if (posix_memalign(&data, huge ? kHugePage : 64, std::max<size_t>(bytes, 1)) != 0) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-  if (huge) madvise(data, bytes, MADV_HUGEPAGE);
-#endif
+  ask_for_huge_pages(data, bytes);
   return {data, std::free};
+}
+
+void ask_for_huge_pages(void* data, size_t bytes) {
+  if (bytes < 2 * kHugePage) return;
+#ifdef MADV_HUGEPAGE
+  const size_t before_first = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  madvise(static_cast<char*>(data) + before_first, bytes - before_first, MADV_HUGEPAGE);
+#endif
 }
 
 Array scratch_array(DType dtype, const std::vector<int64_t>& shape, Device device, const Stream& stream) {

@@ -9,6 +9,8 @@ namespace zellige::runtime {
 
 // Aligned to a cache line; large blocks ask for huge pages.
 std::shared_ptr<void> allocate_on_host(size_t bytes);
+// For fresh memory from any allocator, since its page faults can cost more than filling it. Ignores a small block.
+void ask_for_huge_pages(void* data, size_t bytes);
 
 // Dense and uninitialised, for one call.
 Array scratch_array(DType dtype, const std::vector<int64_t>& shape, Device device, const Stream& stream);

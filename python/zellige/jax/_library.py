@@ -17,9 +17,7 @@ def is_traced(value: object) -> bool:
 
 
 def stand_in(array: Any, what: str) -> _core.Array:
-    dtype = _arrays.DTYPES.get(array.dtype)
-    if dtype is None:
-        raise _arrays.unsupported_dtype(what, array.dtype)
+    dtype = JAX.dtype(array, what)
     if not all(isinstance(size, int) for size in array.shape):
         raise ValueError(f"{what} has the symbolic shape {array.shape}; trace the call for each size")
     return _core.abstract_array(dtype, array.shape)
@@ -51,6 +49,15 @@ class _Jax:
     def view(self, array: Any, what: str) -> _core.Array:
         """For a call that does not go through XLA, which refuses a stand-in before it would read one."""
         return stand_in(array, what) if is_traced(array) else _arrays.view(np.asarray(array, order="C"), what)
+
+    def dtype(self, array: Any, what: str) -> _core.DType:
+        dtype = _arrays.DTYPES.get(array.dtype)
+        if dtype is None:
+            raise _arrays.unsupported_dtype(what, array.dtype)
+        return dtype
+
+    def cast(self, array: Any, dtype: _core.DType) -> Any:
+        return array.astype(_arrays.NUMPY_DTYPES[dtype])
 
     def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
         return jax.ShapeDtypeStruct(shape, np.float32 if float32 else like.dtype)

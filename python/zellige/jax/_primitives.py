@@ -50,6 +50,8 @@ class Work:
 
     `body(outputs, stream)` makes the calls. Two pieces of work are equal if their keys are, which lets JAX reuse what
     it has lowered and compiled. Without a key, the recording for the default platform is made at once and serves.
+
+    The last outputs start with the values of the `aliased` operands, in their memory if nothing else needs it.
     """
 
     def __init__(
@@ -59,8 +61,10 @@ class Work:
         outputs: Sequence[Any],
         body: Callable[[list[_core.Array], _core.Stream], None],
         key: Hashable = None,
+        aliased: Sequence[int] = (),
     ) -> None:
         self.name = name
+        self.aliases = {operand: output for output, operand in enumerate(aliased, len(outputs) - len(aliased))}
         self.outputs = tuple((tuple(output.shape), output.dtype) for output in outputs)
         self._inputs = inputs
         self._stand_ins = [stand_in(output, "a result") for output in outputs]
@@ -69,7 +73,7 @@ class Work:
         if key is None:
             recording, constants = self.record("cuda" if jax.default_backend() == "gpu" else "cpu")
             key = recording.serialize(), *(constant.tobytes() for constant in constants)
-        self._key = name, self.outputs, key
+        self._key = name, self.outputs, tuple(aliased), key
         self._hash = hash(self._key)
 
     def record(self, platform: str) -> tuple[_core.Recording, list[np.ndarray]]:
@@ -144,8 +148,13 @@ def _map(
     if all(dim is None for dim in dims):
         return launch_p.bind(*operands, work=work, sizes=sizes, mapped=mapped), [None] * len(work.outputs)
     operands = [jnp.moveaxis(x, dim, 0) if dim else x for x, dim in zip(operands, dims, strict=True)]
-    mapped = tuple(levels << 1 | (dim is not None) for levels, dim in zip(mapped, dims, strict=True))
-    return launch_p.bind(*operands, work=work, sizes=(axis.size, *sizes), mapped=mapped), [0] * len(work.outputs)
+    mapped = [levels << 1 | (dim is not None) for levels, dim in zip(mapped, dims, strict=True)]
+    for number in work.aliases:
+        if dims[number] is None:  # each call of the map writes its own copy
+            operands[number] = jnp.broadcast_to(operands[number], (axis.size, *operands[number].shape))
+            mapped[number] |= 1
+    results = launch_p.bind(*operands, work=work, sizes=(axis.size, *sizes), mapped=tuple(mapped))
+    return results, [0] * len(work.outputs)
 
 
 def _lower(
@@ -159,7 +168,7 @@ def _lower(
         avals_in=[*context.avals_in, *buffers[: len(constants)]],
         avals_out=[*context.avals_out, *buffers[len(constants) + len(work.outputs) :]],
     )
-    call = jax.ffi.ffi_lowering(TARGET)
+    call = jax.ffi.ffi_lowering(TARGET, operand_output_aliases=work.aliases)
     results = call(context, *operands, *map(mlir.ir_constant, constants), recording=recording.serialize())
     return list(results)[: len(work.outputs)]
 

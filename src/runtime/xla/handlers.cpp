@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "runtime/cpu/threads.h"
+#include "runtime/memory.h"
 #include "runtime/recording.h"
 #include "support/check.h"
 #include "support/lru_cache.h"
@@ -82,6 +83,8 @@ void execute_on_cpu(const CallFrame& frame) {
     Schedule request{.task = task, .data = data};
     return ask(frame, frame.api->schedule, request);
   });
+  for (const Buffer* result : std::span(frame.results.items, frame.results.count))
+    ask_for_huge_pages(result->data, bytes_in(*result));
   run_recording(frame, Device::cpu(), {});
 }
 

@@ -1,0 +1,51 @@
+"""Lets Dynamo put a call into its graph without reading the function. Only imported while Dynamo traces.
+
+A graph can hold tensors, numbers and text, so any other object crosses as a token.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+R = TypeVar("R")
+
+# A compiled graph may use a token for as long as the process lasts.
+_objects: dict[str, Any] = {}
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _token_of(value: Any, identity: int) -> str:
+    """Asking for `identity` makes Dynamo guard it."""
+    token = f"{type(value).__name__} {id(value)}"
+    _objects[token] = value
+    return token
+
+
+def _pack(value: Any) -> tuple[str, Any]:
+    if value is None or isinstance(value, torch.Tensor | int | float | str | torch.dtype):
+        return "plain", value
+    if isinstance(value, tuple | list):
+        return "tuple" if isinstance(value, tuple) else "list", [_pack(item) for item in value]
+    if isinstance(value, np.ndarray):
+        raise TypeError("zellige takes no NumPy arrays under torch.compile; convert them with torch.from_numpy")
+    return "token", _token_of(value, id(value))
+
+
+def _unpack(kind: str, value: Any) -> Any:
+    if kind in ("tuple", "list"):
+        items = [_unpack(*item) for item in value]
+        return tuple(items) if kind == "tuple" else items
+    return _objects[value] if kind == "token" else value
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _call(packed: tuple[str, Any]) -> Any:
+    function, args, kwargs = _unpack(*packed)
+    return function(*args, **dict(kwargs))
+
+
+def call_unseen(function: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+    result: R = _call(_pack((function, args, list(kwargs.items()))))
+    return result

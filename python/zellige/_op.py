@@ -1,0 +1,201 @@
+"""The one way in which a piece of C++ work takes NumPy, JAX and PyTorch arrays, and returns the same kind.
+
+A public function is marked with `entry`, picks an `Op`, and hands it to `call`. The halves for the frameworks are
+jax/_op.py and _torch_op.py.
+"""
+
+import abc
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+
+from zellige import _arrays, _core
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+FLOATS = (_core.DType.float32, _core.DType.bfloat16, _core.DType.float16, _core.DType.float64)
+HOST = _core.Stream()
+_PLAIN = frozenset((int, float, bool, type(None)))
+
+
+class Type(NamedTuple):
+    """What an op knows of an array before it runs.
+
+    Under torch.compile a size may be symbolic. Python's arithmetic keeps it so, and `int` pins it.
+    """
+
+    shape: tuple[int, ...]
+    dtype: _core.DType
+
+
+class Op(abc.ABC):
+    """Work on arguments that are arrays, numbers or None. Its static options are its own fields.
+
+    Ops that are equal do the same work, so that a framework can reuse what it compiled. A `repr` that is the same in
+    every process lets torch.compile's disk cache do so too.
+    """
+
+    name: str
+    parameters: Sequence[str] = ()  # the arguments' names, for errors
+    written: Sequence[int] = ()  # the arguments that it writes in place. Such an op has no gradient
+    donates = False  # whether an eager JAX call consumes the written arrays, and does not copy them
+    loadable: Sequence[int] = ()  # numbers that `run` also takes as 0-d arrays, so that JAX lowers once for all values
+    autocast: Sequence[int] = ()  # the arguments that PyTorch's autocast narrows
+    residuals = 0  # how many of the last results only `backward` gets
+    keeps_results = True  # whether `backward` needs the other results
+
+    @abc.abstractmethod
+    def results(self, arguments: Sequence[Any]) -> Sequence[Type]:
+        """Each array among the arguments is given as its `Type`."""
+
+    @abc.abstractmethod
+    def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
+        """Each array is given as a `_core.Array`, which may be abstract: only launches may touch its values."""
+
+    def backward(
+        self, arguments: Sequence[Any], results: Sequence[Any], cotangents: Sequence[Any], wanted: Sequence[bool]
+    ) -> Sequence[Any]:
+        """A gradient for each argument that is wanted, from the framework's own arrays, usually by a further `call`.
+
+        Results that are not kept are None. There is a cotangent for each result but the residuals: None for integers.
+        """
+        raise NotImplementedError(f"[{self.name}] zellige has no derivative of this")
+
+    def label(self, number: int) -> str:
+        return f"[{self.name}] {self.parameters[number] if number < len(self.parameters) else f'argument {number}'}"
+
+
+def entry(function: Callable[P, R]) -> Callable[P, R]:
+    """Hides a function that returns arrays from Dynamo. torch.compile runs it on fake tensors, and sees its ops."""
+
+    @functools.wraps(function)
+    def enter(*args: P.args, **kwargs: P.kwargs) -> R:
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():
+            from zellige._dynamo import call_unseen
+
+            return call_unseen(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    return enter
+
+
+def type_of(array: Any, what: str) -> Type:
+    dtype = _arrays.library_of(array, what).dtype(array, what)
+    return Type(tuple(array.shape), dtype)
+
+
+def is_number(value: object) -> bool:
+    """Whether it is a Python number, or one of torch.compile's symbolic ones."""
+    if isinstance(value, int | float):
+        return True
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def call(op: Op, *arguments: Any) -> list[Any]:
+    """The op's results, and then the arguments that it wrote. In JAX those are new arrays."""
+    library, first = _arrays.NUMPY, None
+    places = []
+    for number, argument in enumerate(arguments):
+        if type(argument) in _PLAIN:
+            continue
+        other = _arrays.find_library(argument)
+        if other is None:
+            if isinstance(argument, np.number | np.bool_):
+                return call(op, *arguments[:number], argument.item(), *arguments[number + 1 :])
+            if is_number(argument):
+                continue
+            other = _arrays.library_of(argument, op.label(number))
+        places.append(number)
+        if first is None or (library is _arrays.NUMPY and _arrays.is_jax(argument)):
+            library, first = other, number
+        elif other is not library and not (other is _arrays.NUMPY and _arrays.is_jax(arguments[first])):
+            raise TypeError(
+                f"{op.label(number)} is a {other.name}, but an earlier argument is a {library.name}; "
+                "convert one of them"
+            )
+    return _half_for(library.name)(op, arguments, places)
+
+
+@functools.cache
+def _half_for(library: str) -> Callable[[Op, Sequence[Any], Sequence[int]], list[Any]]:
+    """A half takes the op, its arguments, and the places of the arrays among them."""
+    if library == _arrays.NUMPY.name:
+        return _call_on_numpy
+    if library.startswith("JAX"):
+        from zellige.jax._op import call_on_jax
+
+        return call_on_jax
+    from zellige._torch_op import call_on_torch
+
+    return call_on_torch
+
+
+def result_types(op: Op, library: _arrays.Library, arguments: Sequence[Any], places: Sequence[int]) -> Sequence[Type]:
+    types = list(arguments)
+    for number in places:
+        types[number] = Type(tuple(arguments[number].shape), library.dtype(arguments[number], op.label(number)))
+    return op.results(types)
+
+
+def with_arrays(arguments: Sequence[Any], places: Sequence[int], arrays: Sequence[Any]) -> list[Any]:
+    replaced = list(arguments)
+    for number, array in zip(places, arrays, strict=True):
+        replaced[number] = array
+    return replaced
+
+
+def kept(op: Op, results: Sequence[Any]) -> list[Any]:
+    """The results as `backward` gets them."""
+    dropped = 0 if op.keeps_results else len(results) - op.residuals
+    return [*[None] * dropped, *results[dropped:]]
+
+
+def cast(array: Any, dtype: _core.DType) -> Any:
+    return _arrays.library_of(array, "an array").cast(array, dtype)
+
+
+def gradients(
+    op: Op, arguments: Sequence[Any], results: Sequence[Any], cotangents: Sequence[Any], wanted: Sequence[bool]
+) -> list[Any]:
+    """What `op.backward` gives, checked and in the arguments' dtypes. Those that are not wanted are None."""
+    checked: list[Any] = [None] * len(arguments)
+    for number, gradient in enumerate(op.backward(arguments, results, cotangents, wanted)):
+        if not wanted[number]:
+            continue
+        argument, label = arguments[number], op.label(number)
+        if gradient is None:
+            raise NotImplementedError(
+                f"{label} is being differentiated, but the backward pass gives it no gradient; "
+                "return one, or detach the argument (jax.lax.stop_gradient in JAX)"
+            )
+        library = _arrays.library_of(argument, label)
+        if _arrays.find_library(gradient) is not library:
+            raise TypeError(f"{label} is a {library.name}, but its gradient is a {type(gradient).__name__}")
+        if gradient.shape != argument.shape:
+            raise ValueError(f"{label} has shape {tuple(argument.shape)}, but its gradient has {tuple(gradient.shape)}")
+        same = gradient.dtype == argument.dtype
+        checked[number] = gradient if same else library.cast(gradient, library.dtype(argument, label))
+    return checked
+
+
+def _call_on_numpy(op: Op, arguments: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    for number in op.written:
+        array = arguments[number]
+        if not (array.flags.writeable and array.flags.aligned and array.dtype.isnative):
+            raise ValueError(
+                f"{op.label(number)} is written in place, but is read-only, misaligned or byte-swapped; pass a copy"
+            )
+    types = result_types(op, _arrays.NUMPY, arguments, places)
+    views = list(arguments)
+    for number in places:
+        views[number] = _arrays.NUMPY.view(arguments[number], op.label(number))
+    # NumPy itself asks for huge pages for a large array.
+    results = [np.empty(shape, _arrays.NUMPY_DTYPES[dtype]) for shape, dtype in types]
+    op.run([_core.from_numpy(x, kind.dtype) for x, kind in zip(results, types, strict=True)], views, HOST)
+    return [*results[: len(results) - op.residuals], *(arguments[number] for number in op.written)]

@@ -1,0 +1,208 @@
+"""Ops as PyTorch's dispatcher sees them, for torch.compile, torch.func, fake tensors and modes.
+
+Two operators serve every op: `zellige::run` makes results, and `zellige::write` fills tensors in place. A key names the
+op. The results' sizes are arguments, so that a cached graph cannot disagree with the op about them.
+"""
+
+import dataclasses
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from zellige import _core, _op, _torch_op
+from zellige._torch import TORCH
+
+_library = torch.library.Library("zellige", "DEF")
+_COMMON = "str key, Tensor[] tensors, SymInt[] integers, float[] reals"
+_library.define(f"run({_COMMON}, SymInt[] sizes) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
+_library.define(f"write({_COMMON}, Tensor(a!)[] written) -> ()", tags=torch.Tag.pt2_compliant_tag)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    """How an op's arguments and results lie in an operator's lists."""
+
+    op: _op.Op
+    kinds: str  # a letter for each argument: tensor, written, integer, bool, real, or "-" for None
+    results: tuple[tuple[int, _core.DType], ...]  # rank and dtype
+
+    @property
+    def places(self) -> list[int]:
+        return [number for number, kind in enumerate(self.kinds) if kind in "tw"]
+
+    def arguments(self, tensors: Any, integers: Any, reals: Any, written: Any = ()) -> list[Any]:
+        integers = iter(integers)
+        sources = {"t": iter(tensors), "i": integers, "b": map(bool, integers), "r": iter(reals)}
+        arguments = [next(sources[kind]) if kind in sources else None for kind in self.kinds]
+        return _op.with_arrays(arguments, self.op.written, written[len(self.results) :])
+
+    def types(self, sizes: Sequence[int]) -> list[_op.Type]:
+        rest = iter(sizes)
+        return [_op.Type(tuple(itertools.islice(rest, rank)), dtype) for rank, dtype in self.results]
+
+
+# A compiled graph may use a key for as long as the process lasts.
+_keys: dict[_Layout, str] = {}
+_layouts: dict[str, _Layout] = {}
+_lock = threading.Lock()
+
+
+def _key_of(layout: _Layout) -> str:
+    with _lock:
+        if layout not in _keys:
+            key = " ".join([repr(layout.op), layout.kinds, *(f"{dtype.name}/{rank}" for rank, dtype in layout.results)])
+            while key in _layouts:
+                key += "+"
+            _layouts[key], _keys[layout] = layout, key
+        return _keys[layout]
+
+
+def _layout_of(key: str) -> _Layout:
+    if key not in _layouts:
+        raise ValueError(f"this graph was traced in another process, and calls zellige's {key}; trace it again here")
+    return _layouts[key]
+
+
+def _kind_of(value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, torch.Tensor):
+        return "t"
+    return "b" if isinstance(value, bool | torch.SymBool) else "i" if isinstance(value, int | torch.SymInt) else "r"
+
+
+def _call_operator(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    types = _op.result_types(op, TORCH, arguments, places)
+    kinds = "".join("w" if number in op.written else _kind_of(value) for number, value in enumerate(arguments))
+    pairs = list(zip(kinds, arguments, strict=True))
+    common = (
+        _key_of(_Layout(op, kinds, tuple((len(shape), dtype) for shape, dtype in types))),
+        [value for kind, value in pairs if kind == "t"],
+        [value if kind == "i" else int(value) for kind, value in pairs if kind in "ib"],
+        [float(value) for kind, value in pairs if kind == "r"],
+    )
+    if not op.written:
+        return list(torch.ops.zellige.run.default(*common, [size for shape, _ in types for size in shape]))
+    # An operator that writes may not also return a list.
+    results = _torch_op.allocate(types, arguments, op.written)
+    torch.ops.zellige.write.default(*common, [*results, *(arguments[number] for number in op.written)])
+    return results
+
+
+class _Transformed(torch.autograd.Function):  # type: ignore[misc]
+    """The node in the form that torch.func needs, which is slower to call."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(op: _op.Op, places: frozenset[int], unused: None, *arguments: Any) -> tuple[Any, ...]:
+        return tuple(_call_operator(op, arguments, sorted(places)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+        _torch_op.remember(ctx, inputs[0], sorted(inputs[1]), inputs[3:], results)
+
+    backward = staticmethod(_torch_op.Node.backward)
+
+
+def dispatch(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -> Sequence[Any]:
+    if torch._C._are_functorch_transforms_active() and not op.written:
+        return list(_Transformed.apply(op, frozenset(places), None, *arguments))  # a list would be taken for a pytree
+    return _call_operator(op, arguments, places)
+
+
+def _allocate(key: str, tensors: Any, integers: Any, reals: Any, sizes: Any) -> list[Any]:
+    return _torch_op.allocate(_layout_of(key).types(sizes), tensors, range(len(tensors)))
+
+
+def _run(key: str, tensors: Any, integers: Any, reals: Any, sizes: Any) -> list[Any]:
+    layout, results = _layout_of(key), _allocate(key, tensors, integers, reals, sizes)
+    _torch_op.run(layout.op, results, layout.arguments(tensors, integers, reals), layout.places)
+    return results
+
+
+def _run_with_autograd(key: str, tensors: Any, integers: Any, reals: Any, sizes: Any) -> Any:
+    def below(*unused: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return torch.ops.zellige.run.default(key, tensors, integers, reals, sizes)
+
+    layout = _layout_of(key)
+    arguments = layout.arguments(tensors, integers, reals)
+    if not _torch_op.needs_gradient(arguments, layout.places):
+        return below()
+    return list(_torch_op.Node.apply(layout.op, layout.places, below, *arguments))
+
+
+def _write(key: str, tensors: Any, integers: Any, reals: Any, written: Any) -> None:
+    layout = _layout_of(key)
+    arguments = layout.arguments(tensors, integers, reals, written)
+    _torch_op.run(layout.op, written[: len(layout.results)], arguments, layout.places)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mapped(_op.Op):
+    """An op for each index along the first axis of the `mapped` arguments, in one launch. All arrays are dense."""
+
+    op: _op.Op
+    mapped: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        vars(self).update(name=self.op.name, parameters=self.op.parameters, written=self.op.written)
+
+    def results(self, arguments: Sequence[Any]) -> list[_op.Type]:
+        size = arguments[self.mapped[0]].shape[0]
+        one = [_op.Type(x.shape[1:], x.dtype) if n in self.mapped else x for n, x in enumerate(arguments)]
+        return [_op.Type((size, *shape), dtype) for shape, dtype in self.op.results(one)]
+
+    def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
+        read = [n for n, x in enumerate(arguments) if isinstance(x, _core.Array) and n not in self.written]
+
+        def body(inputs: list[_core.Array], outputs: list[_core.Array], recorder: _core.Stream) -> None:
+            one = _op.with_arrays(arguments, [*read, *self.written], inputs + outputs[len(results) :])
+            self.op.run(outputs[: len(results)], one, recorder)
+
+        outputs = [*results, *(arguments[number] for number in self.written)]
+        _core.run_mapped([arguments[n] for n in read], [n in self.mapped for n in read], outputs, body, stream)
+
+
+def _map(layout: _Layout, arguments: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
+    op, places = layout.op, layout.places
+    for number in op.written:
+        if dims[number] is None:
+            raise ValueError(f"{op.label(number)} is written in place, so vmap must map it too")
+    moved = [x if dim is None else x.movedim(dim, 0) for x, dim in zip(arguments, dims, strict=True)]
+    dense = _op.with_arrays(moved, places, [moved[number].contiguous() for number in places])
+    results = _call_operator(_Mapped(op, tuple(n for n in places if dims[n] is not None)), dense, places)
+    for number in op.written:
+        if dense[number] is not moved[number]:
+            moved[number].copy_(dense[number])
+    return results
+
+
+def _map_run(info: Any, dims: Any, key: str, tensors: Any, integers: Any, reals: Any, sizes: Any) -> Any:
+    layout = _layout_of(key)
+    own_dims = _op.with_arrays([None] * len(layout.kinds), layout.places, dims[1])
+    results = _map(layout, layout.arguments(tensors, integers, reals), own_dims)
+    return results, [0] * len(results)
+
+
+def _map_write(info: Any, dims: Any, key: str, tensors: Any, integers: Any, reals: Any, written: Any) -> Any:
+    layout, count = _layout_of(key), len(_layout_of(key).results)
+    read = [number for number in layout.places if number not in layout.op.written]
+    own_dims = _op.with_arrays([None] * len(layout.kinds), [*read, *layout.op.written], [*dims[1], *dims[4][count:]])
+    results = _map(layout, layout.arguments(tensors, integers, reals, written), own_dims)
+    for target, dim, result in zip(written, dims[4], results, strict=False):
+        target.movedim(dim, 0).copy_(result)
+    return None, None
+
+
+_library.impl("run", _run, "CompositeExplicitAutograd")
+_library.impl("run", _run_with_autograd, "Autograd")
+_library.impl("write", _write, "CompositeExplicitAutograd")
+torch.library.register_fake("zellige::run", _allocate, lib=_library)
+torch.library.register_fake("zellige::write", lambda *arguments: None, lib=_library)
+torch.library.register_vmap("zellige::run", _map_run, lib=_library)
+torch.library.register_vmap("zellige::write", _map_write, lib=_library)

@@ -1,0 +1,126 @@
+"""Ops on PyTorch tensors: called directly while nothing traces, and as nodes of the autograd graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from zellige import _core, _op
+from zellige._torch import TORCH, TORCH_DTYPES, current_stream
+
+Runner = Callable[[_op.Op, Sequence[Any], Sequence[int]], Sequence[Any]]
+
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+def call_on_torch(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    if op.autocast and torch._C._is_any_autocast_enabled():
+        arguments = [_narrowed(x) if n in op.autocast and n in places else x for n, x in enumerate(arguments)]
+    differentiates = needs_gradient(arguments, places)
+    if differentiates and op.written:
+        raise NotImplementedError(
+            f"{op.label(op.written[0])} is written in place, so the call has no gradient; "
+            "make it under torch.no_grad(), or detach its arguments"
+        )
+    if _is_watched(arguments, places):
+        from zellige._torch_dispatch import dispatch
+
+        results = dispatch(op, arguments, places)
+    elif differentiates:
+        results = Node.apply(op, places, _run_directly, *arguments)
+    else:
+        results = _run_directly(op, arguments, places)
+    return [*results[: len(results) - op.residuals], *(arguments[number] for number in op.written)]
+
+
+def _narrowed(tensor: Any) -> Any:
+    device = tensor.device.type
+    if tensor.dtype in (torch.float32, torch.bfloat16, torch.float16) and torch.is_autocast_enabled(device):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+def needs_gradient(arguments: Sequence[Any], places: Sequence[int]) -> bool:
+    return bool(torch.is_grad_enabled()) and any(arguments[number].requires_grad for number in places)
+
+
+def _is_watched(arguments: Sequence[Any], places: Sequence[int]) -> bool:
+    """Whether a tracer, a transform, a mode or a kind of tensor needs to see the call in PyTorch's dispatcher."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+        return True
+    for number in places:
+        if type(arguments[number]) not in _ORDINARY:
+            return True
+    return bool(arguments[places[0]].is_meta)
+
+
+def allocate(types: Sequence[_op.Type], arguments: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    like = arguments[places[0]]
+    if not like.ndim:  # PyTorch lets a number on the host join tensors on a GPU
+        like = next((arguments[number] for number in places if not arguments[number].is_cpu), like)
+    return [like.new_empty(shape, dtype=TORCH_DTYPES[dtype]) for shape, dtype in types]
+
+
+def run(op: _op.Op, results: Sequence[Any], arguments: Sequence[Any], places: Sequence[int]) -> None:
+    views, index = list(arguments), -1
+    for number in places:
+        views[number] = view = TORCH.view(arguments[number], op.label(number))
+        index = max(index, view.cuda_index)
+    for number in op.written:
+        if _core.from_tensor(arguments[number], TORCH.dtype(arguments[number], "")) is None:
+            raise ValueError(f"{op.label(number)} is written in place, but is misaligned or lazily negated; clone it")
+    outputs = [TORCH.view(result, "a result") for result in results]
+    if index < 0:
+        for output in outputs:
+            _core.ask_for_huge_pages(output)
+        op.run(outputs, views, _op.HOST)
+    else:
+        for number in places:
+            if views[number].cuda_index < 0 and not arguments[number].ndim and number not in op.written:
+                views[number] = arguments[number].item()
+        op.run(outputs, views, current_stream(index))
+    for number in op.written:
+        torch.autograd.graph.increment_version(arguments[number])
+
+
+def _run_directly(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    results = allocate(_op.result_types(op, TORCH, arguments, places), arguments, places)
+    run(op, results, arguments, places)
+    return results
+
+
+def remember(ctx: Any, op: _op.Op, places: Sequence[int], arguments: Sequence[Any], results: Sequence[Any]) -> None:
+    count = len(results) - op.residuals
+    ctx.op, ctx.places = op, places
+    ctx.numbers = _op.with_arrays(arguments, places, [None] * len(places))
+    ctx.types = [(result.shape, result.dtype) for result in results[:count]]
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*(x for n, x in enumerate(results) if n >= count or not x.is_floating_point()))
+    ctx.save_for_backward(*(arguments[number] for number in places), *_op.kept(op, results))
+
+
+class Node(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, op: _op.Op, places: Sequence[int], runner: Runner, *arguments: Any) -> tuple[Any, ...]:
+        results = runner(op, arguments, places)
+        remember(ctx, op, places, arguments, results)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        some = next((given for given in cotangents if given is not None), None)
+        if some is None:
+            return (None,) * len(ctx.needs_input_grad)
+
+        def materialised(given: Any, shape: Any, dtype: Any) -> Any:
+            if given is None:
+                return some.new_zeros(shape, dtype=dtype) if dtype.is_floating_point else None
+            # The gradient of a sum has strides of 0, which would cost a compile and the fast loads.
+            return given.contiguous() if given.ndim and given.stride(-1) == 0 else given
+
+        # The function that torch.func.vjp returns finds these still wrapped.
+        saved = [x if x is None else torch._C._functorch.unwrap_if_dead(x) for x in ctx.saved_tensors]
+        arguments = _op.with_arrays(ctx.numbers, ctx.places, saved[: len(ctx.places)])
+        given = [materialised(cotangent, *kind) for cotangent, kind in zip(cotangents, ctx.types, strict=False)]
+        wanted = ctx.needs_input_grad[3:]
+        return None, None, None, *_op.gradients(ctx.op, arguments, saved[len(ctx.places) :], given, wanted)

@@ -1,0 +1,116 @@
+"""Ops on JAX arrays: recorded work, with a custom VJP, inside a jit."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from zellige import _arrays, _core, _op
+from zellige.jax._library import JAX, from_numpy, is_traced, stand_in
+from zellige.jax._primitives import Work, residual_p, vary_alike
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """All that is static in a call. Its operands are the arguments at `places`."""
+
+    op: _op.Op
+    places: tuple[int, ...]
+    numbers: tuple[Any, ...] = dataclasses.field(compare=False)  # the arguments, with None for each operand
+    spelling: str  # tells 1 from 1.0, and 0.0 from -0.0
+
+    def arguments(self, operands: Sequence[Any]) -> list[Any]:
+        return _op.with_arrays(self.numbers, self.places, operands)
+
+
+def call_on_jax(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    arguments = list(arguments)
+    for number in places:
+        if _arrays.find_library(arguments[number]) is not JAX:
+            arguments[number] = from_numpy(arguments[number], op.label(number))
+    is_eager = not any(map(is_traced, arguments))
+    if is_eager and op.loadable:
+        places = sorted({*places, *(number for number in op.loadable if _fits_an_array(arguments[number]))})
+    numbers = tuple(None if number in places else argument for number, argument in enumerate(arguments))
+    call = _Call(op, tuple(places), numbers, repr(numbers))
+    donated = tuple(1 + places.index(number) for number in op.written) if op.donates and is_eager else ()
+    return list(_jitted(donated)(call, *(arguments[number] for number in places)))
+
+
+def _fits_an_array(value: Any) -> bool:
+    return type(value) in (float, bool) or (type(value) is int and -(2**31) <= value < 2**31)
+
+
+@functools.cache
+def _jitted(donated: tuple[int, ...]) -> Callable[..., Any]:
+    def zellige(call: _Call, *operands: Any) -> list[Any]:
+        outputs = _apply(call, *vary_alike([jnp.asarray(operand) for operand in operands]))
+        count = len(outputs) - len(call.op.written)
+        return [*outputs[: count - call.op.residuals], *outputs[count:]]
+
+    jitted: Callable[..., Any] = jax.jit(zellige, static_argnums=0, donate_argnums=donated)
+    return jitted
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _apply(call: _Call, *operands: Any) -> list[Any]:
+    op = call.op
+    inputs = [stand_in(operand, op.label(number)) for number, operand in zip(call.places, operands, strict=True)]
+    types = _op.result_types(op, JAX, call.arguments(operands), call.places)
+    aliased = [call.places.index(number) for number in op.written]
+
+    def body(outputs: list[_core.Array], stream: _core.Stream) -> None:
+        arguments = _op.with_arrays(call.arguments(inputs), op.written, outputs[len(types) :])
+        op.run(outputs[: len(types)], arguments, stream)
+
+    results = [jax.ShapeDtypeStruct(shape, _arrays.NUMPY_DTYPES[dtype]) for shape, dtype in types]
+    for result in results:
+        if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype:
+            raise TypeError(f"[{op.name}] a result is {result.dtype}; use a narrower dtype, or turn on jax_enable_x64")
+    return Work(op.name, inputs, [*results, *(operands[n] for n in aliased)], body, aliased=aliased)(*operands)
+
+
+def _forward(call: _Call, *primals: Any) -> tuple[Any, Any]:
+    operands = [primal.value for primal in primals]
+    # The marked arrays must be both the results and the residuals, or remat would run the forward pass again.
+    results = [residual_p.bind(result) for result in _apply(call, *operands)]
+    # As keys, the numbers are part of the residuals' structure, and so stay static.
+    wanted = dict.fromkeys(
+        number
+        for number, primal in zip(call.places, primals, strict=True)
+        if primal.perturbed and _is_float(jax.typeof(primal.value))
+    )
+    return results, (operands, _op.kept(call.op, results), wanted)
+
+
+def _backward(call: _Call, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    op, (operands, results, wanted) = call.op, residuals
+    if not wanted or all(isinstance(given, SymbolicZero) or not _is_float(given) for given in cotangents):
+        return (None,) * len(operands)
+    if op.written:
+        raise NotImplementedError(
+            f"{op.label(op.written[0])} is written in place, so the call has no gradient; "
+            "pass its arguments through jax.lax.stop_gradient"
+        )
+    operands = [jnp.asarray(operand) for operand in operands]  # an operand may be a Python number here
+
+    def materialised(given: Any) -> Any:
+        if not _is_float(given):
+            return None
+        return jnp.zeros(given.shape, given.dtype) if isinstance(given, SymbolicZero) else given
+
+    arguments = call.arguments(operands)
+    cotangents = [materialised(given) for given in cotangents[: len(cotangents) - op.residuals]]
+    gradients = _op.gradients(op, arguments, results, cotangents, [n in wanted for n in range(len(arguments))])
+    return tuple(vary_alike([gradients[n], arguments[n]])[0] if n in wanted else None for n in call.places)
+
+
+def _is_float(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.floating))
+
+
+_apply.defvjp(_forward, _backward, symbolic_zeros=True)
