@@ -32,7 +32,7 @@ class BarrierPlacer {
     }
   }
 
-  // Between grid indices only shared memory needs an order.
+  // Between grid indices only shared memory and the workspace need an order.
   void place_in_loop(Block& body, Effects& since, bool order_arrays) {
     for (size_t known = SIZE_MAX; known != size_of(since);) {
       known = size_of(since);
@@ -78,7 +78,7 @@ class BarrierPlacer {
   }
 
   bool conflicts(const Effects& since, const Effects& next) const {
-    return meet(next.buffers.reads, since.buffers.writes) || overlap(next.buffers.writes, since.buffers.reads) ||
+    return overlap(next.buffers.reads, since.buffers.writes) || overlap(next.buffers.writes, since.buffers.reads) ||
            overlap(next.buffers.writes, since.buffers.writes) || meet(next.arrays.reads, since.arrays.writes) ||
            meet(next.arrays.reads, since.atomics) || meet(next.arrays.writes, since.arrays.reads) ||
            meet(next.arrays.writes, since.arrays.writes) || meet(next.arrays.writes, since.atomics) ||
@@ -95,7 +95,7 @@ void place_barriers(Kernel& kernel) {
   if (kernel.work == Kernel::Work::ThreadPerIndex) return;
   Effects since;
   if (kernel.work == Kernel::Work::BlockPerIndex) return BarrierPlacer(kernel).place(kernel.consumer.body, since);
-  BarrierPlacer(kernel).place_in_loop(kernel.consumer.body, since, false);
+  BarrierPlacer(kernel).place_in_loop(kernel.consumer.body, since, kernel.launch.workspace_bytes > 0);
 }
 
 }  // namespace zellige::cuda::low

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backend/cuda/primitives.h"
+#include "backend/cuda/scratch.h"
 
 namespace zellige::cuda {
 
@@ -77,6 +78,7 @@ std::string Emitter::parameter(const Parameter& parameter, std::string_view type
 }
 
 std::string Emitter::pointer(Value array) {
+  if (facts.is_scratch(array)) return name(array);
   const std::string type = concat(facts.is_written(array) ? "" : "const ", type_name(facts.type(array).dtype), "*");
   return parameter({Parameter::Kind::Pointer, array}, type, name(array));
 }
@@ -96,6 +98,7 @@ std::string Emitter::inside(Value array, int axis, Value index, const std::strin
 std::string Emitter::steps(Value array, int axis, const std::string& index) {
   if (axis == ir::kNoAxis || index == "0") return "";
   if (axis == facts.type(array).unit_axis) return concat("u64(", index, ")");
+  if (facts.is_scratch(array)) return concat("u64(", index, ") * ", scratch_stride(facts.type(array), axis));
   const std::string stride = concat(name(array), "_stride", axis);
   return concat("u64(", index, ") * ", parameter({Parameter::Kind::Stride, array, axis}, "i64", stride));
 }
@@ -112,6 +115,10 @@ std::string Emitter::tensor_map(Value array, const TensorMapLayout& layout) {
 }
 
 std::string Emitter::read(Value array, const std::string& address, const std::string& live) {
+  if (buffers_.contains(array)) {
+    effects().buffers.reads.insert(buffer(array));
+    return concat("load_scratch(", join({address, live}, ", "), ")");
+  }
   if (facts.is_written(array)) effects().arrays.reads.insert(facts.number(array));
   // ptxas sinks a read-only load towards its use, which undoes a pipeline that hides it under a dot.
   const bool movable = !facts.is_written(array) && placement.tensor_dots.empty();
@@ -121,8 +128,16 @@ std::string Emitter::read(Value array, const std::string& address, const std::st
 std::string Emitter::write(const ir::Op& op, const std::string& address, const std::string& element,
                            const std::string& live) {
   const bool atomic = op.kind == OpKind::AtomicAdd || op.kind == OpKind::ScatterAdd;
-  (atomic ? effects().atomics : effects().arrays.writes).insert(facts.number(op.operands[0]));
-  if (!atomic) return concat("store_global(", join({address, element, live}, ", "), ");");
+  const bool shared = buffers_.contains(op.operands[0]);
+  if (shared) {
+    effects().buffers.writes.insert(buffer(op.operands[0]));
+  } else {
+    (atomic ? effects().atomics : effects().arrays.writes).insert(facts.number(op.operands[0]));
+  }
+  const std::string_view store = !shared                    ? "store_global"
+                                 : op.kind == OpKind::Store ? "store_scratch"
+                                                            : "scatter_scratch";
+  if (!atomic) return concat(store, "(", join({address, element, live}, ", "), ");");
   return concat(live.empty() ? "" : concat("if (", live, ") "), "atomic_add(", address, ", ", element, ");");
 }
 
@@ -143,8 +158,8 @@ int Emitter::new_buffer(const std::string& name, const SharedLayout& layout) {
   return static_cast<int>(kernel.buffers.size()) - 1;
 }
 
-int Emitter::new_buffer(Value tile) {
-  return buffers_[tile] = new_buffer(concat("s", facts.number(tile)), *placement.home(tile).shared);
+int Emitter::new_buffer(Value value, const SharedLayout& layout) {
+  return buffers_[value] = new_buffer(concat("s", facts.number(value)), layout);
 }
 
 std::string Emitter::address(int buffer, const std::string& row, const std::string& col) const {

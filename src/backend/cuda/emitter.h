@@ -73,7 +73,8 @@ class Emitter {
   const Registers& registers(ir::Value tile) const { return registers_.at(tile); }
 
   int new_buffer(const std::string& name, const SharedLayout& layout);
-  int new_buffer(ir::Value tile);
+  int new_buffer(ir::Value value, const SharedLayout& layout);
+  int new_buffer(ir::Value tile) { return new_buffer(tile, *placement.home(tile).shared); }
   int buffer(ir::Value tile) const { return buffers_.at(tile); }
   std::string address(int buffer, const std::string& row, const std::string& col) const;
   std::string read_buffer(int buffer, const std::string& row, const std::string& col);

@@ -11,6 +11,7 @@ std::string describe_work(const low::Kernel& kernel) {
   using enum low::Kernel::Work;
   if (kernel.work == ThreadPerIndex) return "one thread for each index, since it has no tiles";
   if (kernel.work == BlockPerIndex) return concat("one block of ", kernel.threads, " threads for each index");
+  if (!kernel.has_producer()) return concat("persistent blocks of ", kernel.threads, " threads");
   return concat("persistent blocks of ", kernel.threads, " threads and a producer warp, which ",
                 kernel.work == Published ? "draws indices from a counter" : "takes indices at a fixed stride");
 }
@@ -39,6 +40,11 @@ std::string explain(const Facts& facts, const Placement& placement, const low::K
                             " bytes of shared memory\n");
   for (const ir::Op* op : facts.ops()) {
     using enum ir::OpKind;
+    if (op->kind == Scratch) {
+      text += concat("  ", facts.describe(*op), ": in ",
+                     placement.spilled_scratch.contains(op) ? "global memory, because shared memory is short\n"
+                                                            : "shared memory\n");
+    }
     if (op->kind != Load && op->kind != Dot && op->kind != Store && op->kind != AtomicAdd) continue;
     text += concat("  ", facts.describe(*op), ": ", describe_path(facts, placement, kernel, *op), "\n");
   }

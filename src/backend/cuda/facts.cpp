@@ -109,7 +109,10 @@ Extents Facts::domain(const Op& op) const {
   return all;
 }
 
+bool Facts::is_scratch(Value array) const { return definition(array) && definition(array)->kind == OpKind::Scratch; }
+
 bool Facts::is_written(Value array) const {
+  if (is_scratch(array)) return true;
   const auto found = accesses_.find(array);
   return found != accesses_.end() &&
          std::ranges::any_of(found->second, [](const Op* op) { return ir::writes_memory(op->kind); });

@@ -47,7 +47,8 @@ class Facts {
   const Slice& live() const { return live_; }
   const std::vector<Use>& uses(ir::Value value) const { return uses_[value.id]; }
   const std::vector<const ir::Op*>& accesses(ir::Value array) const { return accesses_.at(array); }
-  bool is_written(ir::Value array) const;
+  bool is_scratch(ir::Value array) const;
+  bool is_written(ir::Value array) const;  // scratch always counts as written
 
   const ir::Op* definition(ir::Value value) const { return definitions_[value.id]; }
   const ir::Block* block_of(ir::Value value) const { return blocks_[value.id]; }  // null outside the grid

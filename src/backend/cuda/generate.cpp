@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <optional>
 
 #include "backend/cuda/explain.h"
 #include "backend/cuda/lower.h"
@@ -13,7 +14,8 @@ constexpr int kMaxStages = 8;
 constexpr int kStagingBytes = 16 * 1024;
 
 // From the fastest to the smallest.
-std::vector<Budget> budgets(const ir::GridSchedule& schedule) {
+std::vector<Budget> budgets(const Facts& facts) {
+  const ir::GridSchedule& schedule = facts.grid().attributes.schedule;
   std::vector<Budget> all;
   for (int stages = schedule.stages > 0 ? std::min(schedule.stages, kMaxStages) : kDefaultStages; stages > 0;
        --stages) {
@@ -21,7 +23,9 @@ std::vector<Budget> budgets(const ir::GridSchedule& schedule) {
       all.push_back({.stages = stages, .staging_bytes = staging});
   }
   all.push_back({.producer = false});
-  all.push_back({.tensor_cores = false, .producer = false});
+  const bool has_scratch = std::ranges::count(facts.ops(), ir::OpKind::Scratch, &ir::Op::kind) > 0;
+  for (size_t i = 0, count = all.size(); has_scratch && i < count; ++i) all.emplace_back(Budget(all[i])).spill = true;
+  all.push_back({.tensor_cores = false, .producer = false, .spill = has_scratch});
   return all;
 }
 
@@ -29,6 +33,7 @@ void choose_launch(low::Kernel& kernel, const Target& target) {
   KernelLaunch& launch = kernel.launch;
   launch.threads = kernel.threads;
   if (kernel.work == low::Kernel::Work::ThreadPerIndex) launch.blocks_per_multiprocessor = 8;
+  if (launch.workspace_bytes) launch.blocks_per_multiprocessor = 2;
   if (!kernel.has_producer()) return;
   // Registers change hands only between whole warpgroups, and a single one has enough as it is.
   const bool alone = kernel.threads == kWarpgroup;
@@ -57,7 +62,9 @@ low::Kernel compile(const Facts& facts, const Placement& placement, const Budget
 void add_grid(const Facts& facts, const Target& target, Module& module, std::set<WgmmaShape>& products) {
   const std::string name = concat("zl_", facts.program().name, "_", module.launches.size());
   std::string problem;
-  for (const Budget& budget : budgets(facts.grid().attributes.schedule)) {
+  std::optional<bool> hopeless;  // without tensor cores, budgets differ only in whether they spill
+  for (const Budget& budget : budgets(facts)) {
+    if (hopeless == budget.spill) continue;
     const Placement placement = place(facts, target, budget);
     try {
       const low::Kernel kernel = compile(facts, placement, budget, target, name);
@@ -69,7 +76,7 @@ void add_grid(const Facts& facts, const Target& target, Module& module, std::set
       return;
     } catch (const CompileError& error) {
       problem = error.what();
-      if (placement.tensor_dots.empty()) break;  // no other budget would change anything
+      if (placement.tensor_dots.empty()) hopeless = budget.spill;
     }
   }
   fail<CompileError>("[", facts.program().name, "] the tiles are too large for ", target.architecture, ": ", problem,

@@ -32,7 +32,7 @@ struct Variable {
   bool pinnable = false;  // an array of f32 or u32 that stays out of local memory
 };
 
-// A tile in shared memory, written once. In the code, its name is its address.
+// Scratch in shared memory, or a tile there, which is written once. In the code, its name is its address.
 struct Buffer {
   std::string name;
   SharedLayout layout;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "backend/cuda/elements.h"
+#include "backend/cuda/scratch.h"
 
 namespace zellige::cuda {
 
@@ -35,6 +36,8 @@ class RoleLowering {
       case OpKind::Constant:
       case OpKind::Size:
         return;
+      case OpKind::Scratch:
+        return lower_scratch(emitter_, op);
       case OpKind::For:
         return lower_for(op);
       case OpKind::If:
@@ -85,9 +88,9 @@ class RoleLowering {
     const Value result = op.result();
     if (!is_tile(result)) {
       std::string expression = apply(emitter_, op, scalar_operands(op));
-      if (op.kind == OpKind::Gather && facts_.is_written(op.operands[0]) && !emitter_.placement.thread_per_index) {
-        expression = agree_on(result, expression);
-      }
+      const bool may_change =
+          op.kind == OpKind::Gather && facts_.is_written(op.operands[0]) && !facts_.is_scratch(op.operands[0]);
+      if (may_change && !emitter_.placement.thread_per_index) expression = agree_on(result, expression);
       emitter_.line("const ", type_of(result), " ", emitter_.name(result), " = ", expression, ";");
       emitter_.finish();
     } else if (emitter_.placement.home(result).kind == Home::Kind::Registers) {
@@ -263,7 +266,7 @@ class RoleLowering {
 low::Kernel::Work choose_work(const Facts& facts, const Placement& placement) {
   using enum low::Kernel::Work;
   if (placement.thread_per_index) return ThreadPerIndex;
-  if (placement.ring_loads.empty()) return BlockPerIndex;
+  if (placement.ring_loads.empty()) return placement.spilled_scratch.empty() ? BlockPerIndex : Strided;
   return facts.grid().attributes.schedule.dynamic ? Published : Strided;
 }
 

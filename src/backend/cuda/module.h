@@ -33,6 +33,7 @@ struct Parameter {
     TensorMap,    // a __grid_constant__ TensorMap
     Count,        // int32 number of grid indices; no value
     WorkCounter,  // pointer to a uint32 that is zero at launch and belongs to this launch; no value
+    Workspace,    // pointer to KernelLaunch::workspace_bytes for each block, which belong to this launch; no value
   };
   Kind kind = Kind::Scalar;
   ir::Value value;
@@ -45,6 +46,7 @@ struct KernelLaunch {
   std::vector<Parameter> parameters;
   int threads = 128;
   int shared_bytes = 0;  // dynamic
+  int workspace_bytes = 0;
   // 0: one block for each index. Otherwise the blocks loop over the indices, and at most this many are launched for
   // each multiprocessor.
   int blocks_per_multiprocessor = 0;

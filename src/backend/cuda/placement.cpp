@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/scratch.h"
 #include "support/check.h"
 
 namespace zellige::cuda {
@@ -17,6 +18,7 @@ constexpr int kMaxTensorWarpgroups = 3;  // with a producer, a fourth would leav
 constexpr int kMaxTensorMapRank = 5;
 constexpr int kTmaAlignment = 16;
 constexpr int kMaxAnywhereOps = 8;
+constexpr int kMaxScratchBytesOfThread = 256;
 
 bool is_half(DType dtype) { return dtype == DType::BF16 || dtype == DType::F16; }
 
@@ -37,6 +39,7 @@ class Placer {
     find_large_transposes();
     decide({OpKind::Dot}, &Placer::why_no_tensor_cores, placement_.tensor_dots);
     count_threads();
+    if (budget_.spill) spill_scratch();
     choose_distributions(facts_, placement_);
     for (const Op* dot : placement_.tensor_dots) {
       if (can_stay_in_registers(*dot)) placement_.register_operands.insert(dot);
@@ -98,7 +101,9 @@ class Placer {
 
   void count_threads() {
     int largest = 0;
+    int64_t scratch = 0;
     for (const Op* op : facts_.ops()) {
+      if (op->kind == OpKind::Scratch) scratch += scratch_bytes(facts_.type(op->result()));
       for (const auto* values : {&op->operands, &op->results}) {
         for (Value value : *values) {
           const ir::Type& type = facts_.type(value);
@@ -107,7 +112,7 @@ class Placer {
       }
     }
     const int asked = facts_.grid().attributes.schedule.warpgroups;
-    if (largest == 0) {
+    if (largest == 0 && scratch <= kMaxScratchBytesOfThread) {
       placement_.thread_per_index = true;
       placement_.threads = kWarpgroup;
     } else if (!placement_.tensor_dots.empty()) {
@@ -122,6 +127,13 @@ class Placer {
     }
   }
 
+  void spill_scratch() {
+    for (const Op* op : facts_.ops()) {
+      if (op->kind == OpKind::Scratch && scratch_bytes(facts_.type(op->result())) > kSmallScratchBytes)
+        placement_.spilled_scratch.insert(op);
+    }
+  }
+
   bool can_stay_in_registers(const Op& dot) const {
     const Home& a = placement_.home(dot.operands[0]);
     const Op* source = facts_.definition(dot.operands[0]);
@@ -133,7 +145,7 @@ class Placer {
   std::string why_no_tma(const Op& op) const {
     const ir::TileAccess access(op);
     const ir::Type& array = facts_.type(access.array);
-
+    if (facts_.is_scratch(access.array)) return "the array is scratch";
     // The runtime looks at the alignment of a parameter only if it holds floats and TMA could gain from it.
     if (!array.aligned && !is_float(array.dtype)) return "the array holds no floats";
     if (!array.aligned && std::ranges::min(facts_.domain(op)) == 1) return "it is a vector";

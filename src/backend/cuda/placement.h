@@ -20,6 +20,7 @@ struct Budget {
   bool producer = true;
   int stages = 2;
   int staging_bytes = 0;  // for each warpgroup's stores
+  bool spill = false;     // all but small scratch goes to global memory
 };
 
 struct Home {
@@ -44,6 +45,7 @@ struct Placement {
   OpSet register_operands;  // the tensor dots whose left operand stays in registers
   OpSet ring_loads;         // the producer's
   OpSet staged_stores;
+  OpSet spilled_scratch;
   OpSet banded_transposes;                                 // too large to pass through shared memory at once
   std::unordered_map<const ir::Op*, std::string> reasons;  // why a load, dot or store is in none of these
 

@@ -50,6 +50,14 @@ DEVICE void atomic_add(f32* p, f32 v) { asm volatile("red.global.add.f32 [%0], %
 DEVICE void atomic_add(i32* p, i32 v) { asm volatile("red.global.add.s32 [%0], %1;" ::"l"(p), "r"(v) : "memory"); }
 DEVICE void atomic_add(i64* p, i64 v) { asm volatile("red.global.add.u64 [%0], %1;" ::"l"(p), "l"(v) : "memory"); }
 DEVICE u32 fetch_add(u32* p, u32 v) { return atomicAdd(p, v); }
+DEVICE void add_shared(u32 at, f32 v) { asm volatile("red.shared.add.f32 [%0], %1;" ::"r"(at), "f"(v) : "memory"); }
+DEVICE void add_shared(u32 at, i32 v) { asm volatile("red.shared.add.s32 [%0], %1;" ::"r"(at), "r"(v) : "memory"); }
+DEVICE void add_shared(u32 at, i64 v) { asm volatile("red.shared.add.u64 [%0], %1;" ::"r"(at), "l"(v) : "memory"); }
+// Of several threads' writes to one address, one lands whole.
+template <class W> DEVICE void write_shared_unordered(u32 at, W w) {
+  if constexpr (sizeof w == 8) asm volatile("st.shared.u64 [%0], %1;" ::"r"(at), "l"(bit_cast<u64>(w)) : "memory");
+  else write_shared(at, w);
+}
 
 DEVICE f32 op_exp2(f32 x) { f32 y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 DEVICE f32 op_log2(f32 x) { return log2f(x); }
@@ -205,6 +213,12 @@ template <class T> DEVICE T op_select(bool condition, T a, T b) { return conditi
 
 // Addresses may be computed from any index; only those inside the array are used.
 template <class T> DEVICE T* moved(T* p, u64 elements) { return p + i64(elements); }
+template <class T> struct Shared { u32 at; };
+template <class T> DEVICE Shared<T> moved(Shared<T> p, u64 elements) { return {p.at + u32(elements) * u32(sizeof(T))}; }
+template <class T> DEVICE T load_scratch(Shared<T> p, bool live = true) { return live ? load_shared<T>(p.at) : T{}; }
+template <class T> DEVICE void store_scratch(Shared<T> p, T v, bool live = true) { if (live) store_shared(p.at, v); }
+template <class T> DEVICE void scatter_scratch(Shared<T> p, T v, bool live) { if (live) write_shared_unordered(p.at, bit_cast<Word<T>>(v)); }
+template <class T> DEVICE void atomic_add(Shared<T> p, T v) { add_shared(p.at, v); }
 template <class T> DEVICE bool inside(T index, i32 size) { return wrapping(index) < u32(size); }
 DEVICE i32 narrowed(i64 origin) { return origin == i32(origin) ? i32(origin) : i32(1u << 31); }
 template <class T> DEVICE u32 clamp_to(T x, i32 high) { return x < 0 ? 0 : x > high ? high : u32(x); }
@@ -336,8 +350,9 @@ std::string wgmma_instructions(WgmmaShape shape) {
 std::string prelude(const Target& target, const std::set<WgmmaShape>& products) {
   const bool hopper = target.architecture == "sm_90a";
   ZL_ASSERT(hopper || products.empty(), target.architecture, " has no wgmma");
-  std::string text = concat(kTypes, kInstructionsBegin, kCommonInstructions);
+  std::string text = concat(kTypes, kInstructionsBegin);
   for (int bytes = 1; bytes <= 16; bytes *= 2) text += memory_instructions(bytes);
+  text += kCommonInstructions;
   if (hopper) {
     text += kHopperInstructions;
     for (int rank = 1; rank <= 5; ++rank) text += tma_instructions(rank);

@@ -9,6 +9,8 @@
 // Memory      load_shared<T>(at), store_shared(at, v), load_global(p), store_global(p, v), and load_readonly(p) for
 //             what the kernel never writes. T is any type of 1, 2, 4, 8 or 16 bytes, aligned to its size. The
 //             global ones take a last argument `live`; if it is false they touch nothing, and a load gives zero
+// Scratch     Shared<T> points into shared memory, for moved, atomic_add, load_scratch, store_scratch, and
+//             scatter_scratch, whose writes may collide
 // Bounds      moved(p, elements), inside(index, size), narrowed(origin), clamp_to(x, high), live_span(origin, valid,
 //             size), within(position, span)
 // Atomics     atomic_add(f32* or i32*, v), fetch_add(u32*, v)

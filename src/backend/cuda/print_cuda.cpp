@@ -137,6 +137,8 @@ class Printer {
 
   void print_consumer() {
     lines(kernel_.consumer.constants);
+    if (kernel_.launch.workspace_bytes)
+      line("u8* const own = workspace + u64(block_index()) * ", kernel_.launch.workspace_bytes, ";");
     if (kernel_.staging_bytes)
       line("const u32 staging = shared + ", kernel_.staging, " + group * ", kernel_.staging_bytes, ";");
     print_work_loop(kernel_.consumer);

@@ -98,7 +98,9 @@ class Launcher : public Executable {
     // The driver copies the parameters at launch. A slot is large enough for any kind.
     std::vector<TensorMap> slots(launch.parameters.size());
     std::vector<void*> addresses(slots.size());
-    std::shared_ptr<void> work_counter;
+    const int resident = launch.blocks_per_multiprocessor * properties_of(device_).multiprocessors;
+    const int blocks = resident ? std::min(count, resident) : count;
+    std::shared_ptr<void> work_counter, workspace;
     for (size_t i = 0; i < slots.size(); ++i) {
       const Parameter& parameter = launch.parameters[i];
       uint64_t& word = slots[i].opaque[0];  // little-endian, so it also holds narrower values
@@ -127,10 +129,12 @@ class Launcher : public Executable {
           context->fill_words(work_counter.get(), 0, 1, stream.handle);
           word = reinterpret_cast<uintptr_t>(work_counter.get());
           break;
+        case Parameter::Kind::Workspace:
+          workspace = allocate_scratch(device_, static_cast<size_t>(blocks) * launch.workspace_bytes, stream);
+          word = reinterpret_cast<uintptr_t>(workspace.get());
+          break;
       }
     }
-    const int resident = launch.blocks_per_multiprocessor * properties_of(device_).multiprocessors;
-    const int blocks = resident ? std::min(count, resident) : count;
     context->launch(functions_[grid], blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes, stream.handle,
                     addresses.data(), nullptr);
   }

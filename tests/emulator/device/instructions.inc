@@ -30,6 +30,10 @@ DEVICE void atomic_add(f32* p, f32 v) { *(f32*)emulator::global(p, 4) += v; }
 
 template <class W> DEVICE void read_shared(u32 at, W& w) { emulator::read_shared(at, &w, sizeof w); }
 template <class W> DEVICE void write_shared(u32 at, W w) { emulator::write_shared(at, &w, sizeof w); }
+template <class W> DEVICE void write_shared_unordered(u32 at, W w) { __builtin_memcpy(emulator::update_shared(at, sizeof w), &w, sizeof w); }
+DEVICE void add_shared(u32 at, f32 v) { *(f32*)emulator::update_shared(at, 4) += v; }
+DEVICE void add_shared(u32 at, i32 v) { *(u32*)emulator::update_shared(at, 4) += v; }
+DEVICE void add_shared(u32 at, i64 v) { *(u64*)emulator::update_shared(at, 8) += v; }
 template <class W> DEVICE void read_global(const void* at, W& w, bool live) { w = live ? *(W*)emulator::global(at, sizeof w) : W{}; }
 template <class W> DEVICE void read_readonly(const void* at, W& w, bool live) { read_global(at, w, live); }
 template <class W> DEVICE void write_global(void* at, W w, bool live) { if (live) *(W*)emulator::global(at, sizeof w) = w; }

@@ -29,6 +29,8 @@ unsigned block_count();
 
 void read_shared(Address at, void* to, unsigned bytes);
 void write_shared(Address at, const void* from, unsigned bytes);
+// The host's address for a write that races with nothing else of its kind.
+void* update_shared(Address at, unsigned bytes);
 // The host's address for an aligned access to global memory.
 void* global(const void* at, unsigned bytes);
 

@@ -60,10 +60,12 @@ void SharedMemory::write(Address at, const void* data, unsigned bytes, const Acc
   const bool repeats = data && std::memcmp(raw(at), data, bytes) == 0;
   for (unsigned i = 0; i < bytes; ++i) {
     History& byte = history[i];
-    if (!repeats || byte.write.agent >= block().threads.size()) check_order(at + i, byte.write, true, access);
+    const bool may_collide =
+        (repeats && byte.write.agent < block().threads.size()) || (access.unordered && byte.unordered);
+    if (!may_collide) check_order(at + i, byte.write, true, access);
     check_order(at + i, byte.last_read, false, access);
     check_order(at + i, byte.sampled_read, false, access);
-    byte = {access.stamp};
+    byte = {.write = access.stamp, .unordered = access.unordered};
   }
   if (data) std::memcpy(raw(at), data, bytes);
 }
@@ -74,6 +76,13 @@ void read_shared(Address at, void* to, unsigned bytes) {
 
 void write_shared(Address at, const void* from, unsigned bytes) {
   block().shared.write(at, from, bytes, self().access("a store"));
+}
+
+void* update_shared(Address at, unsigned bytes) {
+  Access access = self().access("an update");
+  access.unordered = true;
+  block().shared.write(at, nullptr, bytes, access);
+  return block().shared.raw(at);
 }
 
 void fence_proxy_async() {

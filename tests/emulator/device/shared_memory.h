@@ -54,6 +54,7 @@ struct Access {
   const Clock& clock;
   Stamp stamp;
   bool asynchronous = false;
+  bool unordered = false;  // an atomic add, or a scatter's write
 };
 
 class SharedMemory {
@@ -71,7 +72,8 @@ class SharedMemory {
   struct History {
     Stamp write;
     Stamp last_read;
-    Stamp sampled_read;  // some earlier one, since keeping every reader would cost too much
+    Stamp sampled_read;      // some earlier one, since keeping every reader would cost too much
+    bool unordered = false;  // the write was
   };
 
   History* locate(Address at, unsigned bytes, const Access& access);
