@@ -117,9 +117,7 @@ class Allocator {
 
   void scan_loop_nest(const Step& step, ValueSet& live) {
     ValueSet operands, needed_throughout;
-    std::vector<const Op*> ops = step.fused;
-    ops.push_back(step.op);
-    for (const Op* op : ops) {
+    for (const Op* op : step.ops()) {
       for (size_t i = 0; i < op->operands.size(); ++i) {
         read({op->operands[i]}, reads_pointwise(*op, i) ? operands : needed_throughout);
       }
@@ -174,6 +172,11 @@ class Allocator {
         buffers.arena_bytes += layout_of(value).bytes();
       }
     }
+    ir::walk(program_.body, [&](const Op& op) {
+      if (op.kind != OpKind::Scratch) return;
+      buffers.offsets[op.result().id] = buffers.arena_bytes;
+      buffers.arena_bytes += round_up(dense_bytes_from(program_.type(op.result()), 0), kCacheLine);
+    });
     buffers.staging = buffers.arena_bytes;
     buffers.arena_bytes += staging_bytes_;
     return buffers;

@@ -12,7 +12,7 @@
 namespace zellige::cpu {
 
 struct Buffers {
-  std::vector<int64_t> offsets;  // by value
+  std::vector<int64_t> offsets;  // by value, of tiles and of a block's scratch
   int64_t staging = 0;           // the offset of room for any tile that is stored
   int64_t arena_bytes = 0;
 };

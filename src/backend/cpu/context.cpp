@@ -64,12 +64,17 @@ Expr Context::scalar(Value value) const {
   return argument(value, 0, builder.type_of(dtype));
 }
 
+Expr Context::data(Value array) const {
+  return fusion.is_scratch(array) ? arena(buffers_.offsets[array.id]) : argument(array, 0, builder.address_type());
+}
+
 Expr Context::size(Value array, int axis) const {
   const int64_t pinned = type(array).shape[axis];
   return pinned == ir::kDynamic ? argument(array, 1 + axis, builder.int_type(64)) : builder.int64(pinned);
 }
 
 Expr Context::stride(Value array, int axis) const {
+  if (fusion.is_scratch(array)) return builder.int64(dense_bytes_from(type(array), axis + 1));
   if (axis == type(array).unit_axis) return builder.int64(bytes_of(type(array).dtype));
   return argument(array, 1 + type(array).rank() + axis, builder.int_type(64));
 }

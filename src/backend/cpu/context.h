@@ -54,7 +54,7 @@ class Context {
   View staging(const Layout& layout) const { return in_arena(buffers_.staging, layout); }
   Expr arena(int64_t offset) const { return builder.advance(arena_, offset); }
 
-  Expr data(ir::Value array) const { return argument(array, 0, builder.address_type()); }
+  Expr data(ir::Value array) const;
   Expr size(ir::Value array, int axis) const;    // int64
   Expr stride(ir::Value array, int axis) const;  // in bytes
 

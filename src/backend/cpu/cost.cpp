@@ -41,6 +41,7 @@ class CostModel {
 
   double of(const Op& op) const {
     if (op.kind == OpKind::For) return kAssumedTrips * of(op.blocks[0]);
+    if (op.kind == OpKind::Scratch) return 0;
     if (op.kind == OpKind::If) return std::max(of(op.blocks[0]), of(op.blocks[1]));
     const ir::Type domain = domain_of(program_, op);
     const double vectors = vectors_in(domain);

@@ -1,6 +1,7 @@
 #include "backend/cpu/fusion.h"
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <utility>
 
@@ -31,6 +32,7 @@ class Fuser {
     fusion_.read_as_vectors.resize(program.types.size());
     fusion_.read_by_columns.resize(program.types.size());
     fusion_.written.resize(program.types.size());
+    fusion_.outlasts_a_write.resize(program.types.size());
     ir::walk(program.body, [&](const Op& op) {
       if (writes_memory(op.kind)) fusion_.written[op.operands[0].id] = true;
       if (op.attributes.transpose_a) fusion_.read_by_columns[op.operands[0].id] = true;
@@ -42,6 +44,7 @@ class Fuser {
 
   Fusion run() && {
     fusion_.steps = fuse(program_.body);
+    find_loads_that_outlast_writes(fusion_.steps);
     return std::move(fusion_);
   }
 
@@ -96,6 +99,7 @@ class Fuser {
   }
 
   void place(const Op& op, Steps& steps) {
+    if (op.kind == OpKind::Scratch) return;
     if (op.blocks.empty() && !op.results.empty() && program_.type(op.result()).is_tile()) {
       const Uses& uses = uses_[op.result().id];
       if (!uses.reader.steps && !uses.needs_memory) return;
@@ -139,6 +143,31 @@ class Fuser {
     return std::move(steps);
   }
 
+  struct Accesses {
+    std::map<Value, size_t> last_read;    // of a tile, by the number of the step
+    std::map<Value, size_t> first_write;  // of an array
+  };
+
+  Accesses find_loads_that_outlast_writes(const Steps& steps) {
+    Accesses later;
+    for (size_t i = steps.size(); i-- > 0;) {
+      const Op& op = *steps[i].op;
+      if (op.kind == OpKind::Load && later.last_read.contains(op.result()) &&
+          later.first_write.contains(op.operands[0]))
+        fusion_.outlasts_a_write[op.result().id] = later.first_write[op.operands[0]] <= later.last_read[op.result()];
+      if (writes_memory(op.kind)) later.first_write[op.operands[0]] = i;
+      for (const Op* reader : steps[i].ops()) {
+        for (const Value operand : reader->operands) later.last_read.emplace(fusion_.source_of(operand), i);
+      }
+      for (const Steps& block : steps[i].blocks) {
+        const Accesses inside = find_loads_that_outlast_writes(block);
+        for (const auto& [tile, step] : inside.last_read) later.last_read.emplace(tile, i);
+        for (const auto& [array, step] : inside.first_write) later.first_write[array] = i;
+      }
+    }
+    return later;
+  }
+
   const ir::Program& program_;
   std::vector<Uses> uses_;
   std::vector<std::unique_ptr<Steps>> lists_;
@@ -146,6 +175,12 @@ class Fuser {
 };
 
 }  // namespace
+
+std::vector<const Op*> Step::ops() const {
+  std::vector<const Op*> all = fused;
+  all.push_back(op);
+  return all;
+}
 
 Value Fusion::source_of(Value value) const {
   while (!in_memory[value.id]) {

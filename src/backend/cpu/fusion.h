@@ -25,6 +25,8 @@ struct Step {
   std::vector<const ir::Op*> fused;  // in program order
   const ir::Op* reduce = nullptr;    // `op` itself if it is a reduction, or else one of its result
   std::vector<Steps> blocks;
+
+  std::vector<const ir::Op*> ops() const;  // those that are fused, then `op`
 };
 
 struct Fusion {
@@ -34,7 +36,9 @@ struct Fusion {
   std::vector<bool> read_as_vectors;       // by value: the tiles whose padding may be read
   std::vector<bool> read_by_columns;       // by value: the tiles that a dot walks down, a few columns at a time
   std::vector<bool> written;               // by value: the arrays that the grid writes
+  std::vector<bool> outlasts_a_write;      // by value: the loads that are still read once their array has changed
 
+  bool is_scratch(ir::Value array) const { return definitions[array.id] != nullptr; }  // others come from outside
   // What a reader of `value` really reads: it looks through broadcasts and transposed vectors.
   ir::Value source_of(ir::Value value) const;
 };

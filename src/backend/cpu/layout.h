@@ -13,6 +13,13 @@ inline constexpr int kCacheLine = 64;
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+// The bytes that the axes from `first` on take up in a dense array of pinned sizes.
+inline int64_t dense_bytes_from(const ir::Type& array, int first) {
+  int64_t bytes = bytes_of(array.dtype);
+  for (int axis = first; axis < array.rank(); ++axis) bytes *= array.shape[axis];
+  return bytes;
+}
+
 // How a tile lies in the arena: by rows, each padded to whole vectors. A single column is dense and is read as scalars,
 // so that an n x 1 tile and its transpose have the same bytes.
 struct Layout {

@@ -108,7 +108,7 @@ class Orienter {
   }
 
   void define(Op op, bool transposed) {
-    if (op.results.empty() || source_.type(op.result()).is_scalar()) {
+    if (op.results.empty() || !source_.type(op.result()).is_tile()) {
       open_.back().ops.push_back(std::move(op));
     } else {
       const Value result = op.result();
@@ -215,6 +215,7 @@ class Orienter {
         return define({Iota, {}, op.results, {.axis = 1}}, op.attributes.axis == 0);
       case Constant:
       case Size:
+      case Scratch:
       case Broadcast:
       case UnpackBits:
         return rewrite_as(op, prefers_transposed(source_.type(op.result())));

@@ -16,7 +16,8 @@ constexpr int64_t kMinBytes = 16 * kCacheLine;
 
 class Planner {
  public:
-  Planner(const ir::Program& program, Buffers& buffers) : program_(program), buffers_(buffers) {}
+  Planner(const ir::Program& program, const Fusion& fusion, Buffers& buffers)
+      : program_(program), fusion_(fusion), buffers_(buffers) {}
 
   Prefetches run(const Steps& steps) && {
     scan(steps, {});
@@ -25,6 +26,7 @@ class Planner {
 
  private:
   bool is_worth_watching(const Op& load) const {
+    if (fusion_.is_scratch(load.operands[0])) return false;
     const ir::Type& tile = program_.type(load.result());
     return load.attributes.col_axis == program_.type(load.operands[0]).unit_axis && tile.rows() > 1 &&
            int64_t{tile.rows()} * tile.cols() * bytes_of(tile.dtype) >= kMinBytes;
@@ -49,6 +51,7 @@ class Planner {
   }
 
   const ir::Program& program_;
+  const Fusion& fusion_;
   Buffers& buffers_;
   Prefetches prefetches_;
 };
@@ -72,7 +75,7 @@ Expr guess_next(Expr corner, Expr history) {
 }  // namespace
 
 Prefetches plan_prefetches(const ir::Program& program, const Fusion& fusion, Buffers& buffers) {
-  return Planner(program, buffers).run(fusion.steps);
+  return Planner(program, fusion, buffers).run(fusion.steps);
 }
 
 Prefetcher::Prefetcher(const Context& context, const WatchedLoad& watched, int passes, int trips) : trips_(trips) {

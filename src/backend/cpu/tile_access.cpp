@@ -134,7 +134,7 @@ void emit_load(Context& context, const Op& op) {
   const auto clear = [&] { builder.clear_bytes(buffer.base, layout.rows * layout.pitch()); };
 
   const bool would_overrun = layout.is_padded() && context.fusion.read_as_vectors[tile.id];
-  if (!window.is_worth_using_in_place() || would_overrun || context.fusion.written[op.operands[0].id]) {
+  if (!window.is_worth_using_in_place() || would_overrun || context.fusion.outlasts_a_write[tile.id]) {
     layout.is_padded() || layout.rows == 1 ? clear() : builder.when(~window.is_interior(), clear);
     return copy_live_part();
   }

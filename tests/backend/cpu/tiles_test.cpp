@@ -213,6 +213,29 @@ TEST(CpuAccess, ReadsAndWritesKeepTheirOrder) {
   expect_as_interpreted(kernel, {x}, x);
 }
 
+TEST(CpuAccess, ATileOfScratchKeepsItsValueWhenTheScratchChanges) {
+  for (const auto& [rows, cols] : {std::pair{16, 16}, {5, 13}, {1, 96}}) {
+    const Array x = small_integers(F32, {rows, cols}), out = guarded(F32, {rows, cols});
+    const Kernel kernel = kernel_of(kInAndOut, R"(
+        %three: int32 = constant {value=3}
+        %own: array<float32, $mx$n, writable, unit_axis=1> = scratch
+        %tile: float32[$mx$n] = load %x, $at $axes
+        store %own, $at, %tile $axes
+        %first: float32[$mx$n] = load %own, $at $axes
+        for %zero, %three (%step: int32) {
+          %before: float32[$mx$n] = load %own, $at $axes
+          %sum: float32[$mx$n] = add %before, %first
+          store %own, %zero, %one, %all, %all, %sum $axes
+        }
+        %last: float32[$mx$n] = load %own, $at $axes
+        %corner: float32 = gather %own, %zero, %three
+        %result: float32[$mx$n] = fma %last, %corner, %last
+        store %out, $at, %result $axes)",
+                                    shape(rows, cols));
+    expect_as_interpreted(kernel, {x, out}, out);
+  }
+}
+
 TEST(CpuDot, EveryFlagAndAwkwardShapes) {
   struct Case {
     int m, n, k;
