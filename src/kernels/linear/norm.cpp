@@ -1,0 +1,72 @@
+#include "kernels/linear/norm.h"
+
+#include <algorithm>
+
+#include "kernels/linear/product.h"
+#include "support/check.h"
+
+namespace zellige::linear {
+
+using namespace lang;
+
+Shape Norm::out_shape() const {
+  Shape shape = shape_of(x);
+  shape.back() = width();
+  return shape;
+}
+
+Array multiply_out(const Site& site, const Norm& norm) {
+  Array rows = site.scratch(DType::F32, norm.out_shape());
+  const int rank = std::max(norm.x.rank, 2);
+  run(site, Product{with_rank(rows, rank), with_rank(norm.x, rank), with_rank(*norm.w, rank)});
+  return rows;
+}
+
+void fold_rows(ArrayView& x, NormOutputs& outputs, std::optional<ArrayView>& other) {
+  std::vector<ArrayView*> arrays = {&x, &outputs.out};
+  for (std::optional<ArrayView>* array : {&outputs.mean, &outputs.rstd, &other})
+    if (*array) arrays.push_back(&**array);
+  fold_leading_axes(arrays, x.rank - 1);
+}
+
+std::string key_of(const Norm& norm, const NormOutputs& outputs) {
+  return concat(key_of(norm.x), key_of(norm.w), key_of(norm.weight), key_of(norm.bias), key_of(outputs.out),
+                key_of(outputs.mean), key_of(outputs.rstd));
+}
+
+Expr RowBlock::load(const Ref& array, const Expr& col, int cols) const {
+  return whole(cast(array.load(tile(col, cols)), DType::F32));
+}
+
+RowBlocks::RowBlocks(const Ref& x, int rows) : rows_(rows) {
+  for (int axis = 0; axis < x.rank() - 1; ++axis) sizes_.push_back(x.size(axis));
+  sizes_.back() = ceil_div(sizes_.back(), rows);
+}
+
+RowBlock RowBlocks::operator[](const Expr& number) const {
+  Place place = unravel(number, sizes_);
+  const Expr start = place.back() * rows_;
+  place.pop_back();
+  return {place, start, rows_};
+}
+
+std::optional<Ref> optional_input(const std::optional<ArrayView>& array, int64_t last) {
+  return array ? std::optional(input_like(*array, last)) : std::nullopt;
+}
+
+std::optional<Ref> optional_output(const std::optional<ArrayView>& array, int64_t last) {
+  return array ? std::optional(output_like(*array, last)) : std::nullopt;
+}
+
+std::vector<Argument> arguments_of(const std::vector<std::optional<ArrayView>>& arrays) {
+  std::vector<Argument> arguments;
+  for (const std::optional<ArrayView>& array : arrays)
+    if (array) arguments.emplace_back(*array);
+  return arguments;
+}
+
+Expr load_columns(const Ref& vector, const Expr& col, int count) {
+  return whole(cast(vector.load({cols(col, count)}), DType::F32));
+}
+
+}  // namespace zellige::linear

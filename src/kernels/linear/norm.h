@@ -1,0 +1,70 @@
+// Layer norm and RMS norm, of an array or of a product.
+#pragma once
+
+#include <optional>
+
+#include "kernels/linear/axes.h"
+#include "kernels/linear/site.h"
+#include "zellige/linear.h"
+
+namespace zellige::linear {
+
+// Checked inputs.
+struct Norm {
+  ArrayView x;
+  std::optional<ArrayView> w;  // if there is one, the rows are those of x @ w
+  std::optional<ArrayView> weight, bias;
+  bool centres = true;  // layer norm, rather than RMS norm
+  double eps = 0;
+
+  int64_t width() const { return w ? w->shape[1] : x.shape[x.rank - 1]; }
+  Shape out_shape() const;
+  std::string name() const { return w ? "matmul_layer_norm" : centres ? "layer_norm" : "rms_norm"; }
+};
+
+void run(const Site& site, Norm norm, NormOutputs outputs);
+// The cotangent stands in the place of `saved.out`.
+void run_backward(const Site& site, const Norm& norm, const NormOutputs& saved, const NormGradientViews& gradients);
+
+// The rest is shared by the two passes.
+
+// Runs x @ w into float32 scratch.
+Array multiply_out(const Site& site, const Norm& norm);
+// Folds the leading axes of x, of the outputs, and of `other` if there is one.
+void fold_rows(ArrayView& x, NormOutputs& outputs, std::optional<ArrayView>& other);
+std::string key_of(const Norm& norm, const NormOutputs& outputs);
+
+// While tracing: a few neighbouring rows of any array that has x's leading axes.
+struct RowBlock {
+  Place place;
+  lang::Expr start;
+  int rows;
+
+  std::vector<lang::Index> statistic() const { return at(place, {lang::rows(start, rows)}); }
+  std::vector<lang::Index> tile(const lang::Expr& col, int cols) const {
+    return at(place, {lang::rows(start, rows), lang::cols(col, cols)});
+  }
+  // As float32, with zeros outside the array.
+  lang::Expr load(const lang::Ref& array, const lang::Expr& col, int cols) const;
+};
+
+class RowBlocks {
+ public:
+  RowBlocks(const lang::Ref& x, int rows);
+  lang::Expr count() const { return product_of(sizes_); }
+  RowBlock operator[](const lang::Expr& number) const;
+
+ private:
+  Place sizes_;
+  int rows_;
+};
+
+// A kernel's parameters, with the arguments for them. Both leave out an array that is not there.
+std::optional<lang::Ref> optional_input(const std::optional<ArrayView>& array, int64_t last = lang::kAnySize);
+std::optional<lang::Ref> optional_output(const std::optional<ArrayView>& array, int64_t last = lang::kAnySize);
+std::vector<Argument> arguments_of(const std::vector<std::optional<ArrayView>>& arrays);
+
+// A piece of the weight or the bias, as float32.
+lang::Expr load_columns(const lang::Ref& vector, const lang::Expr& col, int cols);
+
+}  // namespace zellige::linear

@@ -1,0 +1,129 @@
+#include "kernels/linear/product.h"
+
+#include <algorithm>
+
+#include "support/check.h"
+
+namespace zellige::linear {
+namespace {
+
+using namespace lang;
+
+// What a leading axis is to the kernel.
+constexpr char kParallel = 'p', kSummed = 's';
+
+int64_t size_along(const Product& product, int axis) {
+  for (const ArrayView* array : {&product.out, &product.a})
+    if (array->shape[axis] != 1) return array->shape[axis];
+  return product.b.shape[axis];
+}
+
+// Many small products with one b are one tall product, and a sum of products is one deep product.
+bool try_to_fold_away(Product& product, int axis, const std::vector<ArrayView*>& arrays) {
+  auto& [out, a, b, acc] = product;
+  const int row = out.rank - 2, col = out.rank - 1;
+  const int64_t size = size_along(product, axis);
+  const auto spans = [&](const ArrayView& array) { return array.shape[axis] == size; };
+  if (size == 1) return true;
+  if (spans(a) && spans(b) && !spans(out) && try_to_fold({{&a, axis, col}, {&b, axis, row}})) return true;
+  std::vector<Fold> into_rows, into_next;
+  bool next_is_alike = axis + 1 < row;
+  for (ArrayView* array : arrays) {
+    if (array != &b) into_rows.push_back({array, axis, row});
+    into_next.push_back({array, axis, axis + 1});
+    next_is_alike &= spans(*array) == (array->shape[axis + 1] != 1);
+  }
+  return (spans(a) && !spans(b) && spans(out) && try_to_fold(into_rows)) || (next_is_alike && try_to_fold(into_next));
+}
+
+void fold_batch(Product& product) {
+  std::vector<ArrayView*> arrays = {&product.out, &product.a, &product.b};
+  if (product.acc) arrays.push_back(&*product.acc);
+  for (int axis = product.out.rank - 3; axis >= 0; --axis) {
+    if (!try_to_fold_away(product, axis, arrays)) continue;
+    for (ArrayView* array : arrays) remove_axis(*array, axis);
+  }
+}
+
+Place broadcast_place(const Ref& array, const Place& place, const Place& offsets) {
+  Place own;
+  for (int axis = 0; axis < place.size(); ++axis)
+    own.push_back(where(array.size(axis) == 1, 0, place[axis] + offsets[axis]));
+  return own;
+}
+
+// The row and column of a block, from its number.
+Place order_blocks(const Expr& number, const Expr& down, const Expr& across, int together) {
+  if (together == 1) return unravel(number, {down, across});
+  const Place band = unravel(number, {down, across * together});
+  const Expr top = band[0] * together;
+  const Place within = unravel(band[1], {across, minimum(down - top, together)});
+  return {top + within[1], within[0]};
+}
+
+void trace_product(const Product& product, const std::string& roles, const ProductSchedule& schedule) {
+  const Ref out = output_like(product.out), a = input_like(product.a), b = input_like(product.b);
+  const std::optional<Ref> acc = product.acc ? std::optional(input_like(*product.acc)) : std::nullopt;
+  const int row_axis = out.rank() - 2;
+  Place parallel, summed;
+  for (int axis = 0; axis < row_axis; ++axis) {
+    parallel.push_back(roles[axis] == kParallel ? out.size(axis) : 1);
+    summed.push_back(roles[axis] == kSummed ? where(a.size(axis) == 1, b.size(axis), a.size(axis)) : 1);
+  }
+  const Expr down = ceil_div(out.size(row_axis), schedule.rows),
+             across = ceil_div(out.size(row_axis + 1), schedule.cols);
+
+  const auto one_block = [&](const Expr& index) {
+    const Place split = parallel.empty() ? Place{0, index} : unravel(index, {product_of(parallel), down * across});
+    const Place place = unravel(split[0], parallel);
+    const Place block = order_blocks(split[1], down, across, schedule.row_blocks_together);
+    const Expr row = block[0] * schedule.rows, col = block[1] * schedule.cols;
+    Var sum(full(schedule.rows, schedule.cols, 0.0F));
+    const auto add_term = [&](const Expr& term) {
+      const Place offsets = unravel(term, summed);
+      add_product(sum, {a, broadcast_place(a, place, offsets), row}, {b, broadcast_place(b, place, offsets), col},
+                  schedule.depth);
+    };
+    roles.find(kSummed) == std::string::npos ? add_term(0) : loop(0, product_of(summed), add_term);
+    const std::vector<Index> tile = at(place, {rows(row, schedule.rows), cols(col, schedule.cols)});
+    out.store(tile, acc ? sum + whole(acc->load(tile)) : sum);
+  };
+  grid(product_of(parallel) * down * across, one_block, schedule.grid);
+}
+
+ArrayView transposed(const ArrayView& array) { return array.swap_axes(array.rank - 2, array.rank - 1); }
+
+}  // namespace
+
+// The padding of both tiles is zero, so it may as well count.
+void add_product(Var& sum, const Factor& a, const Factor& b, int depth) {
+  loop(0, ceil_div(a.array.size(a.array.rank() - 1), depth), [&](const Expr& step) {
+    const Expr left = a.array.load(at(a.place, {rows(a.start, sum.rows()), cols(step * depth, depth)}));
+    const Expr right = b.array.load(at(b.place, {rows(step * depth, depth), cols(b.start, sum.cols())}));
+    sum = dot(whole(left), whole(right), sum);
+  });
+}
+
+void run(const Site& site, Product product) {
+  if (product.out.size() == 0) return;
+  fold_batch(product);
+  const auto& [out, a, b, acc] = product;
+  const int row_axis = out.rank - 2;
+  std::string roles;
+  for (int axis = 0; axis < row_axis; ++axis) roles += out.shape[axis] == 1 ? kSummed : kParallel;
+  const int64_t m = out.shape[row_axis], n = out.shape[row_axis + 1], k = b.shape[row_axis];
+  const ProductSchedule schedule =
+      site.schedule_for(ProductShape{out.size() / (m * n), m, n, k, a.dtype, b.dtype, out.dtype});
+  const std::string key = concat(key_of(out), key_of(a), key_of(b), key_of(acc), roles, ';', key_of(schedule));
+  std::vector<Argument> arguments = {out, a, b};
+  if (acc) arguments.emplace_back(*acc);
+  site.launch(cached_kernel("matmul", key, [&] { trace_product(product, roles, schedule); }), arguments);
+}
+
+void run_backward(const Site& site, const Product& product, const std::optional<ArrayView>& a_gradient,
+                  const std::optional<ArrayView>& b_gradient) {
+  if (a_gradient) run(site, {*a_gradient, product.out, transposed(product.b)});
+  if (b_gradient) run(site, {*b_gradient, transposed(product.a), product.out});
+}
+
+}  // namespace zellige::linear

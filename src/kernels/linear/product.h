@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+
+#include "kernels/linear/axes.h"
+#include "kernels/linear/site.h"
+
+namespace zellige::linear {
+
+// out [..., M, N] = a [..., M, K] @ b [..., K, N] + acc. All have one rank, and acc has out's shape. A leading axis of
+// size 1 broadcasts in a or b; in out, it takes the sum.
+struct Product {
+  ArrayView out, a, b;
+  std::optional<ArrayView> acc;
+};
+
+void run(const Site& site, Product product);
+
+// The gradients of a and b, where asked for, given that of out in its place.
+void run_backward(const Site& site, const Product& product, const std::optional<ArrayView>& a_gradient,
+                  const std::optional<ArrayView>& b_gradient);
+
+// While tracing: one matrix of an array, from the row (of a left factor) or column (of a right one) at `start` on.
+struct Factor {
+  lang::Ref array;
+  Place place;
+  lang::Expr start;
+};
+
+void add_product(lang::Var& sum, const Factor& a, const Factor& b, int depth);
+
+}  // namespace zellige::linear

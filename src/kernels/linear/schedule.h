@@ -1,0 +1,48 @@
+// The sizes and choices that fit the linear kernels to a target. Every distinct schedule is a compile, so sizes should
+// fall into only a few classes. None may depend on the number of threads, or the bits of a sum could.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "zellige/language.h"
+
+namespace zellige::linear {
+
+// `batch` products of [m, k] by [k, n].
+struct ProductShape {
+  int64_t batch, m, n, k;
+  DType a, b, out;
+};
+
+struct ProductSchedule {
+  int rows, cols, depth;
+  int row_blocks_together = 1;  // indices go down this many blocks before they go across, to share b in the cache
+  lang::Schedule grid;
+};
+
+struct NormShape {
+  int64_t rows, width;
+  DType dtype;
+  bool backward;
+};
+
+struct NormSchedule {
+  int rows;        // in a tile
+  int chunk = 0;   // if not 0, a row is too wide to hold, and is read twice in pieces of this many columns
+  int groups = 1;  // backward: at most this many partial sums of the gradients of weight and bias
+  lang::Schedule grid;
+};
+
+ProductSchedule cpu_product_schedule(const std::string& target, const ProductShape& shape);
+ProductSchedule gpu_product_schedule(const std::string& target, const ProductShape& shape);
+
+NormSchedule cpu_norm_schedule(const std::string& target, const NormShape& shape);
+NormSchedule gpu_norm_schedule(const std::string& target, const NormShape& shape);
+
+// For a product that is normalised where it stands, so `cols` is n. None if the two are better run one after the other.
+std::optional<ProductSchedule> cpu_fused_schedule(const std::string& target, const ProductShape& shape);
+std::optional<ProductSchedule> gpu_fused_schedule(const std::string& target, const ProductShape& shape);
+
+}  // namespace zellige::linear
