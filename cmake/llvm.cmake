@@ -48,6 +48,10 @@ ask_llvm_config(llvm_system_libraries --link-static --system-libs)
 list(FILTER llvm_system_libraries EXCLUDE REGEX "z3|xml2|edit")
 
 add_library(zellige_llvm INTERFACE)
-target_include_directories(zellige_llvm SYSTEM INTERFACE ${llvm_include})
+target_include_directories(zellige_llvm SYSTEM INTERFACE $<BUILD_INTERFACE:${llvm_include}>)
 target_link_libraries(zellige_llvm INTERFACE ${llvm_libraries} ${llvm_system_libraries})
-target_link_options(zellige_llvm INTERFACE LINKER:--gc-sections LINKER:--as-needed LINKER:--exclude-libs,ALL)
+# LLVM's symbols stay inside whatever links them, so that they never meet another copy of it.
+list(TRANSFORM llvm_libraries REPLACE ".*/" "" OUTPUT_VARIABLE llvm_archives)
+list(JOIN llvm_archives ":" llvm_archives)
+target_link_options(zellige_llvm INTERFACE LINKER:--exclude-libs,${llvm_archives}
+                    $<BUILD_INTERFACE:LINKER:--gc-sections> $<BUILD_INTERFACE:LINKER:--as-needed>)

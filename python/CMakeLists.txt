@@ -11,4 +11,4 @@ target_link_libraries(_core PRIVATE zellige)
 # Only the entry point is exported, so that our LLVM never meets the one in JAX or Triton.
 target_link_options(_core PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/bindings/exports.map)
 
-install(TARGETS _core LIBRARY DESTINATION zellige)
+install(TARGETS _core LIBRARY DESTINATION zellige COMPONENT python EXCLUDE_FROM_ALL)

@@ -9,6 +9,7 @@ using enum ir::OpKind;
 using enum DType;
 
 Generator::ArrayInfo Generator::array_for(const Type& tile, Role role, bool adds) {
+  std::erase_if(arrays_, [&](const ArrayInfo& array) { return !is_in_scope(array.value); });
   std::vector<ArrayInfo> usable;
   for (const ArrayInfo& array : arrays_) {
     const bool has_axes = (tile.rows() == 1 || array.row_axis >= 0) && (tile.cols() == 1 || array.col_axis >= 0);

@@ -24,6 +24,13 @@ std::vector<Value> Builder::visible() const {
   return values;
 }
 
+bool Builder::is_in_scope(Value value) const {
+  const auto gives = [&](const ir::Op& op) { return std::ranges::count(op.results, value) > 0; };
+  return std::ranges::any_of(open_, [&](const ir::Block* block) {
+    return std::ranges::count(block->arguments, value) > 0 || std::ranges::any_of(block->ops, gives);
+  });
+}
+
 Type Builder::broadcast_type(std::span<const Value> operands, DType dtype) const {
   return ir::broadcast_type(program_, operands, dtype);
 }

@@ -25,6 +25,7 @@ class Builder {
   double& bound(ir::Value value) { return bounds_[value.id]; }
   // The scalars and tiles in scope, oldest first.
   std::vector<ir::Value> visible() const;
+  bool is_in_scope(ir::Value value) const;
   bool is_used(ir::Value value) const { return used_[value.id]; }
   // 0 at the top level, and 1 directly in a grid.
   int depth() const { return static_cast<int>(open_.size()) - 1; }

@@ -24,9 +24,12 @@ void Generator::grid() {
   fuel_ = dice_.between(4, tensor_ ? 16 : 40);
   const Value count = with_number(Sub, parameter(Type::scalar(DType::I32)), 10);
   inputs_.emplace_back(int64_t{count_ + 10});
+  if (dice_.percent(10)) append({Require, {with_number(Le, count, count_), count}, {}, {.text = "{} indices"}});
   counters_ = {new_value(Type::scalar(DType::I32), count_)};
   ir::Block body = block(counters_, [&] {
     if (dice_.percent(20)) fill_scratch();
+    if (dice_.percent(10)) fill_block_scratch(Type{Type::Kind::Tile, any_dtype(), {side(), side()}});
+    if (dice_.percent(5)) observe(value(any_type()));
     if (tensor_) write(accumulation(Type{Type::Kind::Tile, DType::F32, {side(), side()}}));
     statements(dice_.between(!tensor_, 3));
     for (const Value left : visible()) {

@@ -93,6 +93,13 @@ class Generator : Builder {
   void scatter(const ArrayInfo& array, Value value, bool adds);
   void fill_scratch();
 
+  // rearrangements.cpp.
+  Value rearrangement(const Type& type);
+  Value reshape(const Type& type);
+  Value scan(const Type& type);
+  void fill_block_scratch(const Type& tile);
+  void observe(Value value);
+
   Dice dice_;
   bool tensor_;
   Inputs inputs_;
