@@ -10,3 +10,4 @@
 #include "zellige/masks.h"
 #include "zellige/plan.h"
 #include "zellige/stats.h"
+#include "zellige/visits.h"

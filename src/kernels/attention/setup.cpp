@@ -64,9 +64,7 @@ void Setup::add_visits() {
       if (rows.shape[axis] == 1) rows.strides[axis] = 0;
       rows.shape[axis] = axis == 0 ? batch_ : heads_;
     }
-    const ArrayView& tiled = visits->bits;
-    const ArrayView bits(tiled.data, tiled.dtype, {tiled.shape[0], tiled.shape[1] * tiled.shape[2]}, tiled.device);
-    arguments.insert(arguments.end(), {rows, visits->starts, visits->tiles, bits});
+    arguments.insert(arguments.end(), {rows, visits->starts, visits->tiles, visits->flat_bits()});
   }
 }
 

@@ -40,6 +40,10 @@ struct Visits {
   // False if the tiles might not have fitted their pool; attention must then evaluate the mask on partly masked blocks.
   bool has_bits = true;
   std::shared_ptr<runtime::cuda::SharedBuffer> buffer;  // holds tables on a GPU that outlast their call
+
+  ArrayView flat_bits() const {
+    return {bits.data, bits.dtype, {bits.shape[0], bits.shape[1] * bits.shape[2]}, bits.device};
+  }
 };
 
 constexpr int64_t blocks_in(int64_t length, int64_t block) { return (length + block - 1) / block; }
