@@ -18,6 +18,7 @@
 
 #include "runtime/counters.h"
 #include "support/check.h"
+#include "support/system.h"
 
 namespace zellige::runtime {
 
@@ -52,10 +53,10 @@ std::string hash_of(std::string_view bytes) {
 }
 
 int64_t size_limit() {
-  const char* setting = std::getenv("ZELLIGE_CACHE_MB");
+  const std::string setting = environment("ZELLIGE_CACHE_MB");
   char* end = nullptr;
-  const double megabytes = setting == nullptr ? 0 : std::strtod(setting, &end);
-  const bool valid = end != setting && *end == 0 && megabytes >= 0 && megabytes < 1e9;
+  const double megabytes = std::strtod(setting.c_str(), &end);
+  const bool valid = !setting.empty() && *end == 0 && megabytes >= 0 && megabytes < 1e9;
   return static_cast<int64_t>((valid ? megabytes : kDefaultMegabytes) * (1 << 20));
 }
 
@@ -125,11 +126,10 @@ void evict(int folder) {
 }  // namespace
 
 std::string cache_directory() {
-  if (const char* chosen = std::getenv("ZELLIGE_CACHE_DIR"); chosen != nullptr && *chosen != 0) return chosen;
-  if (const char* base = std::getenv("XDG_CACHE_HOME"); base != nullptr && *base == '/')
-    return concat(base, "/zellige");
-  const char* home = std::getenv("HOME");
-  return home != nullptr && *home == '/' ? concat(home, "/.cache/zellige") : "";
+  if (std::string chosen = environment("ZELLIGE_CACHE_DIR"); !chosen.empty()) return chosen;
+  if (const std::string base = environment("XDG_CACHE_HOME"); base.starts_with('/')) return base + "/zellige";
+  const std::string home = environment("HOME");
+  return home.starts_with('/') ? home + "/.cache/zellige" : "";
 }
 
 std::string cached_binary(std::string_view key, const std::function<std::string()>& compile) {

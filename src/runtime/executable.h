@@ -23,6 +23,8 @@ class Executable {
 // What a kernel for this device should be scheduled for.
 std::string target_of(Device device, const Stream& stream);
 
+inline bool is_gpu(const std::string& target) { return target.starts_with("sm_"); }
+
 // In runtime/cpu. Targets are "avx512", "avx2" and "baseline".
 // Those that this machine can run, best first.
 std::vector<std::string> cpu_targets();

@@ -143,7 +143,7 @@ struct Kernel::State {
   ir::Program optimized(Arguments arguments) const { return optimize_for(program, check(arguments).classes); }
 
   runtime::Listing list(Arguments arguments, const std::string& target) const {
-    return (target.starts_with("sm_") ? runtime::list_for_cuda : runtime::list_for_cpu)(optimized(arguments), target);
+    return (runtime::is_gpu(target) ? runtime::list_for_cuda : runtime::list_for_cpu)(optimized(arguments), target);
   }
 };
 

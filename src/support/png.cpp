@@ -3,11 +3,11 @@
 #include <zlib.h>
 
 #include <cerrno>
-#include <cstdio>
 #include <new>
 #include <system_error>
 
 #include "support/check.h"
+#include "support/system.h"
 
 namespace zellige {
 namespace {
@@ -44,10 +44,7 @@ void write_png(const std::string& path, int width, int height, const std::functi
   const std::string image = "\x89PNG\r\n\x1A\n" +
                             chunk("IHDR", big_endian(width) + big_endian(height) + rgb_of_eight_bits) +
                             chunk("IDAT", packed) + chunk("IEND", "");
-  std::FILE* file = std::fopen(path.c_str(), "wb");
-  bool written = file != nullptr && std::fwrite(image.data(), 1, image.size(), file) == image.size();
-  if (file != nullptr) written &= std::fclose(file) == 0;
-  if (!written) throw std::system_error(errno, std::generic_category(), "cannot write " + path);
+  if (!write_file(path, image)) throw std::system_error(errno, std::generic_category(), "cannot write " + path);
 }
 
 }  // namespace zellige

@@ -9,6 +9,7 @@
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/memory.h"
 #include "support/check.h"
+#include "support/system.h"
 
 namespace zellige::test {
 
@@ -16,7 +17,7 @@ namespace cuda = runtime::cuda;
 using runtime::Span;
 using runtime::span_of;
 
-bool Gpu::is_emulated() { return cuda::environment("ZELLIGE_TEST_GPU") != "1"; }
+bool Gpu::is_emulated() { return environment("ZELLIGE_TEST_GPU") != "1"; }
 
 Gpu::Gpu(const std::string& architecture, uint64_t seed) : device_(Device::cuda()) {
   if (is_emulated()) {
@@ -85,7 +86,7 @@ bool has_nvrtc() {
     ZL_ASSERT(path != emulator::library_path(), "a Gpu is alive, so NVRTC is the emulator's");
     return true;
   } catch (const DeviceError&) {
-    if (cuda::environment("ZELLIGE_REQUIRE_NVRTC") == "1") throw;
+    if (environment("ZELLIGE_REQUIRE_NVRTC") == "1") throw;
     return false;
   }
 }

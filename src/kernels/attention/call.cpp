@@ -1,11 +1,12 @@
 #include "kernels/attention/call.h"
 
+#include "runtime/executable.h"
 #include "runtime/memory.h"
 
 namespace zellige::attend {
 namespace {
 
-bool is_gpu(const std::string& target) { return target.starts_with("sm_"); }
+using runtime::is_gpu;
 
 // Outside an array loads give zero and stores are dropped, so an absent one needs no kernel of its own.
 ArrayView rows_or_empty(const Problem& problem, const std::optional<ArrayView>& array) {

@@ -12,6 +12,7 @@
 #include "runtime/executable.h"
 #include "runtime/inspect.h"
 #include "support/check.h"
+#include "support/system.h"
 
 namespace zellige::runtime {
 namespace {
@@ -86,10 +87,10 @@ std::vector<std::string> cpu_targets() { return cpu::host_targets(); }
 
 const std::string& default_cpu_target() {
   static const std::string target = [] {
-    const char* chosen = std::getenv("ZELLIGE_CPU_TARGET");
-    if (!chosen || !*chosen) return cpu_targets().front();
+    std::string chosen = environment("ZELLIGE_CPU_TARGET");
+    if (chosen.empty()) return cpu_targets().front();
     require_runnable(chosen, "ZELLIGE_CPU_TARGET");
-    return std::string(chosen);
+    return chosen;
   }();
   return target;
 }

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "support/check.h"
+#include "support/system.h"
 
 namespace zellige::runtime::cuda {
 namespace {

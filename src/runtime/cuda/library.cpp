@@ -3,8 +3,6 @@
 #include <dlfcn.h>
 #include <link.h>
 
-#include <cstdlib>
-
 #include "support/check.h"
 
 namespace zellige::runtime::cuda {
@@ -22,11 +20,6 @@ void* Library::symbol(const char* name) const {
   void* address = dlsym(handle_, name);
   if (!address) fail<DeviceError>("[cuda] ", path(), " has no function ", name, "; zellige needs CUDA 12 or newer");
   return address;
-}
-
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
 }
 
 }  // namespace zellige::runtime::cuda

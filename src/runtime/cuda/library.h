@@ -28,7 +28,4 @@ class Library {
   std::string error_;
 };
 
-// Empty if the variable is not set.
-std::string environment(const char* name);
-
 }  // namespace zellige::runtime::cuda

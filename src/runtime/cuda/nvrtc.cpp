@@ -10,6 +10,7 @@
 #include "runtime/cuda/driver.h"
 #include "runtime/cuda/library.h"
 #include "support/check.h"
+#include "support/system.h"
 
 namespace zellige::runtime::cuda {
 namespace {
