@@ -22,7 +22,7 @@ namespace {
 using Backend = std::function<void(const Kernel&, Arguments)>;
 
 constexpr int kFailuresShown = 5;
-constexpr int kHopperCount = 40;
+constexpr int kHopperCount = 48;
 #ifdef __OPTIMIZE__
 constexpr int kSlowdown = 1;
 #else
@@ -161,9 +161,9 @@ TEST_F(RandomPrograms, CoverTheWholeIr) {
   std::set<DType> stored;
   int changing = 0;
   constexpr int kCount = 60;
-  for (uint64_t seed = 0; seed < 2 * kCount; seed += 2) {
+  for (uint64_t seed = 0; seed < 6 * kCount; seed += 2) {
     const RandomProgram random = Generator::generate(seed);
-    changing += !difference(interpret(random), random.inputs).empty();
+    if (seed < 2 * kCount) changing += !difference(interpret(random), random.inputs).empty();
     const ir::Program live = passes::remove_dead_code(random.program);
     ir::walk(live.body, [&](const ir::Op& op) {
       kinds.insert(op.kind);

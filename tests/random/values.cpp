@@ -57,7 +57,7 @@ ir::Value Generator::value(const Type& type) {
   if (choice < 32 && type.is_tile()) return broadcast(value(narrower(type)), type);
   if (choice < 40) return leaf(type);
   if (choice < 52 || !ir::is_arithmetic(type.dtype)) return cast(value(type.with_dtype(any_dtype())), type.dtype);
-  return type.dtype == F32 && dice_.percent(10) ? approximation(type) : arithmetic(type);
+  return type.dtype == F32 && dice_.percent(25) ? approximation(type) : arithmetic(type);
 }
 
 std::optional<ir::Value> Generator::reuse(const Type& type) {
