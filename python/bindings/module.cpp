@@ -75,6 +75,7 @@ NB_MODULE(_core, module) {
   bind_arrays(module);
   bind_tracing(module);
   bind_attention(module);
+  bind_linear(module);
   bind_recording(module);
   bind_runtime(module);
 }

@@ -1,5 +1,6 @@
 """Arrays as the C++ core sees them. PyTorch and JAX are touched only once an array of theirs is met."""
 
+import numbers
 import operator
 import sys
 from collections.abc import Sequence
@@ -144,3 +145,28 @@ def integer(value: Any, what: str) -> int:
     if not -(2**63) <= number < 2**63:
         raise ValueError(f"{what} is {number}, which does not fit in 64 bits")
     return number
+
+
+def real(value: Any, what: str) -> float:
+    if type(value) is float:
+        return value
+    if isinstance(value, bool) or not (isinstance(value, numbers.Real) or is_symbolic(value)):
+        raise TypeError(f"{what} must be a Python or NumPy number, but is {value!r}")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{what} is too large for a float") from None
+
+
+def is_symbolic(value: object) -> bool:
+    """Whether it is one of the numbers that torch.compile traces."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def dtype_named(value: Any, what: str) -> _core.DType:
+    """The dtype that NumPy, JAX or PyTorch means by `value`."""
+    try:
+        return DTYPES[np.dtype(str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value)]
+    except (TypeError, KeyError):
+        raise TypeError(f"{what} is {value!r}, which is no dtype that zellige has") from None

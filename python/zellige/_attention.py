@@ -1,4 +1,3 @@
-import numbers
 import sys
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
@@ -104,9 +103,9 @@ def attention(  # type: ignore[misc]
         if score is not None:
             _trace_score(options, score)
         if scale is not None:
-            options.scale = _real(scale, "[attention] scale")
+            options.scale = _arrays.real(scale, "[attention] scale")
         if soft_cap is not None:
-            options.soft_cap = _real(soft_cap, "[attention] soft_cap")
+            options.soft_cap = _arrays.real(soft_cap, "[attention] soft_cap")
         if sinks is not None:
             options.set_sinks(_tracing.capture(sinks, "[attention] sinks"))
         if segment_ids is not None:
@@ -157,17 +156,6 @@ def _trace_score(options: _core.Options, score: Callable[..., Any]) -> None:
         )
     except Exception as error:
         raise _faults.blame("score", error, score) from error
-
-
-def _real(value: Any, what: str) -> float:
-    if type(value) is float:
-        return value
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{what} must be a Python or NumPy number, but is {value!r}")
-    try:
-        return float(value)
-    except OverflowError:
-        raise ValueError(f"{what} is too large for a float") from None
 
 
 def _segment_ids(ids: Any) -> tuple[_core.Array, _core.Array]:

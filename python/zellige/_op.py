@@ -17,7 +17,6 @@ from zellige import _arrays, _core
 P = ParamSpec("P")
 R = TypeVar("R")
 
-FLOATS = (_core.DType.float32, _core.DType.bfloat16, _core.DType.float16, _core.DType.float64)
 HOST = _core.Stream()
 _PLAIN = frozenset((int, float, bool, type(None)))
 
@@ -89,14 +88,6 @@ def type_of(array: Any, what: str) -> Type:
     return Type(tuple(array.shape), dtype)
 
 
-def is_number(value: object) -> bool:
-    """Whether it is a Python number, or one of torch.compile's symbolic ones."""
-    if isinstance(value, int | float):
-        return True
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
-
-
 def call(op: Op, *arguments: Any) -> list[Any]:
     """The op's results, and then the arguments that it wrote. In JAX those are new arrays."""
     library, first = _arrays.NUMPY, None
@@ -108,7 +99,7 @@ def call(op: Op, *arguments: Any) -> list[Any]:
         if other is None:
             if isinstance(argument, np.number | np.bool_):
                 return call(op, *arguments[:number], argument.item(), *arguments[number + 1 :])
-            if is_number(argument):
+            if isinstance(argument, int | float) or _arrays.is_symbolic(argument):
                 continue
             other = _arrays.library_of(argument, op.label(number))
         places.append(number)

@@ -18,8 +18,11 @@ class _Torch:
     name = "PyTorch tensor"
 
     def view(self, array: Any, what: str) -> _core.Array:
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
-            raise ValueError(f"{what} has a forward-mode gradient, which zellige cannot carry; pass its primal")
+        if forward_ad._current_level >= 0:
+            refuse_tangent(array, what)
+        return self.view_primal(array, what)
+
+    def view_primal(self, array: Any, what: str) -> _core.Array:
         try:
             view = _core.from_tensor(array, self.dtype(array, what))
         except RuntimeError:
@@ -31,7 +34,7 @@ class _Torch:
             return view
         if not (array.is_cpu or array.is_cuda):
             raise ValueError(f"{what} is on {array.device}; move it to the CPU or an NVIDIA GPU")
-        return self.view(array.clone(), what)
+        return self.view_primal(array.clone(), what)
 
     def dtype(self, array: Any, what: str) -> _core.DType:
         dtype = DTYPES.get(array.dtype)
@@ -57,10 +60,15 @@ class _Torch:
 TORCH = _Torch()
 
 
+def refuse_tangent(tensor: Any, what: str) -> None:
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ValueError(f"{what} has a forward-mode gradient, which zellige cannot carry; pass its primal")
+
+
 def current_stream(index: int) -> _core.Stream:
     def allocate(size: int) -> _core.Array:
         # PyTorch's allocator reuses freed memory only in the order of this stream, so it may be dropped at once.
-        return TORCH.view(torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", index)), "scratch")
+        return TORCH.view_primal(torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", index)), "scratch")
 
     # torch.cuda.current_stream() builds objects, which would take much of a small call's time.
     return _core.make_stream(torch._C._cuda_getCurrentRawStream(index), allocate)

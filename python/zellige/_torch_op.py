@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from zellige import _core, _op
-from zellige._torch import TORCH, TORCH_DTYPES, current_stream
+from zellige._torch import TORCH, TORCH_DTYPES, current_stream, refuse_tangent
 
 Runner = Callable[[_op.Op, Sequence[Any], Sequence[int]], Sequence[Any]]
 
@@ -14,6 +15,9 @@ _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 def call_on_torch(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    if forward_ad._current_level >= 0:
+        for number in places:
+            refuse_tangent(arguments[number], op.label(number))
     if op.autocast and torch._C._is_any_autocast_enabled():
         arguments = [_narrowed(x) if n in op.autocast and n in places else x for n, x in enumerate(arguments)]
     differentiates = needs_gradient(arguments, places)
@@ -64,12 +68,12 @@ def allocate(types: Sequence[_op.Type], arguments: Sequence[Any], places: Sequen
 def run(op: _op.Op, results: Sequence[Any], arguments: Sequence[Any], places: Sequence[int]) -> None:
     views, index = list(arguments), -1
     for number in places:
-        views[number] = view = TORCH.view(arguments[number], op.label(number))
+        views[number] = view = TORCH.view_primal(arguments[number], op.label(number))
         index = max(index, view.cuda_index)
     for number in op.written:
         if _core.from_tensor(arguments[number], TORCH.dtype(arguments[number], "")) is None:
             raise ValueError(f"{op.label(number)} is written in place, but is misaligned or lazily negated; clone it")
-    outputs = [TORCH.view(result, "a result") for result in results]
+    outputs = [TORCH.view_primal(result, "a result") for result in results]
     if index < 0:
         for output in outputs:
             _core.ask_for_huge_pages(output)

@@ -1,0 +1,56 @@
+"""The kinds of array that an op takes, each with a way in from NumPy, a way back, and a way to differentiate."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from reference import to_numpy, to_tensor
+
+
+class NumPy:
+    kind = np.ndarray
+    give = take = staticmethod(lambda array: array)
+
+    def call(self, function, *arguments, **options):
+        """From NumPy to NumPy, checking the kind of array that comes back."""
+        results = function(*self.given(arguments), **options)
+        assert all(isinstance(result, self.kind) for result in jax.tree.leaves(results))
+        return jax.tree.map(self.take, results)
+
+    def given(self, arguments):
+        return [self.give(x) if isinstance(x, np.ndarray) else x for x in arguments]
+
+
+class Jax(NumPy):
+    kind = jax.Array
+    give, take = staticmethod(jnp.asarray), staticmethod(np.asarray)
+
+    def gradients(self, function, arrays, cotangent):
+        return [self.take(x) for x in jax.vjp(function, *self.given(arrays))[1](self.give(cotangent))]
+
+
+class Torch(NumPy):
+    kind = torch.Tensor
+
+    def __init__(self, device):
+        self.device = device
+
+    def give(self, array):
+        return to_tensor(array, self.device)
+
+    def take(self, tensor):
+        assert tensor.device.type == self.device
+        return to_numpy(tensor.detach())
+
+    def gradients(self, function, arrays, cotangent):
+        leaves = [tensor.requires_grad_() for tensor in self.given(arrays)]
+        return [self.take(x) for x in torch.autograd.grad(function(*leaves), leaves, self.give(cotangent))]
+
+
+_DIFFERENTIABLE = [pytest.param(Jax(), id="jax"), pytest.param(Torch("cpu"), id="torch")]
+if torch.cuda.is_available():
+    _DIFFERENTIABLE.append(pytest.param(Torch("cuda"), id="cuda", marks=pytest.mark.gpu))
+
+differentiable_frameworks = pytest.mark.parametrize("framework", _DIFFERENTIABLE)
+all_frameworks = pytest.mark.parametrize("framework", [pytest.param(NumPy(), id="numpy"), *_DIFFERENTIABLE])
