@@ -24,22 +24,21 @@ void matmul_backward(const Optionals<2>& gradients, const Array& cotangent, cons
   matmul_backward_into({gradients[0], gradients[1]}, cotangent, a, b, stream);
 }
 
-// The inputs of all three norms are x, w, weight and bias. With `w` it is matmul_layer_norm, and without a mean
-// rms_norm.
-void norm(const Array& out, const Optional& mean, const Array& rstd, const Optionals<4>& inputs, double eps,
-          const Stream& stream) {
+// The inputs of all three norms are x, w, weight and bias. Only matmul_layer_norm has `w`.
+void norm(const Optionals<3>& results, const Optionals<4>& inputs, bool centres, double eps, const Stream& stream) {
+  const auto& [out, rstd, mean] = results;
   const auto& [x, w, weight, bias] = inputs;
-  const NormOutputs outputs{out, mean, rstd};
-  const NormOptions options{weight, bias, eps, true, stream};
+  const NormOutputs outputs{out.value(), mean, rstd};
+  const NormOptions options{.weight = weight, .bias = bias, .eps = eps, .stream = stream};
   if (w) return matmul_layer_norm_into(outputs, x.value(), *w, options);
-  (mean ? layer_norm_into : rms_norm_into)(outputs, x.value(), options);
+  (centres ? layer_norm_into : rms_norm_into)(outputs, x.value(), options);
 }
 
 void norm_backward(const Optionals<4>& gradients, const Array& cotangent, const Optional& mean, const Array& rstd,
                    const Optionals<4>& inputs, double eps, const Stream& stream) {
   const auto& [x, w, weight, bias] = inputs;
   const NormGradientViews views{gradients[0], gradients[1], gradients[2], gradients[3]};
-  const NormOptions options{weight, bias, eps, true, stream};
+  const NormOptions options{.weight = weight, .bias = bias, .eps = eps, .stream = stream};
   if (w) return matmul_layer_norm_backward_into(views, cotangent, x.value(), *w, mean.value(), rstd, options);
   if (mean) return layer_norm_backward_into(views, cotangent, x.value(), *mean, rstd, options);
   rms_norm_backward_into(views, cotangent, x.value(), rstd, options);

@@ -120,7 +120,12 @@ def evaluate_host_masks(q: Array, k: Array, v: Array, options: Options, /) -> No
 def matmul(out: Array, a: Array, b: Array, acc: Array | None, stream: Stream, /) -> None: ...
 def matmul_backward(da_db: Sequence[Array | None], cotangent: Array, a: Array, b: Array, stream: Stream, /) -> None: ...
 def norm(
-    out: Array, mean: Array | None, rstd: Array, x_w_weight_bias: Sequence[Array | None], eps: float, stream: Stream, /
+    out_rstd_mean: Sequence[Array | None],
+    x_w_weight_bias: Sequence[Array | None],
+    centres: bool,
+    eps: float,
+    stream: Stream,
+    /,
 ) -> None: ...
 def norm_backward(
     gradients: Sequence[Array | None],

@@ -176,8 +176,7 @@ class _Norm(_op.Op):
         return [out, *[Type(out.shape[:-1], _FLOAT32)] * self.residuals]
 
     def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
-        mean = results[2] if self.residuals == 2 else None
-        _core.norm(results[0], mean, results[1], arguments, self.eps, stream)
+        _core.norm([*results, None, None][:3], arguments, self.name != "rms_norm", self.eps, stream)
 
     def backward(self, arguments: Any, results: Any, cotangents: Any, wanted: Sequence[bool]) -> list[Any]:
         op = _NormBackward(tuple(wanted), f"{self.name}_backward", self.eps)
@@ -190,7 +189,8 @@ class _NormBackward(_Backward):
     eps: float
 
     def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
-        cotangent, rstd, mean = [*arguments[4:], None][:3]
+        cotangent, rstd = arguments[4:6]
+        mean = arguments[6] if len(arguments) > 6 else None
         _core.norm_backward(_spread(self.wanted, results), cotangent, mean, rstd, arguments[:4], self.eps, stream)
 
 

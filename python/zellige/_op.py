@@ -44,7 +44,7 @@ class Op(abc.ABC):
     donates = False  # whether an eager JAX call consumes the written arrays, and does not copy them
     loadable: Sequence[int] = ()  # numbers that `run` also takes as 0-d arrays, so that JAX lowers once for all values
     autocast: Sequence[int] = ()  # the arguments that PyTorch's autocast narrows
-    residuals = 0  # how many of the last results only `backward` gets
+    residuals = 0  # how many of the last results only `backward` needs. `run` may be given none of them
     keeps_results = True  # whether `backward` needs the other results
 
     @abc.abstractmethod
@@ -65,7 +65,12 @@ class Op(abc.ABC):
         raise NotImplementedError(f"[{self.name}] zellige has no derivative of this")
 
     def label(self, number: int) -> str:
-        return f"[{self.name}] {self.parameters[number] if number < len(self.parameters) else f'argument {number}'}"
+        """What opens an error's message about an argument."""
+        return self._labels[number] if number < len(self._labels) else f"[{self.name}] argument {number}"
+
+    @functools.cached_property
+    def _labels(self) -> list[str]:
+        return [f"[{self.name}] {parameter}" for parameter in self.parameters]
 
 
 def entry(function: Callable[P, R]) -> Callable[P, R]:
@@ -141,6 +146,10 @@ def with_arrays(arguments: Sequence[Any], places: Sequence[int], arrays: Sequenc
     return replaced
 
 
+def without_residuals(op: Op, results: Sequence[Any]) -> list[Any]:
+    return list(results[: len(results) - op.residuals])
+
+
 def kept(op: Op, results: Sequence[Any]) -> list[Any]:
     """The results as `backward` gets them."""
     dropped = 0 if op.keeps_results else len(results) - op.residuals
@@ -182,11 +191,11 @@ def _call_on_numpy(op: Op, arguments: Sequence[Any], places: Sequence[int]) -> l
             raise ValueError(
                 f"{op.label(number)} is written in place, but is read-only, misaligned or byte-swapped; pass a copy"
             )
-    types = result_types(op, _arrays.NUMPY, arguments, places)
+    types = without_residuals(op, result_types(op, _arrays.NUMPY, arguments, places))
     views = list(arguments)
     for number in places:
         views[number] = _arrays.NUMPY.view(arguments[number], op.label(number))
     # NumPy itself asks for huge pages for a large array.
     results = [np.empty(shape, _arrays.NUMPY_DTYPES[dtype]) for shape, dtype in types]
     op.run([_core.from_numpy(x, kind.dtype) for x, kind in zip(results, types, strict=True)], views, HOST)
-    return [*results[: len(results) - op.residuals], *(arguments[number] for number in op.written)]
+    return results + [arguments[number] for number in op.written]

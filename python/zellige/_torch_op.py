@@ -29,12 +29,14 @@ def call_on_torch(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -
     if _is_watched(arguments, places):
         from zellige._torch_dispatch import dispatch
 
-        results = dispatch(op, arguments, places)
+        results = _op.without_residuals(op, dispatch(op, arguments, places))
     elif differentiates:
-        results = Node.apply(op, places, _run_directly, *arguments)
+        results = _op.without_residuals(op, Node.apply(op, places, _run_directly, *arguments))
     else:
-        results = _run_directly(op, arguments, places)
-    return [*results[: len(results) - op.residuals], *(arguments[number] for number in op.written)]
+        types = _op.without_residuals(op, _op.result_types(op, TORCH, arguments, places))
+        results = allocate(types, arguments, places)
+        run(op, results, arguments, places)
+    return results + [arguments[number] for number in op.written] if op.written else results
 
 
 def _narrowed(tensor: Any) -> Any:
@@ -45,7 +47,10 @@ def _narrowed(tensor: Any) -> Any:
 
 
 def needs_gradient(arguments: Sequence[Any], places: Sequence[int]) -> bool:
-    return bool(torch.is_grad_enabled()) and any(arguments[number].requires_grad for number in places)
+    for number in places:
+        if arguments[number].requires_grad:
+            return bool(torch.is_grad_enabled())
+    return False
 
 
 def _is_watched(arguments: Sequence[Any], places: Sequence[int]) -> bool:
@@ -62,7 +67,8 @@ def allocate(types: Sequence[_op.Type], arguments: Sequence[Any], places: Sequen
     like = arguments[places[0]]
     if not like.ndim:  # PyTorch lets a number on the host join tensors on a GPU
         like = next((arguments[number] for number in places if not arguments[number].is_cpu), like)
-    return [like.new_empty(shape, dtype=TORCH_DTYPES[dtype]) for shape, dtype in types]
+    # PyTorch parses sizes sooner than a tuple of them.
+    return [like.new_empty(*shape or [()], dtype=TORCH_DTYPES[dtype]) for shape, dtype in types]
 
 
 def run(op: _op.Op, results: Sequence[Any], arguments: Sequence[Any], places: Sequence[int]) -> None:
