@@ -93,6 +93,10 @@ def type_of(array: Any, what: str) -> Type:
     return Type(tuple(array.shape), dtype)
 
 
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) or _arrays.is_symbolic(value)
+
+
 def call(op: Op, *arguments: Any) -> list[Any]:
     """The op's results, and then the arguments that it wrote. In JAX those are new arrays."""
     library, first = _arrays.NUMPY, None
@@ -104,7 +108,7 @@ def call(op: Op, *arguments: Any) -> list[Any]:
         if other is None:
             if isinstance(argument, np.number | np.bool_):
                 return call(op, *arguments[:number], argument.item(), *arguments[number + 1 :])
-            if isinstance(argument, int | float) or _arrays.is_symbolic(argument):
+            if is_number(argument):
                 continue
             other = _arrays.library_of(argument, op.label(number))
         places.append(number)
