@@ -19,6 +19,7 @@ SharedObject share(nb::handle object);
 
 void bind_arrays(nb::module_& module);
 void bind_tracing(nb::module_& module);
+void bind_language(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_recording(nb::module_& module);

@@ -21,7 +21,7 @@ void bind_error(nb::module_& module, const char* name, nb::handle base, const ch
 }
 
 void bind_errors(nb::module_& module) {
-  bind_error<CompileError>(module, "CompileError", PyExc_ValueError, "A mask or score function is faulty.");
+  bind_error<CompileError>(module, "CompileError", PyExc_ValueError, "A kernel, mask or score function is faulty.");
   bind_error<DeviceError>(module, "DeviceError", PyExc_RuntimeError,
                           "A GPU, its driver or NVRTC is missing or has failed.");
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
@@ -74,6 +74,7 @@ NB_MODULE(_core, module) {
   bind_errors(module);
   bind_arrays(module);
   bind_tracing(module);
+  bind_language(module);
   bind_attention(module);
   bind_linear(module);
   bind_recording(module);

@@ -29,7 +29,17 @@ constexpr NamedOp<Expr> kUnary[] = {{"negative", lang::operator- },
                                       {"log", lang::log},
                                       {"log2", lang::log2},
                                       {"tanh", lang::tanh},
-                                      {"erf", lang::erf}};
+                                      {"erf", lang::erf},
+                                      {"rint", lang::round},
+                                      {"trunc", lang::trunc},
+                                      {"sign", lang::sign},
+                                      {"isnan", lang::isnan},
+                                      {"isinf", lang::isinf},
+                                      {"isfinite", lang::isfinite},
+                                      {"expm1", lang::expm1},
+                                      {"log1p", lang::log1p},
+                                      {"sin", lang::sin},
+                                      {"cos", lang::cos}};
 
 constexpr NamedOp<Expr, Expr> kBinary[] = {
     {"add", lang::operator+ },
@@ -74,7 +84,9 @@ void bind_tracing(nb::module_& module) {
       .def(nb::init<bool>(), nb::arg().noconvert())
       .def(nb::init<int64_t>(), nb::arg().noconvert())
       .def(nb::init<double>(), nb::arg().noconvert())
-      .def_prop_ro("dtype", &Expr::dtype);
+      .def_prop_ro("dtype", &Expr::dtype)
+      .def_prop_ro("rows", &Expr::rows)
+      .def_prop_ro("cols", &Expr::cols);
   module.def("op_names", op_names);
   module.def("apply", apply);
   module.def("cast", lang::cast);

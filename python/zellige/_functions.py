@@ -1,5 +1,6 @@
-"""What a mask or score function may use besides operators. Each also works on numbers, NumPy arrays and JAX's."""
+"""What a kernel, mask or score function may use besides operators. Each also works on numbers, NumPy arrays and JAX's."""
 
+import math
 import sys
 from typing import Any
 
@@ -54,3 +55,82 @@ def log(x: Any) -> Any:
 
 def tanh(x: Any) -> Any:
     return _apply("tanh", x)
+
+
+def exp2(x: Any) -> Any:
+    return _apply("exp2", x)
+
+
+def expm1(x: Any) -> Any:
+    return _apply("expm1", x)
+
+
+def log2(x: Any) -> Any:
+    return _apply("log2", x)
+
+
+def log1p(x: Any) -> Any:
+    return _apply("log1p", x)
+
+
+def sin(x: Any) -> Any:
+    return _apply("sin", x)
+
+
+def cos(x: Any) -> Any:
+    return _apply("cos", x)
+
+
+def floor(x: Any) -> Any:
+    return _apply("floor", x)
+
+
+def ceil(x: Any) -> Any:
+    return _apply("ceil", x)
+
+
+def round(x: Any) -> Any:
+    return _apply("rint", x)
+
+
+def trunc(x: Any) -> Any:
+    return _apply("trunc", x)
+
+
+def sign(x: Any) -> Any:
+    return _apply("sign", x)
+
+
+def isnan(x: Any) -> Any:
+    return _apply("isnan", x)
+
+
+def isinf(x: Any) -> Any:
+    return _apply("isinf", x)
+
+
+def isfinite(x: Any) -> Any:
+    return _apply("isfinite", x)
+
+
+def erf(x: Any) -> Any:
+    if _arrays.is_jax(x):
+        return sys.modules["jax"].lax.erf(x)
+    return x.erf() if hasattr(x, "erf") else np.vectorize(math.erf, otypes=[float])(x)[()]
+
+
+def rsqrt(x: Any) -> Any:
+    return 1 / sqrt(x)
+
+
+def sigmoid(x: Any) -> Any:
+    return 1 / (1 + exp(-x))
+
+
+def clip(x: Any, low: Any, high: Any) -> Any:
+    return minimum(maximum(x, low), high)
+
+
+def cdiv(a: Any, b: Any) -> Any:
+    """The quotient of integers, rounded up."""
+    return -(-a // b)

@@ -94,11 +94,22 @@ def read(array: Any, indices: Sequence[Any]) -> "Traced":
     return Traced(_core.read(_capture_in_function(array), [to_expr(index) for index in indices]))
 
 
-def _cast(x: Any, dtype: Any) -> "Traced":
-    code = _arrays.DTYPES.get(np.dtype(str(dtype).removeprefix("torch.") if "torch." in str(dtype) else dtype))
+def dtype_code(dtype: Any) -> _core.DType:
+    is_torch = type(dtype).__module__ == "torch"
+    code = _arrays.DTYPES.get(np.dtype(str(dtype).removeprefix("torch.") if is_torch else dtype))
     if code is None:
         raise Untraceable(f"nothing can be converted to {dtype}")
-    return Traced(_core.cast(to_expr(x), code))
+    return code
+
+
+def _record(op: str | _core.DType, operands: Sequence[Any]) -> "Traced":
+    """A kernel's tiles are a subclass, which records in its own way."""
+    kinds = [type(x) for x in operands if isinstance(x, Traced) and type(x) is not Traced]
+    return (kinds[0] if kinds else Traced).record(op, operands)
+
+
+def _cast(x: Any, dtype: Any) -> "Traced":
+    return _record(dtype_code(dtype), [x])
 
 
 def _truth(x: Any) -> "Traced":
@@ -154,7 +165,7 @@ _DERIVED: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: 1 / (1 + apply("exp", -x)),
     "square": lambda x: x * x,
     "to": _to,
-    "where": lambda condition, a, b: Traced(_core.apply("where", [_truth(condition).expr, to_expr(a), to_expr(b)])),
+    "where": lambda condition, a, b: _record("where", [condition, a, b]),
 }
 
 # PyTorch's names, and those of its operators' methods less the underscores.
@@ -163,12 +174,12 @@ _ALIASES = {
     "bitwise_right_shift": "right_shift", "clamp": "clip", "eq": "equal", "floordiv": "floor_divide",
     "ge": "greater_equal", "gt": "greater", "le": "less_equal", "lshift": "left_shift", "lt": "less", "max": "maximum",
     "min": "minimum", "mod": "remainder", "mul": "multiply", "ne": "not_equal", "neg": "negative", "or": "bitwise_or",
-    "pow": "power", "rshift": "right_shift", "sub": "subtract", "true_divide": "divide", "truediv": "divide",
+    "pow": "power", "round": "rint", "rshift": "right_shift", "sub": "subtract", "true_divide": "divide", "truediv": "divide",
     "xor": "bitwise_xor",
 }  # fmt: skip
 
 # What `x.name(...)` means `name(x, ...)` for. Arrays give `max`, `min` and `where` other meanings.
-_METHODS = (_NATIVE | _DERIVED.keys() | _ALIASES.keys()) - {"max", "min", "where"}
+METHODS = (_NATIVE | _DERIVED.keys() | _ALIASES.keys()) - {"max", "min", "where"}
 
 
 def apply(name: str, *operands: Any, **options: Any) -> Any:
@@ -177,7 +188,7 @@ def apply(name: str, *operands: Any, **options: Any) -> Any:
         return _DERIVED[name](*operands, **options)
     if name not in _NATIVE or options:
         raise Untraceable(f"`{name}` cannot be traced" + (f" with the options {list(options)}" if options else ""))
-    return Traced(_core.apply(name, [to_expr(operand) for operand in operands]))
+    return _record(name, operands)
 
 
 class _NoAttribute(Untraceable, AttributeError):
@@ -193,6 +204,12 @@ class Traced(NDArrayOperatorsMixin):
 
     def __init__(self, expr: _core.Expr) -> None:
         self.expr = expr
+
+    @classmethod
+    def record(cls, op: str | _core.DType, operands: Sequence[Any]) -> "Traced":
+        """An elementwise op of the core's, or a cast."""
+        exprs = [to_expr(operand) for operand in operands]
+        return Traced(_core.apply(op, exprs) if isinstance(op, str) else _core.cast(exprs[0], op))
 
     def __repr__(self) -> str:
         return f"<traced {self.expr.dtype.name}>"
@@ -220,7 +237,7 @@ class Traced(NDArrayOperatorsMixin):
         return apply(name, *args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name not in _METHODS:
+        if name not in METHODS:
             raise _NoAttribute(f"a traced value is one scalar, and has no attribute `{name}`")
         return functools.partial(apply, name, self)
 

@@ -21,7 +21,7 @@ def swallows_errors(b, h, i, j):
         shift = 40 * int(b)
     except Exception:
         shift = 0
-    return np.sin(j) < np.sin(i + shift)
+    return np.tan(j) < np.tan(i + shift)
 
 
 MASKS = {

@@ -1,0 +1,225 @@
+// The tile language and its kernels, for python/zellige/_language.
+#include "zellige/language.h"
+
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/tuple.h>
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <iterator>
+#include <tuple>
+
+#include "bindings.h"
+#include "language/tracer.h"
+#include "passes/passes.h"
+
+namespace zellige::python {
+namespace {
+
+using lang::Expr;
+using lang::Ref;
+using lang::Tracer;
+using Exprs = std::vector<Expr>;
+using Extents = std::array<std::optional<Expr>, 2>;
+
+// An array, its pinned sizes, and whether it is written. In Python these are known only once the body has run.
+using ArrayUse = std::tuple<Ref, std::vector<int64_t>, bool>;
+
+// `body` returns the uses of its arguments and results. A result starts as scratch, and becomes a further parameter.
+Kernel trace_kernel(const std::string& name, nb::handle body) {
+  const Tracer tracer(name, Tracer::Mode::Kernel);
+  const auto uses = nb::cast<std::vector<ArrayUse>>(body());
+  ir::Program program = tracer.program();
+  for (const auto& [array, shape, is_written] : uses) {
+    const ir::Value value = tracer.value_of(array);
+    if (std::erase_if(program.body.ops, [&](const ir::Op& op) { return op.results == std::vector{value}; }) > 0)
+      program.body.arguments.push_back(value);
+    program.types[value.id] = ir::Type::array(array.dtype(), shape, is_written);
+  }
+  return Kernel(passes::remove_dead_code(program));
+}
+
+void grid(const Expr& count, nb::handle body, bool dynamic, int warpgroups, int stages) {
+  lang::grid(count, [&](const Expr& index) { body(Expr(index)); },
+             {.dynamic = dynamic, .warpgroups = warpgroups, .stages = stages});
+}
+
+class Vars {
+ public:
+  explicit Vars(const Exprs& initial) {
+    for (const Expr& value : initial) vars_.emplace_back(value);
+  }
+  Exprs read() const { return {vars_.begin(), vars_.end()}; }
+  void write(const Exprs& values) {
+    for (size_t i = 0; i < vars_.size(); ++i) vars_[i] = values.at(i);
+  }
+
+ private:
+  std::deque<lang::Var> vars_;
+};
+
+// `body(counter, carried)` returns the next step's values.
+Exprs loop(const Expr& begin, const Expr& end, const Exprs& initial, nb::handle body) {
+  Vars vars(initial);
+  lang::loop(begin, end, [&](const Expr& counter) { vars.write(nb::cast<Exprs>(body(Expr(counter), vars.read()))); });
+  return vars.read();
+}
+
+// One side of a branch. It is traced ahead, since what it hands on depends on what the other side binds.
+struct Branch {
+  std::vector<ir::Op> ops;
+
+  void extend(nb::handle body) {
+    ir::Block block = Tracer::current().block({}, [&] {
+      body();
+      return std::vector<ir::Value>();
+    });
+    std::ranges::move(block.ops, std::back_inserter(ops));
+  }
+
+  void splice() {
+    Tracer& tracer = Tracer::current();
+    const int line = tracer.line;
+    for (ir::Op& op : ops) {
+      tracer.line = op.line;
+      tracer.append(std::move(op));
+    }
+    tracer.line = line;
+    ops.clear();
+  }
+};
+
+Exprs when(const Expr& condition, Branch& then, const Exprs& if_true, Branch& otherwise, const Exprs& if_false) {
+  Vars vars(if_true);  // both sides assign them all, so nothing reads these
+  const auto take = [&](Branch& branch, const Exprs& values) {
+    branch.splice();
+    vars.write(values);
+  };
+  lang::when(
+      condition, [&] { take(then, if_true); }, [&] { take(otherwise, if_false); });
+  return vars.read();
+}
+
+Extents extents(const Expr& x) {
+  Extents result;
+  for (const int axis : {0, 1})
+    if (Tracer::has_padding(x, axis)) result[axis] = Tracer::current().valid(x, axis);
+  return result;
+}
+
+Expr with_extents(const Expr& x, const Extents& all) {
+  Expr result = lang::whole(x);
+  for (const int axis : {0, 1})
+    if (const auto& extent = all[axis]) result = Tracer::current().with_valid(result, axis, *extent);
+  return result;
+}
+
+using HeldArguments = std::vector<std::variant<Array, int64_t, double>>;
+
+std::vector<Argument> borrow(const HeldArguments& held) {
+  std::vector<Argument> arguments;
+  arguments.reserve(held.size());
+  for (const auto& argument : held) std::visit([&](const auto& value) { arguments.emplace_back(value); }, argument);
+  return arguments;
+}
+
+void launch(const Kernel& kernel, const HeldArguments& arguments, const Stream* stream) {
+  const nb::gil_scoped_release released;
+  kernel(borrow(arguments), stream != nullptr ? *stream : Stream());
+}
+
+// `observer(name, dtype, shape, bytes)` gets a dense copy of each observed value.
+void interpret(const Kernel& kernel, const HeldArguments& arguments, nb::handle observer) {
+  const nb::gil_scoped_release released;
+  kernel.interpret(borrow(arguments), [&](const std::string& name, const ArrayView& value) {
+    const int64_t size = bytes_of(value.dtype);
+    const int64_t rows = value.rank == 2 ? value.shape[0] : 1, cols = value.rank == 2 ? value.shape[1] : 1;
+    std::string bytes;
+    for (int64_t row = 0; row < rows; ++row)
+      bytes.append(static_cast<const char*>(value.data) + row * value.strides[0] * size, cols * size);
+    const nb::gil_scoped_acquire gil;
+    observer(name, value.dtype, nb::make_tuple(rows, cols), nb::bytes(bytes.data(), bytes.size()));
+  });
+}
+
+void bind_kernel(nb::module_& module) {
+  const auto released = nb::call_guard<nb::gil_scoped_release>();
+  using Target = const std::string&;
+  nb::class_<Kernel>(module, "Kernel")
+      .def("__call__", launch, nb::arg(), nb::arg().none())
+      .def("interpret", interpret)
+      .def(
+          "ir", [](const Kernel& kernel, const HeldArguments& held) { return kernel.ir(borrow(held)); }, released)
+      .def(
+          "source",
+          [](const Kernel& kernel, const HeldArguments& held, Target target) {
+            return kernel.source(borrow(held), target);
+          },
+          released)
+      .def(
+          "explain",
+          [](const Kernel& kernel, const HeldArguments& held, Target target) {
+            return kernel.explain(borrow(held), target);
+          },
+          released);
+  module.def("trace_kernel", trace_kernel);
+}
+
+void bind_memory(nb::module_& module) {
+  nb::class_<lang::Index>(module, "Index").def(nb::init<const Expr&>());
+  module.def("rows", lang::rows, nb::arg(), nb::arg(), nb::arg().none());
+  module.def("cols", lang::cols, nb::arg(), nb::arg(), nb::arg().none());
+  nb::class_<Ref>(module, "Ref")
+      .def_prop_ro("dtype", &Ref::dtype)
+      .def("size", &Ref::size)
+      .def("load", &Ref::load)
+      .def("store", &Ref::store)
+      .def("atomic_add", &Ref::atomic_add)
+      .def("at", &Ref::at)
+      .def("set", [](const Ref& array, const Exprs& indices, const Expr& value) { array.set(indices, value); })
+      .def("add_at", [](const Ref& array, const Exprs& indices, const Expr& value) { array.add_at(indices, value); });
+  // Any argument may turn out to be written.
+  module.def("array_parameter",
+             [](DType dtype, int rank) { return lang::output(dtype, std::vector<int64_t>(rank, lang::kAnySize)); });
+  module.def("scalar_parameter", lang::parameter);
+  module.def("scratch", lang::scratch);
+}
+
+void bind_tiles(nb::module_& module) {
+  module.def("full", lang::full);
+  module.def("row_indices", lang::row_indices);
+  module.def("col_indices", lang::col_indices);
+  module.def("transpose", lang::transpose);
+  module.def("reshape", lang::reshape);
+  module.def("to_scalar", lang::to_scalar);
+  module.def("dot", nb::overload_cast<const Expr&, const Expr&>(lang::dot));
+  module.def("dot_add", nb::overload_cast<const Expr&, const Expr&, const Expr&>(lang::dot));
+  module.def("sum", lang::sum);
+  module.def("min", lang::min);
+  module.def("max", lang::max);
+  module.def("mean", lang::mean);
+  module.def("argmin", lang::argmin);
+  module.def("argmax", lang::argmax);
+  module.def("cumsum", lang::cumsum);
+  module.def("limit", lang::limit);
+  module.def("extents", extents);
+  module.def("with_extents", with_extents);
+  module.def("observe", lang::observe);
+  module.def("value_id", [](const Expr& x) { return Tracer::current().value_of(x).id; });
+}
+
+}  // namespace
+
+void bind_language(nb::module_& module) {
+  bind_kernel(module);
+  bind_memory(module);
+  bind_tiles(module);
+  nb::class_<Branch>(module, "Branch").def(nb::init<>()).def("extend", &Branch::extend);
+  module.def("grid", grid);
+  module.def("loop", loop);
+  module.def("when", when);
+  module.def("set_line", [](int line) { Tracer::current().line = line; });
+}
+
+}  // namespace zellige::python

@@ -1,0 +1,263 @@
+"""What `array[key]` means: a scalar, a tile that is one block of the array, or a gather."""
+
+import dataclasses
+import operator
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from zellige import _core
+from zellige._core import CompileError, DType, Expr
+from zellige._language import launch, trace
+from zellige._language.ranges import TileRange
+from zellige._language.tile import Tile, positions
+from zellige._language.values import (
+    COLUMN,
+    ROW,
+    Value,
+    broadcast,
+    expr_of,
+    formula_of,
+    integer,
+    is_float,
+    operand,
+    scalar_of,
+    shared_forms,
+)
+
+if TYPE_CHECKING:
+    from zellige._language.array import Array
+
+
+@dataclasses.dataclass(eq=False)
+class Run:
+    """Evenly spaced positions along one axis."""
+
+    start: Any
+    size: int
+    extent: Expr | None = None  # how many of them are meant, if not all
+    is_inside: bool = False  # all that are meant lie in the array
+    is_cut_by_the_array: bool = False  # and all that lie in the array are meant
+    step: int = 1
+    site: Hashable | None = None
+
+    def index(self, tile_axis: int) -> _core.Index:
+        # TMA needs no help to stop at an array's end.
+        valid = None if self.is_cut_by_the_array else self.extent
+        return (_core.cols if tile_axis == ROW else _core.rows)(scalar_of(self.start), self.size, valid)
+
+    def indices(self, length: Any) -> Tile:
+        extent = self.extent
+        if not self.is_inside:
+            meant = self.size if extent is None else Tile(extent)
+            extent = _core.cast(
+                scalar_of(Tile.record("minimum", [Tile(scalar_of(length)) - self.start, meant])), DType.int64
+            )
+        return Tile.record("add", [positions(self.size) * self.step, self.start]).with_extents([extent])
+
+
+def _axis_name(size: Any) -> str | None:
+    """If it is the size of an argument's axis."""
+    if isinstance(size, launch.PinnedSize):
+        return size.axis
+    return size.known.axis if isinstance(size, Value) and size.known else None
+
+
+def _is_known(size: Any) -> bool:
+    return not isinstance(size, Value) or size.known is not None
+
+
+def _require(holds: Any, a: Any, b: Any, message: str) -> None:
+    """A call that fails this finds no trace to serve it, and so arrives here, at the user's line."""
+    state, first, second = trace.current(), formula_of(a), formula_of(b)
+    if not state.assume(lambda arguments: holds(first(arguments), second(arguments)), bool):
+        raise CompileError(message.format(first(state.arguments), second(state.arguments)))
+
+
+def _run_of_range(span: TileRange, length: Any, where: str) -> Run:
+    end, name = span.end, _axis_name(span.end)
+    is_whole = end is length or (isinstance(end, int) and isinstance(length, int) and end == length)
+    is_inside = is_whole or (isinstance(end, int) and isinstance(length, int) and end <= length)
+    if not is_whole and name and _is_known(length):
+        is_inside, is_whole = True, _axis_name(length) is not None
+        problem = f"a range over {name}, which is {{}}, indexes {where}, which has size {{}}"
+        if is_whole:
+            _require(operator.eq, end, length, problem + "; they must be equal")
+        else:
+            _require(operator.le, end, length, problem + "; it would run past the end")
+    return Run(span.start, span.capacity, span.extent, is_inside, is_whole, site=span.site)
+
+
+def _add_terms(x: Any, factor: int, terms: dict[int, tuple[Any, int]]) -> int:
+    """Expands `factor * x` into multiples of scalars, and returns the constant that is left."""
+    if not isinstance(x, Value):
+        return int(x) * factor
+    op, operands = x.terms or ("", ())
+    if op in ("add", "subtract"):
+        return _add_terms(operands[0], factor, terms) + _add_terms(
+            operands[1], factor * (1 if op == "add" else -1), terms
+        )
+    if op == "negative":
+        return _add_terms(operands[0], -factor, terms)
+    if op == "multiply":
+        # An int is the better multiplier, since a size would have to be pinned.
+        other, multiplier = sorted(operands, key=lambda each: (_is_known(each), isinstance(each, int)))
+        if isinstance(multiplier, int) or (_is_known(multiplier) and not _is_known(other)):
+            return _add_terms(other, factor * int(multiplier), terms)
+    terms[id(x)] = (x, terms.get(id(x), (x, 0))[1] + factor)
+    return 0
+
+
+def _distance(start: Any, stop: Any) -> int | None:
+    """`stop - start`, if all that is traced cancels or can be pinned."""
+    terms: dict[int, tuple[Any, int]] = {}
+    constant = _add_terms(stop, 1, terms) + _add_terms(start, -1, terms)
+    left = [(x, factor) for x, factor in terms.values() if factor]
+    return constant + sum(int(x) * factor for x, factor in left) if all(x.known for x, _ in left) else None
+
+
+def _run_of_slice(part: slice, length: Any, where: str) -> Run:
+    start, stop, step = (x if x is None else integer(x, "a slice's bound") for x in (part.start, part.stop, part.step))
+    step = 1 if step is None else operator.index(step)
+    is_traced = not (_is_known(start) and _is_known(stop))
+    counts_from_end = stop is None or any(isinstance(bound, int) and bound < 0 for bound in (start, stop))
+    if is_traced and (counts_from_end or step != 1):
+        size = None
+    elif counts_from_end or step != 1 or (isinstance(length, int) and not is_traced and not isinstance(start, Value)):
+        if not _is_known(length):
+            raise CompileError(f"the size of {where} is known only inside the grid, so it cannot be pinned")
+        span = range(operator.index(length))[start:stop:step]
+        return _nonempty(Run(span.start, len(span), None, True, len(span) == int(length), step), where)
+    else:
+        start = 0 if start is None else start
+        size = _distance(start, stop)
+        for bound in (start, stop):
+            if isinstance(bound, Value) and bound.known:
+                _require(operator.ge, bound, 0, "a computed bound of a slice must not be negative, but is {}")
+    if size is None:
+        raise CompileError(
+            f"the length of this slice of {where} must be known when it is compiled; write `start : start + 64`, or "
+            "loop over `zl.tiles(start, stop)`"
+        )
+    return _nonempty(Run(start, size), where)
+
+
+def _nonempty(run: Run, where: str) -> Run:
+    if run.size < 1:
+        raise CompileError(f"this slice of {where} is empty, and a tile cannot be; return early, or use `zl.tiles`")
+    return run
+
+
+def _position(index: Any, length: Any, where: str) -> Any:
+    """A scalar, or a tile of positions."""
+    index = operand(index)
+    if isinstance(index, Value) and index.ndim:
+        if is_float(index) or index.expr.dtype is DType.bool:
+            raise CompileError(f"an index must hold integers, not {index.dtype}; to mask, use `zl.where`")
+        return index
+    index = integer(index, "an index")
+    if isinstance(index, int):
+        if _is_known(length):
+            _require(lambda i, n: -n <= i < n, index, length, f"index {{}} is outside {where}, which has size {{}}")
+        return index if index >= 0 else length + index
+    return index
+
+
+def _is_gather(index: Any) -> bool:
+    return isinstance(index, Value) and index.ndim > 0
+
+
+class Access:
+    def __init__(self, array: "Array", key: Any) -> None:
+        self.array = array
+        keys = list(key) if isinstance(key, tuple) else [key]
+        taken = sum(index is not None and index is not ... for index in keys)
+        if taken > array.ndim:
+            raise CompileError(f"{array.storage.name} has {array.ndim} axes, but is given {taken} indices")
+        at = next((i for i, index in enumerate(keys) if index is ...), len(keys))
+        keys[at : at + 1] = [slice(None)] * (array.ndim - taken)
+
+        self.indices: list[Any] = []  # for each of the array's axes: a Run, a scalar or a tile
+        entries = []  # the same, with a None for each new axis
+        for index in keys:
+            if index is not None:
+                axis = len(self.indices)
+                read = {TileRange: _run_of_range, slice: _run_of_slice}.get(type(index), _position)
+                self.indices.append(read(index, array.shape[axis], f"axis {axis} of {array.storage.name}"))
+            entries.append(None if index is None else self.indices[-1])
+
+        self.axes: list[Any] = [
+            x for x in entries if x is None or isinstance(x, Run)
+        ]  # of the tile; an int is gathered
+        gathers = [x.sides for x in self.indices if _is_gather(x)]
+        if gathers:
+            # As in NumPy, the gathered axes come first if a slice parts their indices.
+            places = [i for i, x in enumerate(entries) if x is not None and not isinstance(x, Run)]
+            first = places[0] if places[-1] - places[0] == len(places) - 1 else 0
+            self.axes[first:first] = broadcast(gathers)
+        self.sides = tuple(1 if x is None else x if isinstance(x, int) else x.size for x in self.axes)
+        if len(self.sides) > 2:
+            raise CompileError(
+                f"this would be a tile of shape {self.sides}, but tiles have at most two axes; give the others one "
+                "index each, such as a grid's axis with `tile=None`"
+            )
+        runs = [x for x in self.axes if isinstance(x, Run)]
+        self.is_block = bool(runs) and not gathers and all(run.step == 1 for run in runs)
+        sites = [x.site if isinstance(x, Run) else None for x in self.axes]
+        trace.current().default_tiles.note(list(zip(sites, self.sides, strict=True)))
+
+    def load(self) -> Tile:
+        ref = self.array.ref
+        if not self.is_block:
+            elements = self._elements()
+            tile = Tile.combine(elements, ref.at) if elements else Tile(ref.at([]))
+            return tile if tile.sides == self.sides else tile.reshape(self.sides)
+        if len(self.axes) == 2:
+            tile = Tile(ref.load(self._block((COLUMN, ROW))), 2)
+        else:
+            tile = Tile.vector({axis: ref.load(self._block((axis,))) for axis in (COLUMN, ROW)})
+        # Tiles of one range then share one extent, whatever arrays they come from.
+        pairs = zip(self.axes, tile.extents(), strict=True)
+        return tile.with_extents([run.extent if run and run.is_inside else extent for run, extent in pairs])
+
+    def write(self, value: Any, adds: bool) -> None:
+        ref, value = self.array.ref, operand(value)
+        sides = value.sides if isinstance(value, Value) else ()
+        if len(sides) > len(self.sides) or any(
+            a not in (1, b) for a, b in zip(sides[::-1], self.sides[::-1], strict=False)
+        ):
+            raise CompileError(
+                f"a tile of shape {sides} cannot be written to a part of {self.array.storage.name} of shape {self.sides}"
+            )
+        self.array.storage.is_written = True
+        if not self.is_block:
+            operands = [*self._elements(), value]
+            axis = shared_forms(operands)[-1] if len(self.sides) == 1 else ROW
+            *indices, expr = (expr_of(x, axis) if self.sides else scalar_of(x) for x in operands)
+            (ref.add_at if adds else ref.set)(indices, expr)
+            return
+        if sides == self.sides:
+            pairs = zip(self.axes, value.extents(), strict=True)
+            value = value.with_extents([None if _stops_by_itself(run, extent) else extent for run, extent in pairs])
+        axes = (COLUMN, ROW) if len(self.sides) == 2 else shared_forms([value])[-1:]
+        (ref.atomic_add if adds else ref.store)(self._block(axes), expr_of(value, axes[-1]))
+
+    def _block(self, tile_axes: Sequence[int]) -> list[_core.Index]:
+        return [
+            x.index(tile_axes[self.axes.index(x)]) if isinstance(x, Run) else _core.Index(scalar_of(x))
+            for x in self.indices
+        ]
+
+    def _elements(self) -> list[Any]:
+        """The indices as scalars and tiles that broadcast to the tile's shape."""
+        elements = []
+        for index, length in zip(self.indices, self.array.shape, strict=True):
+            if isinstance(index, Run):
+                vector, is_first = index.indices(length), self.axes[0] is index
+            else:
+                vector, is_first = index, _is_gather(index) and [isinstance(x, int) for x in self.axes] == [True, False]
+            elements.append(vector[:, None] if is_first and len(self.axes) == 2 else vector)
+        return elements
+
+
+def _stops_by_itself(run: Run | None, extent: Expr | None) -> bool:
+    return bool(run and run.extent and extent and _core.value_id(run.extent) == _core.value_id(extent))

@@ -1,0 +1,79 @@
+"""Arrays inside a kernel: its arguments, its results and its scratch."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from zellige import _arrays, _core, _tracing
+from zellige._core import CompileError
+from zellige._language import trace
+from zellige._language.access import Access
+from zellige._language.tile import Tile
+from zellige._language.values import operand
+
+
+@dataclasses.dataclass(eq=False)
+class Storage:
+    """The memory under an array and its views."""
+
+    name: str
+    argument: int | None = None  # its number, if it is one
+    is_written: bool = False
+    whole: "Array | None" = None  # the first array over it
+
+
+class Array(NDArrayOperatorsMixin):
+    """Indexing it inside a grid loads a tile, and assigning to that stores one."""
+
+    def __init__(self, ref: _core.Ref, shape: Sequence[Any], storage: Storage) -> None:
+        self.ref = ref
+        self.shape = tuple(shape)  # each an int or a traced scalar
+        self.storage = storage
+        if storage.whole is None:
+            storage.whole = self
+
+    @property
+    def dtype(self) -> np.dtype:
+        return _arrays.NUMPY_DTYPES[self.ref.dtype]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} array {self.storage.name}, of rank {self.ndim}>"
+
+    def __getitem__(self, key: Any) -> Any:
+        trace.inside_grid(f"reading {self.storage.name}")
+        access = Access(self, key)
+        tile = access.load()
+        tile.place = access
+        return tile
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        trace.inside_grid(f"writing {self.storage.name}")
+        Access(self, key).write(value, adds=False)
+
+    def as_operand(self) -> Tile:
+        """An array of no axes, which is what `jax.jit` makes of a number, serves as a scalar."""
+        if self.shape:
+            raise CompileError(
+                f"{self.storage.name} is a whole array, and arithmetic takes tiles; index it inside a grid, as in "
+                "`x[rows, :]`. Outside a grid, `zl.zeros` and `zl.full` make arrays too"
+            )
+        scalar: Tile = self[()]
+        return scalar
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return _tracing.apply(ufunc.__name__, *map(operand, inputs))
+
+    def __bool__(self) -> bool:
+        return bool(self.as_operand())
+
+    def __iter__(self) -> NoReturn:
+        raise CompileError(
+            f"{self.storage.name} cannot be iterated over; loop over `zl.tiles` or `range`, and index it"
+        )

@@ -1,0 +1,115 @@
+"""The values that pass through a traced loop or branch, and what they must have in common to do so."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from zellige import _arrays, _core
+from zellige._core import DType, Expr
+from zellige._language.tile import Tile, filled
+from zellige._language.values import COLUMN, ROW, expr_of, is_float, is_weak, operand
+
+BOTH = (COLUMN, ROW)
+
+
+class Form(NamedTuple):
+    sides: tuple[int, ...]
+    dtype: DType
+    weak: bool = False
+
+
+def leaves(value: Any) -> list[Any]:
+    if isinstance(value, tuple) or type(value) is list:
+        return [leaf for item in value for leaf in leaves(item)]
+    return leaves(list(value.values())) if type(value) is dict else [value]
+
+
+def rebuild(like: Any, new: Iterator[Any]) -> Any:
+    """`like` with other leaves. A container whose leaves all stay is itself kept, and so is what else refers to it."""
+    if not (isinstance(like, tuple) or type(like) in (list, dict)):
+        return next(new)
+    old = list(like.values()) if type(like) is dict else like
+    items = [rebuild(item, new) for item in old]
+    if all(a is b for a, b in zip(old, items, strict=True)):
+        return like
+    if type(like) is dict:
+        return dict(zip(like, items, strict=True))
+    return like._make(items) if hasattr(like, "_make") else type(like)(items)
+
+
+def same_structure(a: Any, b: Any) -> bool:
+    def nests(x: Any) -> bool:
+        return isinstance(x, tuple) or type(x) in (list, dict)
+
+    if not nests(a) or not nests(b):
+        return not nests(a) and not nests(b)
+    if type(a) is not type(b) or len(a) != len(b):
+        return False
+    if type(a) is dict:
+        return list(a) == list(b) and all(map(same_structure, a.values(), b.values()))
+    return all(map(same_structure, a, b))
+
+
+def is_number(x: Any) -> bool:
+    return isinstance(x, int | float | np.number | np.bool_)
+
+
+def _kind(x: Any) -> int:
+    return 2 if is_float(x) else 0 if expr_of(x).dtype is DType.bool else 1
+
+
+def _fits(x: Any, dtype: DType) -> bool:
+    if type(x) is not int or not DType.int8.value <= dtype.value <= DType.int64.value:
+        return True
+    limits = np.iinfo(_arrays.NUMPY_DTYPES[dtype])
+    return bool(limits.min <= x <= limits.max)
+
+
+def common_form(a: Any, b: Any) -> Form | None:
+    """A form that both can take and lose nothing. A number adapts to a tile, and integers widen."""
+    if not all(isinstance(x, Tile) or is_number(x) for x in (a, b)):
+        return None
+    loose = [operand(x) for x in (a, b) if not isinstance(x, Tile) or x.weak]
+    firm = [x for x in (a, b) if isinstance(x, Tile) and not x.weak]
+    if not firm:
+        kind = max(map(_kind, loose))
+        return Form((), (DType.bool, DType.int64, DType.float64)[kind], kind == 2)
+    tile, dtype = firm[0], firm[0].expr.dtype
+    if loose:
+        if _kind(loose[0]) > _kind(tile):
+            return Form(tile.sides, DType.float32 if is_weak(loose[0]) else DType.int64)
+        return Form(tile.sides, dtype if _fits(loose[0], dtype) else DType.int64)
+    if tile.sides != firm[1].sides:
+        return None
+    if dtype is firm[1].expr.dtype:
+        return Form(tile.sides, dtype)
+    return Form(tile.sides, DType.int64) if _kind(tile) == _kind(firm[1]) == 1 else None
+
+
+def conform(x: Any, form: Form) -> Tile:
+    x = operand(x)
+    if not isinstance(x, Tile):
+        x = Tile(_core.cast(expr_of(x), form.dtype))
+    elif x.expr.dtype is not form.dtype:
+        x = Tile.record(form.dtype, [x])
+    return x if x.sides == form.sides else filled(form.sides, x)
+
+
+def parts(tile: Tile) -> list[Expr]:
+    """A vector passes in both forms. Dead code removal drops the one that no one uses, and its transposes."""
+    if tile.ndim == 1:
+        return [tile.along(axis) for axis in BOTH]
+    return [tile.expr if tile.ndim else _core.to_scalar(tile.expr)]
+
+
+def assemble(form: Form, exprs: Iterator[Expr], axes: Sequence[int] = BOTH) -> Tile:
+    """The inverse of `parts`. A vector offers only `axes`."""
+    if len(form.sides) != 1:
+        return Tile(next(exprs), len(form.sides), weak=form.weak)
+    both = {axis: next(exprs) for axis in BOTH}
+    return Tile.vector({axis: both[axis] for axis in axes})
+
+
+def same_extents(a: Tile, b: Tile) -> bool:
+    return [x and _core.value_id(x) for x in a.extents()] == [x and _core.value_id(x) for x in b.extents()]

@@ -1,0 +1,354 @@
+"""What the rewritten `for`, `if` and the like call.
+
+A body is a nested function that declares the names that it binds `nonlocal`. Its closure's cells are how we read and set
+them. A name that cannot be carried is unbound, so that only a use of it is an error, and nothing is lost in silence.
+"""
+
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from zellige import _core
+from zellige._core import CompileError, DType, Expr
+from zellige._language import carry, ranges, trace
+from zellige._language.array import Array
+from zellige._language.carry import Form
+from zellige._language.snapshot import MISSING, Snapshot, cell_value, is_same
+from zellige._language.tile import Tile, dot
+from zellige._language.values import Value, operand, scalar_of
+
+Body = Callable[..., Any]
+MOST_PASSES = 16
+
+
+class _Names:
+    def __init__(self, body: Body, names: Sequence[str], construct: str) -> None:
+        self._state = trace.current()
+        self._construct = f"{construct} on line {self._state.mark_line()}"
+        cells = dict(zip(body.__code__.co_freevars, body.__closure__ or (), strict=True))
+        self._cells = {name: cells[name] for name in names}
+
+    def read(self) -> dict[str, Any]:
+        return {name: value for name, cell in self._cells.items() if (value := cell_value(cell)) is not MISSING}
+
+    def write(self, values: dict[str, Any]) -> None:
+        for name, cell in self._cells.items():
+            cell.cell_contents = values.get(name)
+            if name not in values:
+                del cell.cell_contents
+
+    def explain(self, name: str, reason: str, replaces: bool = True) -> None:
+        if replaces or name not in self._state.unbound:
+            self._state.unbound[name] = f"`{name}` has no value here: " + reason.replace("{}", self._construct)
+
+    def run(self, body: Body, *arguments: Any) -> Any:
+        snapshot = Snapshot(body, ignored=list(self._cells.values()))
+        result = body(*arguments)
+        if (change := snapshot.change()) is not None:
+            raise CompileError(
+                f"{self._construct} changes {change}. Its body is traced once, so Python's state cannot follow it. Only "
+                "a local name that the body rebinds is carried; it may hold a tuple or list of tiles"
+            )
+        return result
+
+
+def _describe(value: Any) -> str:
+    return repr(value) if len(repr(value)) < 200 else f"a {type(value).__name__}"
+
+
+@dataclasses.dataclass
+class _Slot:
+    """One leaf of a name that a loop rebinds."""
+
+    initial: Any
+    form: Form | None = None  # None while it is thought to stay as it is
+    has_fixed_extents: bool = True
+    axes: Sequence[int] = carry.BOTH
+
+
+class _Steps:
+    """Traces a loop's body until what it assumed of the carried values holds. Usually the first pass does."""
+
+    def __init__(self, loop: ranges.Loop, body: Body, names: _Names, targets: Sequence[str]) -> None:
+        self.loop, self.body, self.names = loop, body, names
+        self.before = {name: value for name, value in names.read().items() if name not in targets}
+        self.slots = {name: [self._slot(leaf) for leaf in carry.leaves(value)] for name, value in self.before.items()}
+        self.initial: list[Tile] = []
+
+    def _slot(self, leaf: Any) -> _Slot:
+        is_carried = self.loop.hints is None and isinstance(leaf, Tile) and leaf.known is None
+        return _Slot(leaf, carry.common_form(leaf, leaf) if is_carried else None)
+
+    def _carried(self) -> list[tuple[_Slot, Form]]:
+        return [(slot, slot.form) for slots in self.slots.values() for slot in slots if slot.form]
+
+    def _parts(self, tiles: Sequence[Tile]) -> list[Expr]:
+        # An extent that no step changes stays outside the loop, where the back ends can reason about it.
+        pairs = zip(self._carried(), tiles, strict=True)
+        bare = (tile.with_extents([None] * tile.ndim) if slot.has_fixed_extents else tile for (slot, _), tile in pairs)
+        return [part for tile in bare for part in carry.parts(tile)]
+
+    def _bind(self, exprs: Sequence[Expr], is_last: bool = False) -> dict[str, Any]:
+        parts, initial = iter(exprs), iter(self.initial)
+
+        def leaf(slot: _Slot) -> Any:
+            if slot.form is None:
+                return slot.initial
+            tile, first = carry.assemble(slot.form, parts, slot.axes if is_last else carry.BOTH), next(initial)
+            return tile.with_extents(first.extents()) if slot.has_fixed_extents else tile
+
+        values = {
+            name: carry.rebuild(self.before[name], iter([*map(leaf, slots)])) for name, slots in self.slots.items()
+        }
+        self.names.write(values)
+        return values
+
+    def _step(self, number: Expr, exprs: Sequence[Expr] = ()) -> list[Expr]:
+        self._bind(exprs)
+        self.names.run(self.body, self.loop.item(number))
+        after, holds = self.names.read(), True
+        for name in list(self.slots):
+            holds &= self._review(name, after.get(name, MISSING))
+        if not holds:
+            raise trace.Retrace
+        leaves = [
+            pair for name, slots in self.slots.items() for pair in zip(slots, carry.leaves(after[name]), strict=True)
+        ]
+        tiles = [carry.conform(leaf, slot.form) for slot, leaf in leaves if slot.form]
+        for (slot, _), first, tile in zip(self._carried(), self.initial, tiles, strict=True):
+            slot.axes = list(tile.forms)
+            if slot.has_fixed_extents and not carry.same_extents(first, tile):
+                slot.has_fixed_extents = holds = False
+        if not holds:
+            raise trace.Retrace
+        return self._parts(tiles)
+
+    def _review(self, name: str, after: Any) -> bool:
+        """Whether the pass assumed the right thing of this name. If not, the next pass will."""
+        before, holds = self.before[name], True
+        if after is MISSING or not carry.same_structure(before, after):
+            return self._give_up(name, before, after)
+        for slot, leaf in zip(self.slots[name], carry.leaves(after), strict=True):
+            if slot.form is None and is_same(slot.initial, leaf):
+                continue
+            form = carry.common_form(slot.initial, leaf) if self.loop.hints is None else None
+            if form is None:
+                return self._give_up(name, slot.initial, leaf)
+            holds &= form == slot.form
+            slot.form = form
+        return holds
+
+    def _give_up(self, name: str, before: Any, after: Any) -> bool:
+        del self.slots[name]
+        if self.loop.hints is not None:
+            reason = "{} rebinds it, but a grid's steps run in parallel and hand nothing on; use `zl.atomic_add`"
+        elif after is MISSING:
+            reason = "{} unbinds it"
+        else:
+            reason = (
+                f"{{}} changes it from {_describe(before)} to {_describe(after)}. A loop carries tiles and numbers, and "
+                "a tile must keep its shape and dtype"
+            )
+        self.names.explain(name, reason, replaces=after is not MISSING)
+        return False
+
+    def trace(self) -> None:
+        for _ in range(MOST_PASSES):
+            with contextlib.suppress(trace.Retrace):
+                if self.loop.hints is not None:
+                    _run_grid(self.loop, self._step)
+                    self._bind([])
+                    return
+                self.initial = [carry.conform(slot.initial, form) for slot, form in self._carried()]
+                self._bind(_core.loop(Expr(0), self.loop.count, self._parts(self.initial), self._step), is_last=True)
+                return
+        raise CompileError(
+            "the values that this loop carries change their dtypes at every step; start them with `zl.full`"
+        )
+
+
+def _run_grid(loop: ranges.Loop, step: Callable[[Expr], Any]) -> None:
+    state = trace.current()
+    if state.in_grid:
+        raise CompileError("grids do not nest; give one grid several axes, as in `zl.grid(m, n)`, or use `zl.tiles`")
+    assert loop.hints
+    line = state.mark_line()
+
+    def body(number: Expr) -> None:
+        step(number)
+        _core.set_line(line)
+
+    state.in_grid = True
+    try:
+        _core.grid(loop.count, body, *loop.hints)
+    finally:
+        state.in_grid = False
+
+
+def run_grid(loop: ranges.Loop, body: Body) -> None:
+    """For a body of our own, which binds no names."""
+    _run_grid(loop, lambda number: body(loop.item(number)))
+
+
+def loop(iterable: Any, body: Body, bound: Sequence[str], targets: Sequence[str]) -> None:
+    if not isinstance(iterable, ranges.Loop):
+        for item in iterable:
+            body(item)
+        return
+    names = _Names(body, bound, "the loop" if iterable.hints is None else "the grid")
+    steps = _Steps(iterable, body, names, targets)
+    steps.trace()
+    for name in bound:
+        if name not in steps.before:
+            names.explain(name, "it is bound only inside {}, which may run no step; give it a value before the loop")
+
+
+def call_range(function: Any, *bounds: Any) -> Any:
+    state = trace.active.get()
+    if function is range and state and state.in_grid and any(isinstance(bound, Value | Array) for bound in bounds):
+        return ranges.steps(bounds)
+    return function(*bounds)
+
+
+def untraced_loop(iterable: Any, statement: str) -> Any:
+    if isinstance(iterable, ranges.Loop):
+        raise CompileError(
+            f"a traced loop cannot hold `{statement}`; put the rest of its body under an `if`, or compute its bounds"
+        )
+    return iterable
+
+
+def _traced_condition(test: Any) -> Expr | None:
+    """None if Python can decide. Outside a grid it decides on sizes too, and each outcome has its own trace."""
+    if not isinstance(test, Value | Array):
+        return None
+    test = operand(test)
+    if test.ndim or not trace.current().in_grid:
+        return None
+    return _core.cast(scalar_of(test), DType.bool)
+
+
+def untraced_test(test: Any, statement: str) -> Any:
+    if isinstance(test, Value) and test.known is None and test.ndim == 0:
+        raise CompileError(
+            f"this condition is known only when the kernel runs, so it cannot decide on `{statement}`; put the code "
+            "that would be skipped under the `if`"
+        )
+    return test
+
+
+def _merge(
+    condition: Expr,
+    sides: Sequence[_core.Branch],
+    outcomes: Sequence[dict[str, Any]],
+    lose: Callable[[str, Any, Any], None],
+) -> dict[str, Any]:
+    """Ends a branch. Gives the names that both sides leave with values of one form."""
+    plans: dict[str, list[Form | None]] = {}  # None for a leaf that is the same on both sides
+    for name in {**outcomes[0], **outcomes[1]}:
+        a, b = (outcome.get(name, MISSING) for outcome in outcomes)
+        if a is not MISSING and b is not MISSING and carry.same_structure(a, b):
+            pairs = list(zip(carry.leaves(a), carry.leaves(b), strict=True))
+            if all(is_same(*pair) or carry.common_form(*pair) for pair in pairs):
+                plans[name] = [None if is_same(*pair) else carry.common_form(*pair) for pair in pairs]
+                continue
+        lose(name, a, b)
+
+    tiles: list[list[Tile]] = [[], []]
+    exprs: list[list[Expr]] = [[], []]
+    for number, side in enumerate(sides):
+
+        def conclude(number: int = number) -> None:
+            for name, forms in plans.items():
+                leaves = zip(carry.leaves(outcomes[number][name]), forms, strict=True)
+                tiles[number] += [carry.conform(leaf, form) for leaf, form in leaves if form]
+            exprs[number] = [part for tile in tiles[number] for part in carry.parts(tile)]
+
+        side.extend(conclude)
+    parts, pairs_of_tiles = (
+        iter(_core.when(condition, sides[0], exprs[0], sides[1], exprs[1])),
+        zip(*tiles, strict=True),
+    )
+
+    def result(leaf: Any, form: Form | None) -> Any:
+        if form is None:
+            return leaf
+        a, b = next(pairs_of_tiles)
+        return carry.assemble(form, parts, [axis for axis in a.forms if axis in b.forms] or carry.BOTH)
+
+    first = outcomes[0]
+    return {
+        name: carry.rebuild(first[name], iter([*map(result, carry.leaves(first[name]), forms)]))
+        for name, forms in plans.items()
+    }
+
+
+def _trace_sides(*bodies: Callable[[], dict[str, Any]]) -> Iterator[tuple[_core.Branch, dict[str, Any]]]:
+    for body in bodies:
+        side, outcome = _core.Branch(), {}
+        side.extend(lambda: outcome.update(body()))  # noqa: B023 (it is called at once)
+        yield side, outcome
+
+
+def branch(test: Any, then: Body, otherwise: Body, bound: Sequence[str]) -> None:
+    condition = _traced_condition(test)
+    if condition is None:
+        (then if test else otherwise)()
+        return
+    names = _Names(then, bound, "the `if`")
+    before = names.read()
+
+    def run(body: Body) -> dict[str, Any]:
+        names.write(before)
+        names.run(body)
+        return names.read()
+
+    def lose(name: str, a: Any, b: Any) -> None:
+        if a is MISSING or b is MISSING:
+            names.explain(name, "only one side of {} binds it; give it a value before the `if`", name not in before)
+        else:
+            names.explain(name, f"{{}} makes it {_describe(a)} on one side and {_describe(b)} on the other")
+
+    sides, outcomes = zip(*_trace_sides(lambda: run(then), lambda: run(otherwise)), strict=True)
+    names.write(_merge(condition, sides, outcomes, lose))
+
+
+def choose(test: Any, if_true: Body, if_false: Body) -> Any:
+    condition = _traced_condition(test)
+    if condition is None:
+        return if_true() if test else if_false()
+    names = _Names(if_true, (), "the condition")
+
+    def lose(_: str, a: Any, b: Any) -> None:
+        raise CompileError(f"a traced condition cannot choose between {_describe(a)} and {_describe(b)}")
+
+    traced = _trace_sides(lambda: {"": names.run(if_true)}, lambda: {"": names.run(if_false)})
+    sides, outcomes = zip(*traced, strict=True)
+    return _merge(condition, sides, outcomes, lose)[""]
+
+
+def both(first: Any, second: Body) -> Any:
+    return choose(first, second, lambda: first)
+
+
+def either(first: Any, second: Body) -> Any:
+    return choose(first, lambda: first, second)
+
+
+def negation(test: Any) -> Any:
+    return not test if _traced_condition(test) is None else operand(test) == 0
+
+
+def add_product(acc: Any, a: Any, b: Any, add: Callable[[Any, Any], Any] = operator.add) -> Any:
+    """`acc + a @ b`"""
+    return dot(a, b, operand(acc)) if isinstance(a, Tile) else add(acc, a @ b)
+
+
+def add_product_in_place(acc: Any, a: Any, b: Any) -> Any:
+    return add_product(acc, a, b, operator.iadd)
+
+
+def add_to_product(a: Any, b: Any, acc: Any) -> Any:
+    return add_product(acc, a, b, lambda acc, product: product + acc)

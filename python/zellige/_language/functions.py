@@ -1,0 +1,217 @@
+"""The functions of the tile language that are no methods, loops or elementwise arithmetic."""
+
+import builtins
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from zellige import _core, _tracing
+from zellige._core import CompileError, DType
+from zellige._language import control, launch, ranges, trace
+from zellige._language.array import Array, Storage
+from zellige._language.tile import Tile, filled, positions, side_of
+from zellige._language.values import Value, expr_of, integer, is_float, operand, scalar_of
+
+bool_, int8, uint8, int16, uint16, int32, uint32, int64, float16, bfloat16, float32, float64 = (
+    np.dtype(ml_dtypes.bfloat16 if code is DType.bfloat16 else code.name) for code in DType
+)
+
+
+def static(value: Any) -> Any:
+    """A size, a number argument or arithmetic on them as a Python number. Each new value of it compiles the kernel."""
+    if isinstance(value, tuple):
+        return tuple(map(static, value))
+    value = operand(value)
+    if not isinstance(value, Value):
+        return value
+    if value.known is None:
+        raise CompileError("`zl.static` takes sizes, number arguments and arithmetic on them; this is known only later")
+    if value.known.axis is None:
+        return float(value) if is_float(value) else bool(value) if value.expr.dtype is DType.bool else int(value)
+    size = launch.PinnedSize(int(value))
+    size.axis = value.known.axis
+    return size
+
+
+def _sizes(shape: Any) -> Sequence[Any]:
+    return shape if isinstance(shape, tuple | list) else [shape]
+
+
+def _allocate(shape: Any, dtype: Any, what: str) -> Array:
+    state = trace.current(what)
+    name = f"the array made on line {state.mark_line()}"
+    if state.in_grid:
+        sizes = [side_of(size) for size in _sizes(shape)]
+    else:
+        sizes = [integer(size, "an array's size") for size in _sizes(shape)]
+    for size in sizes:
+        if isinstance(size, Value) and size.known is None:
+            raise CompileError("an array's size must come from sizes and integer arguments, by integer arithmetic")
+        if not (isinstance(size, Value) and size.known and size.known.axis) and size < 0:
+            raise CompileError(f"an array's size must not be negative, but is {int(size)}")
+    ref = _core.scratch(_tracing.dtype_code(dtype), [_core.cast(scalar_of(size), DType.int64) for size in sizes])
+    return Array(ref, sizes, Storage(name))
+
+
+def scratch(shape: Any, dtype: Any = float32) -> Array:
+    """Uninitialised memory: inside a grid, that step's own; outside, memory that one grid hands to the next."""
+    return _allocate(shape, dtype, "`zl.scratch`")
+
+
+def empty(shape: Any, dtype: Any = float32) -> Any:
+    """Outside a grid, an uninitialised array, which the kernel may return. Inside one, a tile."""
+    return zeros(shape, dtype) if trace.current("`zl.empty`").in_grid else _allocate(shape, dtype, "`zl.empty`")
+
+
+def zeros(shape: Any, dtype: Any = float32) -> Any:
+    """Outside a grid, an array, which the kernel may return. Inside one, a tile, whose shape may hold tile ranges."""
+    return full(shape, 0, dtype)
+
+
+def full(shape: Any, value: Any, dtype: Any = None) -> Any:
+    """As `zeros`, with a scalar. The dtype is the scalar's: for a plain number, float32, int64 or bool."""
+    state, value = trace.current("`zl.zeros` or `zl.full`"), operand(value)
+    if isinstance(value, Value) and value.ndim:
+        raise CompileError(f"`zl.full` takes a scalar, not {value!r}; add the tile to `zl.zeros` instead")
+    if dtype is None:
+        dtype = float32 if isinstance(value, Value) and value.weak else expr_of(value).dtype.name
+    scalar = Tile(_core.cast(expr_of(value), _tracing.dtype_code(dtype)))
+    if not state.in_grid:
+        array = _allocate(shape, dtype, "`zl.full`")
+        _fill(array, scalar)
+        return array
+    sizes = _sizes(shape)
+    sides = [side_of(size) for size in sizes]
+    if len(sides) > 2 or builtins.min(sides, default=1) < 1:
+        raise CompileError(f"a tile has at most two axes and is not empty, so it cannot have shape {tuple(sides)}")
+    state.default_tiles.note([(getattr(size, "site", None), side) for size, side in zip(sizes, sides, strict=True)])
+    state.mark_line()
+    return filled(sides, scalar).with_extents([getattr(size, "extent", None) for size in sizes]) if sides else scalar
+
+
+def _fill(array: Array, scalar: Tile) -> None:
+    def store(key: Any) -> None:
+        array[key[: array.ndim]] = scalar
+
+    last = array.shape[-1] if array.shape else 1
+    width = builtins.min(builtins.max(last, 1), 256) if isinstance(last, int) else 256
+    tile = [*[None] * (array.ndim - 2), 4096 // width, width] if array.ndim > 1 else [4096]
+    # These tiles say nothing about the sizes that suit the user's loops.
+    defaults = trace.current().default_tiles
+    had_matrices = defaults.has_matrices
+    control.run_grid(ranges.grid(array.shape or (1,), tile=tile), store)
+    defaults.has_matrices = had_matrices
+
+
+def arange(start: Any, stop: Any = None, step: int = 1, dtype: Any = int64) -> Tile:
+    """A vector of evenly spaced integers. Its length must be known when the kernel is compiled."""
+    trace.inside_grid("`zl.arange`")
+    if stop is None and step == 1 and hasattr(start, "capacity"):
+        result = positions(start.capacity).with_extents([start.extent])
+    else:
+        span = range(*(map(side_of, (0, start) if stop is None else (start, stop))), step)
+        if not span:
+            raise CompileError(f"`zl.arange` would be empty, and a tile cannot be: {span}")
+        result = positions(len(span)) * span.step + span.start
+    return Tile.record(_tracing.dtype_code(dtype), [result])
+
+
+def atomic_add(place: Any, value: Any) -> None:
+    """`zl.atomic_add(out[rows, :], tile)` is `out[rows, :] += tile` where other steps may add to the same elements."""
+    trace.inside_grid("`zl.atomic_add`")
+    access = (place[()] if isinstance(place, Array) else place).place if isinstance(place, Array | Tile) else None
+    if access is None:
+        raise CompileError("`zl.atomic_add` adds to part of an array, as in `zl.atomic_add(out[rows, :], tile)`")
+    if access.array.ref.dtype not in (DType.float32, DType.int32):
+        raise CompileError(f"`zl.atomic_add` adds to float32 or int32 arrays, not {access.array.dtype}")
+    access.write(value, adds=True)
+
+
+def part_of(tile: Tile, keys: Sequence[Any]) -> Tile:
+    """`tile[keys]`, by way of scratch."""
+    lengths = iter(zip(tile.sides, tile.extents(), strict=True))
+    extents = []
+    for key in keys:
+        side, extent = (1, None) if key is None else next(lengths)
+        if isinstance(key, slice):
+            span = range(side)[key]
+            if extent and (
+                span.step < 0 or builtins.min(operator.index(key.start or 0), operator.index(key.stop or 0)) < 0
+            ):
+                raise CompileError("this axis of the tile may be short, so a slice of it cannot count from the end")
+            extents.append(
+                extent and ((Tile(extent) - span.start + span.step - 1) // span.step).clip(max=len(span)).expr
+            )
+        elif key is None:
+            extents.append(None)
+        elif isinstance(index := integer(key, "a tile's index"), int) and index < 0 and extent:
+            raise CompileError("this axis of the tile may be short; its last element is at `shape[axis] - 1`")
+    buffer = scratch(tile.sides, tile.dtype)
+    if any(tile.extents()):
+        buffer[...] = zeros(tile.sides, tile.dtype)
+    buffer[...] = tile
+    part: Tile = buffer[tuple(keys)]
+    part.place = None
+    return part.with_extents(extents)
+
+
+def _observe(action: str, name: str, value: Any) -> None:
+    state, value = trace.inside_grid(f"`zl.{action}`"), operand(value)
+    _core.observe(str(len(state.observed)), expr_of(value))
+    state.observed.append((action, name, value.ndim if isinstance(value, Value) else 0))
+
+
+def print(*values: Any) -> None:
+    """Under `.interpret()`, shows the values each time that it is reached. Compiled code leaves it out."""
+    label = []
+    for value in values:
+        if isinstance(value, Value | ranges.TileRange):
+            _observe("print", " ".join(label), value.indices if isinstance(value, ranges.TileRange) else value)
+            label.clear()
+        else:
+            label.append(str(value))
+    trace.inside_grid("`zl.print`")
+    _observe("end line", " ".join(label), 0)
+
+
+def record(name: str, value: Any) -> None:
+    """Under `.interpret()`, appends the value to the record of that name. Compiled code leaves it out."""
+    if not isinstance(name, str):
+        raise CompileError("`zl.record` takes a name, and then a value")
+    _observe("record", name, value)
+
+
+def _tile(x: Any) -> Tile:
+    x = operand(x)
+    return x if isinstance(x, Tile) else Tile(expr_of(x))
+
+
+def sum(x: Any, axis: int | None = None, keepdims: bool = False) -> Tile:
+    return _tile(x).sum(axis, keepdims)
+
+
+def mean(x: Any, axis: int | None = None, keepdims: bool = False) -> Tile:
+    return _tile(x).mean(axis, keepdims)
+
+
+def max(x: Any, axis: int | None = None, keepdims: bool = False) -> Tile:
+    return _tile(x).max(axis, keepdims)
+
+
+def min(x: Any, axis: int | None = None, keepdims: bool = False) -> Tile:
+    return _tile(x).min(axis, keepdims)
+
+
+def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tile:
+    return _tile(x).argmax(axis, keepdims)
+
+
+def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tile:
+    return _tile(x).argmin(axis, keepdims)
+
+
+def cumsum(x: Any, axis: int | None = None) -> Tile:
+    return _tile(x).cumsum(axis)

@@ -1,0 +1,121 @@
+"""Looking at a kernel without running its compiled code."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from zellige import _arrays, _core, _op
+from zellige._language.specialization import Specialization, operands
+
+
+def _is_on_gpu(argument: Any) -> bool:
+    if _arrays.is_jax(argument):
+        jax = sys.modules["jax"]
+        is_traced = isinstance(argument, jax.core.Tracer)
+        return bool((jax.default_backend() if is_traced else next(iter(argument.devices())).platform) == "gpu")
+    return bool(getattr(argument, "is_cuda", False))
+
+
+def target_of(arguments: Sequence[Any]) -> str:
+    return _core.cuda_target() if any(map(_is_on_gpu, arguments)) else _core.default_cpu_target()
+
+
+def stand_ins(traced: Specialization, arguments: Sequence[Any]) -> list[Any]:
+    """Host arrays with the arguments' strides, and results. Nothing reads them."""
+
+    def view(argument: Any, number: int) -> Any:
+        library = _arrays.find_library(argument)
+        if library is None:
+            return argument
+        if not _arrays.is_jax(argument) and not _is_on_gpu(argument):
+            return library.view(argument, traced.label(number))
+        shape, dtype = _op.type_of(argument, traced.label(number))
+        array = np.empty(shape, _arrays.NUMPY_DTYPES[dtype])
+        if not _arrays.is_jax(argument):
+            strides = [stride * array.itemsize for stride in argument.stride()]
+            reach = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, argument.stride(), strict=True))
+            array = np.ndarray(shape, array.dtype, np.empty(reach * array.itemsize, np.uint8), strides=strides)
+        return _core.from_numpy(array, dtype)
+
+    results = [
+        _core.from_numpy(np.empty(shape, _arrays.NUMPY_DTYPES[dtype]), dtype)
+        for shape, dtype in traced.results(arguments)
+    ]
+    return operands(results, [view(argument, number) for number, argument in enumerate(arguments)])
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    """On the host. It may share the array's memory."""
+    if isinstance(array, np.ndarray) or _arrays.is_jax(array):
+        return np.asarray(array)
+    torch, dtype = sys.modules["torch"], _arrays.NUMPY_DTYPES[_op.type_of(array, "an array").dtype]
+    array = array.detach().cpu()
+    return np.asarray((array.view(torch.int16) if array.dtype is torch.bfloat16 else array).numpy().view(dtype))
+
+
+def _from_numpy(array: np.ndarray, like: Any) -> Any:
+    if _arrays.is_jax(like):
+        return sys.modules["jax"].numpy.asarray(array)
+    if like is None or isinstance(like, np.ndarray):
+        return array
+    torch = sys.modules["torch"]
+    bits = array.view(np.int16) if array.dtype.name == "bfloat16" else array
+    return torch.from_numpy(bits).view(getattr(torch, array.dtype.name)).to(like.device)
+
+
+def _stack(values: Sequence[np.ndarray]) -> np.ndarray:
+    """Where some are short, a masked array."""
+    if len({value.shape for value in values}) <= 1:
+        return np.stack(values) if values else np.zeros(0, np.float32)
+    if len({value.ndim for value in values}) > 1:
+        raise ValueError("values of different ranks are recorded under one name; give each its own")
+    stacked = np.ma.zeros((len(values), *np.max([value.shape for value in values], axis=0)), values[0].dtype)
+    stacked.mask = True
+    for number, value in enumerate(values):
+        stacked[(number, *map(slice, value.shape))] = value
+    return stacked
+
+
+class _Interpretation(_op.Op):
+    def __init__(self, traced: Specialization) -> None:
+        self.name, self.parameters, self.written = traced.name, traced.parameters, traced.written
+        self.records: dict[str, list[np.ndarray]] = {
+            name: [] for action, name, _ in traced.observed if action == "record"
+        }
+        self._traced = traced
+        self._line: list[str] = []
+
+    def results(self, arguments: Sequence[Any]) -> Sequence[_op.Type]:
+        return self._traced.results(arguments)
+
+    def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
+        self._traced.kernel.interpret(operands(results, arguments), self._observe)
+
+    def _observe(self, number: str, dtype: _core.DType, shape: tuple[int, int], data: bytes) -> None:
+        action, name, ndim = self._traced.observed[int(number)]
+        value = np.frombuffer(data, _arrays.NUMPY_DTYPES[dtype]).reshape(((), (-1,), shape)[ndim])
+        if action == "record":
+            self.records[name].append(value)
+        elif action == "print":
+            self._line += [name, ("\n" if ndim == 2 and (name or self._line) else "") + str(value)]
+        else:
+            print(" ".join(filter(None, [*self._line, name])).replace(" \n", "\n"))
+            self._line.clear()
+
+
+def interpret(traced: Specialization, arguments: Sequence[Any]) -> Any:
+    arrays = [each for each in arguments if _arrays.find_library(each)]
+    like = next((each for each in arrays if not isinstance(each, np.ndarray)), None)
+    hosted = [to_numpy(each) if _arrays.find_library(each) else each for each in arguments]
+    for number in traced.written if like is not None else ():
+        hosted[number] = hosted[number].copy()
+    interpretation = _Interpretation(traced)
+    outcome = [_from_numpy(each, like) for each in _op.call(interpretation, *hosted)]
+    for place, number in enumerate(traced.written, -len(traced.written)):
+        if like is not None and not _arrays.is_jax(like):
+            outcome[place] = arguments[number].copy_(outcome[place])
+    result = traced.pack(outcome, arguments)
+    records = {name: _stack(values) for name, values in interpretation.records.items()}
+    return (result, records) if records else result

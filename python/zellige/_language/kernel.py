@@ -1,0 +1,128 @@
+"""`@zl.kernel`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from zellige import _arrays, _op
+from zellige._language import inspection, rewrite, trace
+from zellige._language.specialization import SCALARS, Specialization
+
+TRACES_KEPT = 64  # for each signature, and that many signatures
+
+
+def _frozen(value: Any) -> Hashable:
+    """Tells apart values that Python calls equal, such as 1 and 1.0."""
+    if isinstance(value, tuple):
+        return type(value), tuple(map(_frozen, value))
+    return type(value), repr(value) if isinstance(value, float) else value
+
+
+class Kernel:
+    """A function over tiles, which is traced and compiled when first called. See docs/language.md."""
+
+    __name__: str
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = rewrite.function(function)
+        functools.update_wrapper(self, self._function)
+        self._signature = inspect.signature(function)
+        parameters = self._signature.parameters.values()
+        self._positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._defaults = {
+            p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.default is not p.empty
+        }
+        self._traces: dict[Hashable, list[Specialization]] = {}
+
+    def __repr__(self) -> str:
+        return f"<zellige kernel {self.__name__}{self._signature}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _call(self, *args, **kwargs)
+
+    def interpret(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs it slowly and checked, with `zl.print` and `zl.record` at work.
+
+        If the kernel records anything, this returns its result and a dict of the stacked records.
+        """
+        return inspection.interpret(*self._specialize(args, kwargs))
+
+    def ir(self, *args: Any, **kwargs: Any) -> str:
+        """The optimised IR for such arguments."""
+        traced, arguments = self._specialize(args, kwargs)
+        return traced.kernel.ir(inspection.stand_ins(traced, arguments))
+
+    def source(self, *args: Any, target: str | None = None, **kwargs: Any) -> str:
+        """LLVM IR for "avx2", "avx512" or "baseline", and CUDA C++ for a GPU such as "sm_90a", which need not be there."""
+        traced, arguments = self._specialize(args, kwargs)
+        return traced.kernel.source(inspection.stand_ins(traced, arguments), target or inspection.target_of(arguments))
+
+    def explain(self, *args: Any, target: str | None = None, **kwargs: Any) -> str:
+        """In plain words, how it would run on the target: by default, the arguments' device."""
+        traced, arguments = self._specialize(args, kwargs)
+        return traced.kernel.explain(inspection.stand_ins(traced, arguments), target or inspection.target_of(arguments))
+
+    def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The run-time arguments, and the compile-time ones."""
+        code = self._function.__code__
+        if len(args) == len(self._positional) and kwargs.keys() <= self._defaults.keys():
+            if len(self._defaults) == code.co_kwonlyargcount:
+                return list(args), self._defaults | kwargs
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"[{self.__name__}] {error}") from None
+        bound.apply_defaults()
+        return list(bound.args), bound.kwargs
+
+    def _name_of(self, number: int) -> str:
+        return self._positional[number] if number < len(self._positional) else f"argument {number}"
+
+    def _kind_of(self, number: int, argument: Any) -> Any:
+        if argument is None:
+            return None
+        if library := _arrays.find_library(argument):
+            return library.dtype(argument, f"[{self.__name__}] {self._name_of(number)}"), argument.ndim
+        if not _op.is_number(argument):
+            raise TypeError(
+                f"[{self.__name__}] {self._name_of(number)} must be an array, a number or None, but is a "
+                f"{type(argument).__name__}; a keyword-only parameter, after `*`, may be any compile-time value"
+            )
+        if isinstance(argument, int) and not isinstance(argument, bool):
+            _arrays.integer(argument, f"[{self.__name__}] {self._name_of(number)}")
+        symbolic = {"SymBool": bool, "SymInt": int, "SymFloat": float}.get(type(argument).__name__)
+        return symbolic or next(kind for kind in SCALARS if isinstance(argument, kind))
+
+    def _specialize(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Specialization, list[Any]]:
+        arguments, options = self._bind(args, kwargs)
+        arguments = [each.item() if isinstance(each, np.generic) else each for each in arguments]
+        kinds = tuple([self._kind_of(number, argument) for number, argument in enumerate(arguments)])
+        key = (kinds, *[(name, _frozen(value)) for name, value in options.items()])
+        try:
+            traces = self._traces.get(key, [])
+        except TypeError as error:
+            raise TypeError(f"[{self.__name__}] a compile-time argument must be hashable; {error}") from None
+        for traced in traces:
+            if traced.serves(arguments):
+                return traced, arguments
+        traced = Specialization(self._function, [*map(self._name_of, range(len(kinds)))], kinds, arguments, options)
+        # Replaced whole, so that another thread never sees one half changed. At worst a trace is made twice.
+        others = [item for item in self._traces.items() if item[0] != key][1 - TRACES_KEPT :]
+        self._traces = dict([*others, (key, [traced, *traces[: TRACES_KEPT - 1]])])
+        return traced, arguments
+
+
+@_op.entry
+def _call(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    if trace.active.get() is not None:
+        return kernel._function(*args, **kwargs)
+    traced, arguments = kernel._specialize(args, kwargs)
+    return traced.pack(_op.call(traced, *arguments), arguments)
+
+
+def kernel(function: Callable[..., Any]) -> Kernel:
+    """Makes a kernel of a function over tiles. Its keyword-only parameters are compile-time values."""
+    return Kernel(function)

@@ -1,0 +1,165 @@
+"""What a traced `for` runs over: `zl.grid`, `zl.tiles` and `range`."""
+
+import dataclasses
+import functools
+import operator
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NoReturn
+
+from zellige import _core
+from zellige._core import CompileError, DType, Expr
+from zellige._language import trace
+from zellige._language.tile import Length, Tile, positions
+from zellige._language.values import integer, scalar_of
+
+DEFAULT: Any = type("Default", (), {"__repr__": lambda _: "<default>"})()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TileRange:
+    """One step's run of positions. It indexes an array as a slice does, and sizes an axis of a new tile."""
+
+    start: Any
+    capacity: int
+    extent: Expr | None  # None if no tile is short
+    end: Any  # of the whole loop; None once shifted
+    site: Hashable | None = None
+
+    @property
+    def size(self) -> Any:
+        """How many positions it has: the tile size, or fewer in the last step."""
+        return self.capacity if self.extent is None else Length(self.extent, self.capacity, self.extent, self.site)
+
+    @property
+    def stop(self) -> Any:
+        return self.start + self.size
+
+    @property
+    def indices(self) -> Tile:
+        """The positions, as an int64 vector."""
+        return Tile.record("add", [positions(self.capacity), self.start]).with_extents([self.extent])
+
+    def __add__(self, shift: Any) -> "TileRange":
+        return TileRange(self.start + integer(shift, "a range's shift"), self.capacity, self.extent, None, self.site)
+
+    def __sub__(self, shift: Any) -> "TileRange":
+        return self + -shift
+
+    __radd__ = __add__
+
+    def __repr__(self) -> str:
+        return f"<tile range of {self.capacity}>"
+
+    def as_operand(self) -> NoReturn:
+        raise CompileError("a tile range is no number; use its `.indices`, `.start` or `.size`")
+
+    def __iter__(self) -> NoReturn:
+        raise CompileError("a tile range cannot be unpacked or iterated over; this loop has one axis")
+
+
+@dataclasses.dataclass
+class Loop:
+    count: Any
+    item: Callable[[Expr], Any]  # from the step's number
+    hints: tuple[bool, int, int] | None = None  # only a grid has them
+
+    def __iter__(self) -> Iterator[Any]:
+        raise CompileError(
+            "a tile loop must be the whole iterable of a `for` statement, in a `@zl.kernel` or a `@zl.function` whose "
+            "source Python can find. Mark a helper with `@zl.function`; comprehensions, `enumerate` and `zip` cannot "
+            "take one, nor can code typed at the plain prompt or piped in"
+        )
+
+
+def _apply(op: str, *operands: Any) -> Expr:
+    return _core.apply(op, [x if isinstance(x, Expr) else scalar_of(x) for x in operands])
+
+
+class _Axis:
+    def __init__(self, begin: Any, end: Any, tile: Any, site: Hashable, tiled_axes: int) -> None:
+        state = trace.current()
+        state.hints.append(tile)
+        self.begin, self.end = integer(begin, "a loop's start"), integer(end, "a loop's size")
+        self.site = site if tile is DEFAULT else None
+        self.tile = tile if tile is None else self._tile_size(state, tile, tiled_axes)
+        self.last = _core.cast(scalar_of(self.end), DType.int64)
+        self.is_shifted = not (isinstance(begin, int) and begin == 0)
+        span = _apply("subtract", self.last, self.begin) if self.is_shifted else self.last
+        self.count = (
+            span if (self.tile or 1) == 1 else _apply("trunc_divide", _apply("add", span, self.tile - 1), self.tile)
+        )
+
+    def _tile_size(self, state: trace.Trace, tile: Any, tiled_axes: int) -> int:
+        if tile is DEFAULT:
+            return state.default_tiles.size(self.site, tiled_axes)
+        size = operator.index(integer(tile, "`tile`"))
+        if size < 1:
+            raise CompileError(f"`tile` must be at least 1, but is {size}")
+        return size
+
+    def item(self, number: Expr) -> Any:
+        start = number if self.tile is None else _apply("multiply", number, self.tile)
+        start = _apply("add", start, self.begin) if self.is_shifted else start
+        if self.tile is None:
+            return Tile(start)
+        is_fixed = isinstance(self.begin, int) and isinstance(self.end, int)
+        is_even = self.tile == 1 or (is_fixed and (self.end - self.begin) % self.tile == 0)
+        extent = None if is_even else _apply("minimum", self.tile, _apply("subtract", self.last, start))
+        return TileRange(Tile(start), self.tile, extent, self.end, self.site)
+
+
+def _site() -> Hashable:
+    caller = sys._getframe(2)
+    return caller.f_code, caller.f_lasti
+
+
+def grid(*sizes: Any, tile: Any = DEFAULT, dynamic: bool = False, warpgroups: int = 0, stages: int = 0) -> Loop:
+    """A parallel loop, over one axis or several. Each axis gives a tile range; with `tile=None`, a plain index.
+
+    `tile` is one size for all axes or a tuple. The other options are hints, which never change a result: `dynamic` hands
+    steps out as workers come free; on a GPU, `warpgroups` share a step's tiles and `stages` steps of a loop load at once.
+    """
+    state, site = trace.current("`zl.grid`"), _site()
+    is_packed = len(sizes) == 1 and isinstance(sizes[0], tuple | list)
+    sizes = tuple(sizes[0]) if is_packed else sizes
+    tiles = tile if isinstance(tile, tuple | list) else [tile] * len(sizes)
+    if not sizes or len(tiles) != len(sizes):
+        raise CompileError(f"`zl.grid` has {len(sizes)} sizes and {len(tiles)} tile sizes; give each axis one of each")
+    state.hints += [warpgroups, stages]
+    axes = [_Axis(0, size, tiles[i], (site, i), len(sizes)) for i, size in enumerate(sizes)]
+    counts = [axes[0].count] if len(axes) == 1 else [_apply("maximum", axis.count, 0) for axis in axes]
+    if len(axes) > 2:  # so that the product cannot wrap
+        total = functools.reduce(lambda a, b: _apply("minimum", _apply("multiply", a, b), 1 << 31), counts)
+    else:
+        total = functools.reduce(functools.partial(_apply, "multiply"), counts)
+
+    def item(number: Expr) -> Any:
+        numbers: list[Expr] = []
+        for count in counts[:0:-1]:
+            numbers.insert(0, _apply("fmod", number, count))
+            number = _apply("trunc_divide", number, count)
+        items = tuple(axis.item(each) for axis, each in zip(axes, [number, *numbers], strict=True))
+        return items if is_packed or len(items) > 1 else items[0]
+
+    return Loop(total, item, (bool(dynamic), operator.index(warpgroups), operator.index(stages)))
+
+
+def tiles(start: Any, stop: Any = None, /, *, tile: Any = DEFAULT) -> Loop:
+    """A sequential loop inside a grid, over `[0, start)` or `[start, stop)`. The bounds may be traced."""
+    trace.inside_grid("`zl.tiles`")
+    axis = _Axis(*((0, start) if stop is None else (start, stop)), tile, _site(), 1)
+    return Loop(axis.count, axis.item)
+
+
+def steps(bounds: Sequence[Any]) -> Loop:
+    """`range(*bounds)`, of which some are traced."""
+    start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    start, stop, step = (integer(bound, "a bound of `range`") for bound in (start, stop, step))
+    if isinstance(step, int) and step == 0:
+        raise CompileError("the step of `range` must not be zero")
+    first = _core.cast(scalar_of(start), DType.int64)
+    if isinstance(step, int) and step == 1:
+        return Loop(_apply("subtract", stop, first), lambda number: Tile(_apply("add", number, first)))
+    count = _apply("negative", _apply("floor_divide", _apply("subtract", first, stop), step))
+    return Loop(count, lambda number: Tile(_apply("add", _apply("multiply", number, step), first)))

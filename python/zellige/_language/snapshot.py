@@ -1,0 +1,185 @@
+"""The Python state that a function can reach, so that a change to it is noticed.
+
+It follows closures, the globals and attributes that the code names, containers, and the functions among all those.
+It stops at the modules, classes and functions of libraries.
+"""
+
+import collections
+import contextlib
+import dis
+import functools
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from zellige import _arrays
+
+MISSING: Any = object()
+
+_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"jax", "jaxlib", "ml_dtypes", "numpy", "torch", "zellige"}
+_ATOMS = frozenset((int, float, bool, complex, str, bytes, type(None), range, slice))
+_GLOBAL_OPS = {dis.opmap["LOAD_GLOBAL"]: 1, dis.opmap["STORE_GLOBAL"]: 0}  # how far each shifts its name's number
+
+
+def cell_value(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """The same object, or equal numbers or strings of one type."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if type(a) is tuple:
+        return len(a) == len(b) and all(map(is_same, a, b))
+    return repr(a) == repr(b) if isinstance(a, float | np.floating) else isinstance(a, int | str | bytes) and a == b
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The globals that the code uses, and what may be the names of attributes."""
+    used, extension = set(), 0
+    raw = code.co_code  # dis.get_instructions would take longer than the whole trace
+    for op, argument in zip(raw[::2], raw[1::2], strict=True):
+        if op in _GLOBAL_OPS:
+            used.add(code.co_names[(extension | argument) >> _GLOBAL_OPS[op]])
+        extension = (extension | argument) << 8 if op == dis.EXTENDED_ARG else 0
+    attributes = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            used, attributes = used | _names_in(inner)[0], attributes | _names_in(inner)[1]
+    return frozenset(used), frozenset(attributes)
+
+
+def _is_library(module: Any) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _items(container: Any) -> tuple[Any, ...]:
+    return (*container, *container.values()) if isinstance(container, dict) else tuple(container)
+
+
+def _slot(owner: Any, descriptor: Any) -> Any:
+    with contextlib.suppress(AttributeError):
+        return descriptor.__get__(owner)
+    return MISSING
+
+
+def _progress(iterator: Any) -> Any:
+    """Something that changes as the iterator advances."""
+    if isinstance(iterator, types.GeneratorType):
+        frame = iterator.gi_frame
+        return frame and (frame.f_lasti, *frame.f_locals.values())
+    return operator.length_hint(iterator), repr(iterator)
+
+
+class Snapshot:
+    def __init__(self, *roots: Any, ignored: Sequence[types.CellType] = ()) -> None:
+        self._checks: list[tuple[Callable[[], Any], Any, str]] = []
+        self._seen: dict[int, Any] = {}
+        self._ignored = {id(cell) for cell in ignored}
+        self._attributes: set[str] = set()
+        self._owners: list[tuple[Any, str, set[str]]] = []  # each with the attributes already watched
+        for root in roots:
+            self._visit(root, "an argument")
+        # A function that an attribute holds may name further attributes.
+        while any([self._watch_attributes(*owner) for owner in self._owners]):  # noqa: C419 (all must run)
+            pass
+
+    def change(self) -> str | None:
+        """What has changed, if anything."""
+        for read, value, label in self._checks:
+            now = read()
+            if now is not value and not is_same(now, value):
+                return label
+        return None
+
+    def _watch(self, read: Callable[[], Any], label: str) -> Any:
+        value = read()
+        self._checks.append((read, value, label))
+        return value
+
+    def _visit(self, value: Any, name: str) -> None:
+        if type(value) in _ATOMS or value is MISSING or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, types.FunctionType):
+            self._visit_function(value, name)
+        elif isinstance(value, types.ModuleType | type):
+            if not _is_library(value.__name__ if isinstance(value, types.ModuleType) else value.__module__):
+                self._owners.append((value, name, set()))
+                for base in getattr(value, "__bases__", ()):
+                    self._visit(base, name)
+        elif isinstance(value, tuple | frozenset):
+            self._visit_all([*value, type(value)], name)
+        elif isinstance(value, list | dict | set | collections.deque | bytearray):
+            self._visit_all(self._watch(functools.partial(_items, value), f"the {type(value).__name__} `{name}`"), name)
+        elif isinstance(value, functools.partial):
+            self._visit_all([value.func, value.args, value.keywords], name)
+        elif isinstance(value, types.MethodType):
+            self._visit_all([value.__self__, value.__func__], name)
+        elif isinstance(value, property | functools.cached_property | staticmethod | classmethod):
+            self._visit_all([getattr(value, part, None) for part in ("fget", "func", "__func__")], name)
+        elif isinstance(value, np.ndarray):
+            self._watch(value.tobytes, f"the array `{name}`")
+        elif _arrays.find_library(value):
+            if not _arrays.is_jax(value):
+                self._watch(lambda: tuple(value.flatten().tolist()), f"the tensor `{name}`")
+        elif isinstance(value, Iterator) and _is_library(type(value).__module__):
+            self._watch(functools.partial(_progress, value), f"the iterator `{name}`")
+        elif type(value).__module__.startswith("zellige."):
+            self._visit(getattr(value, "__dict__", {}).get("__wrapped__"), name)
+        else:
+            self._owners.append((value, name, set()))
+            self._visit(type(value), name)
+
+    def _visit_all(self, values: Sequence[Any], name: str) -> None:
+        for value in values:
+            self._visit(value, name)
+
+    def _visit_function(self, function: types.FunctionType, name: str) -> None:
+        code, scope = function.__code__, function.__globals__
+        is_ours = not _is_library(scope.get("__name__"))
+        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) in self._ignored:
+                self._visit(cell_value(cell), variable)
+            elif is_ours and variable != "_zl":
+                self._visit(self._watch(functools.partial(cell_value, cell), f"the outer name `{variable}`"), variable)
+            elif isinstance(held := cell_value(cell), types.FunctionType):  # a library's wrapper of the user's function
+                self._visit(held, variable)
+        if not is_ours:
+            return
+        used, attributes = _names_in(code)
+        self._attributes |= attributes
+        self._owners.append((function, name, set()))
+        for each in used:
+            self._visit(self._watch(functools.partial(scope.get, each, MISSING), f"the global `{each}`"), each)
+        self._visit_all([*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()], name)
+
+    def _watch_attributes(self, owner: Any, name: str, watched: set[str]) -> bool:
+        """Whether it found any new ones."""
+        own = getattr(owner, "__dict__", {})
+        if not watched:
+            watched.add("")
+            self._watch(own.__len__, f"the attributes of `{name}`")
+            special = (each for each in own if each.startswith("__") and isinstance(own[each], types.FunctionType))
+            self._visit_all([own[each] for each in special if each != "__init__"], name)
+        names = self._attributes - watched
+        watched |= names
+        for each in names & own.keys():
+            label = f"{name}.{each}"
+            self._visit(self._watch(functools.partial(own.get, each, MISSING), f"the attribute `{label}`"), label)
+        for kind in type(owner).__mro__:
+            for each in names & vars(kind).keys() if "__slots__" in vars(kind) else ():
+                if isinstance(descriptor := vars(kind)[each], types.MemberDescriptorType):
+                    label = f"{name}.{each}"
+                    self._visit(
+                        self._watch(functools.partial(_slot, owner, descriptor), f"the attribute `{label}`"), label
+                    )
+        return bool(names)

@@ -1,0 +1,122 @@
+"""One trace of a kernel, and the calls that it serves."""
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from zellige import _core, _faults, _op
+from zellige._core import CompileError, DType
+from zellige._language import carry, launch, trace
+from zellige._language.array import Array, Storage
+from zellige._language.default_tiles import DefaultTiles, Resize
+from zellige._language.snapshot import Snapshot
+from zellige._language.tile import Tile
+from zellige._language.values import Value, formula_of
+
+SCALARS = {bool: DType.bool, int: DType.int64, float: DType.float64}
+
+
+def _pinned_shape(array: Array) -> list[int]:
+    sizes = (size.known and size.known.pinned if isinstance(size, Value) else size for size in array.shape)
+    return [-1 if size is None else size for size in sizes]
+
+
+class Specialization(_op.Op):
+    """`kinds` has, for each argument, the type of a number, None, or an array's dtype and rank."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        names: Sequence[str],
+        kinds: Sequence[Any],
+        arguments: Sequence[Any],
+        options: dict[str, Any],
+    ) -> None:
+        self.name, self.parameters = function.__name__, names
+        self._snapshot = Snapshot(function, *options.values())
+        default_tiles = DefaultTiles()
+        while True:
+            state = trace.Trace(arguments, function.__code__.co_filename, default_tiles)
+            with contextlib.suppress(Resize):
+                self._trace(state, function, kinds, options)
+                if not default_tiles.settle():
+                    break
+        self._guards, self.observed, self.hints = state.guards, state.observed, state.hints
+
+    def _trace(self, state: trace.Trace, function: Callable[..., Any], kinds: Sequence[Any], options: Any) -> None:
+        def body() -> list[tuple[_core.Ref, list[int], bool]]:
+            stand_ins = [self._declare(number, kind) for number, kind in enumerate(kinds)]
+            arrays = [each for each in stand_ins if isinstance(each, Array)]
+            results = self._conclude(function(*stand_ins, **options), arrays)
+            return [(each.ref, _pinned_shape(each), each.storage.is_written) for each in arrays] + [
+                (each.ref, _pinned_shape(each), True) for each in results
+            ]
+
+        token = trace.active.set(state)
+        try:
+            self.kernel = _core.trace_kernel(re.sub(r"[^A-Za-z0-9_]", "_", self.name)[:100], body)
+        except Exception as error:
+            name = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
+            fault = CompileError(state.unbound[name[1]]) if name and name[1] in state.unbound else error
+            blamed = _faults.blame(self.name, fault.with_traceback(error.__traceback__), function)
+            raise blamed.with_traceback(error.__traceback__) from error.__cause__
+        finally:
+            trace.active.reset(token)
+
+    def _declare(self, number: int, kind: Any) -> Any:
+        if kind is None:
+            return None
+        if kind in SCALARS:
+            known = launch.Known(lambda arguments: arguments[number])
+            return Tile(_core.scalar_parameter(SCALARS[kind]), known=known, weak=kind is float)
+        name, ref = self.parameters[number], _core.array_parameter(*kind)
+
+        def size(axis: int) -> Tile:
+            known = launch.Known(lambda arguments: arguments[number].shape[axis], f"{name}.shape[{axis}]")
+            return Tile(ref.size(axis), known=known)
+
+        return Array(ref, [size(axis) for axis in range(kind[1])], Storage(f"`{name}`", number))
+
+    def _conclude(self, returned: Any, arrays: Sequence[Array]) -> list[Array]:
+        """Notes what a call must allocate and return. Gives the former."""
+        leaves = [leaf for leaf in carry.leaves(returned) if leaf is not None]
+        for leaf in leaves:
+            if not isinstance(leaf, Array):
+                raise CompileError(f"a kernel returns arrays, not {leaf!r}; make one with `zl.empty`, and write to it")
+            if leaf.storage.whole is not leaf:
+                raise CompileError("a kernel cannot return a view; return the whole array, and write through the view")
+        results = list({id(leaf): leaf for leaf in leaves if leaf.storage.argument is None}.values())
+        written = [each for each in arrays if each.storage.is_written]
+        self.written = tuple(each.storage.argument for each in written if each.storage.argument is not None)
+        self._results = [([formula_of(size) for size in each.shape], each.ref.dtype) for each in results]
+        # Each leaf becomes its place among the results, the written arguments and all the arguments.
+        places = {id(each): len(results) + len(written) + (each.storage.argument or 0) for each in arrays}
+        places |= {id(each): place for place, each in enumerate(results + written)}
+        self.returned = carry.rebuild(returned, (places.get(id(leaf)) for leaf in carry.leaves(returned)))
+        return results
+
+    def serves(self, arguments: Sequence[Any]) -> bool:
+        for formula, value in self._guards:
+            if formula(arguments) != value:
+                return False
+        return self._snapshot.change() is None
+
+    def results(self, arguments: Sequence[Any]) -> list[_op.Type]:
+        return [_op.Type(tuple([size(arguments) for size in shape]), dtype) for shape, dtype in self._results]
+
+    def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
+        self.kernel(operands(results, arguments), stream)
+
+    def pack(self, outcome: Sequence[Any], arguments: Sequence[Any]) -> Any:
+        """What the function returned, from what `_op.call` did."""
+        arrays = [*outcome, *arguments]
+        if isinstance(self.returned, int):
+            return arrays[self.returned]
+        places = carry.leaves(self.returned)
+        return carry.rebuild(self.returned, (None if place is None else arrays[place] for place in places))
+
+
+def operands(results: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+    """As the C++ kernel takes them."""
+    return [each for each in (*arguments, *results) if each is not None]

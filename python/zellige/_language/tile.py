@@ -1,0 +1,220 @@
+"""Tiles: their shapes, reductions and products."""
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn
+
+from zellige import _core, _functions
+from zellige._core import CompileError, DType, Expr
+from zellige._language import trace
+from zellige._language.values import COLUMN, ROW, Value, expr_of, is_float, operand
+
+
+class Tile(Value):
+    """A scalar, a vector or a matrix inside a kernel. It never changes: `t += 1` binds `t` to a new one."""
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """An axis that may be short has a traced length."""
+        pairs = zip(self.sides, self.extents(), strict=True)
+        return tuple(side if extent is None else Length(_at_least_zero(extent), side, extent) for side, extent in pairs)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> "Tile":
+        return Tile(_core.transpose(self.expr), 2) if self.ndim == 2 else self
+
+    def reshape(self, *shape: Any) -> "Tile":
+        trace.inside_grid("`reshape`").default_tiles.has_matrices = True
+        given = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+        sides = [side_of(size) for size in given]
+        elements = math.prod(self.sides)
+        if sides.count(-1) == 1 and 0 not in sides:
+            sides[sides.index(-1)] = elements // -math.prod(sides)
+        if len(sides) > 2 or math.prod(sides) != elements or min(sides, default=1) < 1:
+            raise CompileError(
+                f"a tile of shape {self.sides} cannot become {tuple(sides)}; tiles have at most two axes"
+            )
+        if len(sides) == 2:
+            return Tile(_core.reshape(self.along(COLUMN if sides[1] == 1 else ROW), *sides), 2)
+        if len(sides) == self.ndim:
+            return self
+        if not sides:
+            return Tile(self.expr)
+        return Tile.vector({COLUMN: self.expr} if elements == self.expr.rows > 1 else {ROW: self.reshape(1, -1).expr})
+
+    def __getitem__(self, key: Any) -> "Tile":
+        keys = list(key) if isinstance(key, tuple) else [key]
+        taken = sum(index is not None and index is not ... for index in keys)
+        if taken > self.ndim:
+            raise CompileError(f"a tile of shape {self.sides} is given {taken} indices")
+        at = next((i for i, index in enumerate(keys) if index is ...), len(keys))
+        keys[at : at + 1] = [slice(None)] * (self.ndim - taken)
+        if all(index is None or _is_whole(index) for index in keys):
+            sides = iter(self.sides)
+            return self.reshape([1 if index is None else next(sides) for index in keys])
+        from zellige._language.functions import part_of
+
+        return part_of(self, keys)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise CompileError(
+            "a tile cannot be changed. To write an array, index it once, as in `out[i, rows] = ...`; to change part of "
+            "a tile, use `zl.where` or a `zl.scratch` buffer"
+        )
+
+    def __iter__(self) -> NoReturn:
+        raise CompileError("a tile cannot be iterated over; use a reduction, or index it")
+
+    def __matmul__(self, other: Any) -> "Tile":
+        return dot(self, other)
+
+    def __rmatmul__(self, other: Any) -> "Tile":
+        return dot(other, self)
+
+    __imatmul__ = __matmul__
+
+    def sum(self, axis: int | None = None, keepdims: bool = False) -> "Tile":
+        """16-bit floats are summed in float32, and give that."""
+        return self._reduce(_core.sum, axis, keepdims)
+
+    def mean(self, axis: int | None = None, keepdims: bool = False) -> "Tile":
+        return self._reduce(_core.mean, axis, keepdims)
+
+    def max(self, axis: int | None = None, keepdims: bool = False) -> "Tile":
+        return self._reduce(_core.max, axis, keepdims)
+
+    def min(self, axis: int | None = None, keepdims: bool = False) -> "Tile":
+        return self._reduce(_core.min, axis, keepdims)
+
+    def any(self, axis: int | None = None, keepdims: bool = False) -> "Tile":
+        return Tile.record(DType.bool, [self]).max(axis, keepdims)
+
+    def all(self, axis: int | None = None, keepdims: bool = False) -> "Tile":
+        return Tile.record(DType.bool, [self]).min(axis, keepdims)
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> "Tile":
+        """The first place of the greatest element, or of a NaN, counted from the tile's start."""
+        return self._locate(_core.argmax, Tile.max, axis, keepdims)
+
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> "Tile":
+        return self._locate(_core.argmin, Tile.min, axis, keepdims)
+
+    def cumsum(self, axis: int | None = None) -> "Tile":
+        trace.inside_grid("`cumsum`")
+        axes = self._axes(axis)
+        if len(axes) != 1:
+            raise CompileError(f"`cumsum` of a tile of shape {self.sides} needs one axis")
+        if self.ndim == 2:
+            return Tile(_core.cumsum(self.expr, axes[0]), 2)
+        return Tile.vector({along: _core.cumsum(form, along) for along, form in self.forms.items()})
+
+    def _axes(self, axis: int | Sequence[int] | None) -> list[int]:
+        given = range(self.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+        if not all(-self.ndim <= operator.index(each) < self.ndim for each in given):
+            raise CompileError(f"a tile of shape {self.sides} has no axis {axis}")
+        return sorted({each % self.ndim for each in given})
+
+    def _reduce(self, reduce: Callable[[Expr, int], Expr], axis: int | None, keepdims: bool) -> "Tile":
+        trace.inside_grid("a reduction")
+        axes = self._axes(axis)
+        if not axes:
+            return self
+        if self.ndim == 1:
+            expr = reduce(self.expr, ROW if ROW in self.forms else COLUMN)
+            return Tile.vector({COLUMN: expr, ROW: expr}) if keepdims else Tile(expr)
+        expr = reduce(self.expr, axes[0])
+        if len(axes) == 2:
+            return Tile(reduce(expr, 1), 2 if keepdims else 0)
+        return Tile(expr, 2) if keepdims else Tile.vector({1 - axes[0]: expr})
+
+    def _locate(
+        self, locate: Callable[[Expr, int], Expr], extreme: Callable[..., "Tile"], axis: int | None, keepdims: bool
+    ) -> "Tile":
+        axes = self._axes(axis)
+        if not axes:
+            raise CompileError("a scalar has no place of an extreme")
+        if len(axes) == 1:
+            return self._reduce(locate, axis, keepdims)
+        row = extreme(self, 1)._reduce(locate, 0, False)
+        cols = self._reduce(locate, 1, False)
+        col = _functions.where(positions(self.sides[0]) == row, cols, 0).sum()
+        return Tile(Tile.record(DType.int32, [row * self.shape[1] + col]).expr, 2 if keepdims else 0)
+
+
+class Length(Tile):
+    """The length of a tile's axis that may be short. In a shape, it gives a new tile the same padding."""
+
+    __slots__ = ("capacity", "extent", "site")
+
+    def __init__(self, expr: Expr, capacity: int, extent: Expr, site: Hashable | None = None) -> None:
+        super().__init__(expr)
+        self.capacity = capacity
+        self.extent = extent  # as the builder has it, which may be below zero
+        self.site = site  # of the loop, if its tile size is a default
+
+    @classmethod
+    def record(cls, op: str | DType, operands: Sequence[Any]) -> Any:
+        return Tile.record(op, operands)
+
+
+def _at_least_zero(extent: Expr) -> Expr:
+    return _core.apply("maximum", [extent, Expr(0)])
+
+
+def _is_whole(index: Any) -> bool:
+    return isinstance(index, slice) and index.start is None and index.stop is None and index.step is None
+
+
+def side_of(size: Any) -> int:
+    """The side of a tile that holds `size` elements. A size that is known at launch is pinned."""
+    if hasattr(size, "capacity"):
+        return int(size.capacity)
+    if isinstance(size, Value) and size.known is None:
+        raise CompileError(
+            "a tile's size must be known when it is compiled: a number, an array's size, a tile range or part of a "
+            "tile's `shape`"
+        )
+    return operator.index(size)
+
+
+def positions(count: int) -> Tile:
+    return Tile.vector({COLUMN: _core.row_indices(count), ROW: _core.col_indices(count)})
+
+
+def filled(sides: Sequence[int], value: Any) -> Tile:
+    """`value`, broadcast."""
+    if len(sides) == 2:
+        return Tile(_core.full(sides[0], sides[1], expr_of(value)), 2)
+    shapes = {COLUMN: (sides[0], 1), ROW: (1, sides[0])}
+    axes = value.forms if isinstance(value, Value) and value.ndim else shapes
+    return Tile.vector({axis: _core.full(*shapes[axis], expr_of(value, axis)) for axis in axes})
+
+
+def dot(a: Any, b: Any, acc: Any = None) -> Tile:
+    """`a @ b`, or `acc + a @ b` as one operation. The result is float32."""
+    a, b = operand(a), operand(b)
+    trace.inside_grid("`@`").default_tiles.has_products = True
+    for x in (a, b):
+        if not isinstance(x, Tile) or x.ndim == 0:
+            raise CompileError("`@` needs tiles; to scale one, use `*`")
+        if not is_float(x) or x.expr.dtype is DType.float64:
+            raise CompileError(f"`@` takes float32, bfloat16 or float16, not {x.dtype}; convert it with `.astype`")
+    if a.sides[-1] != b.sides[0]:
+        raise CompileError(f"`@` cannot multiply tiles of shapes {a.sides} and {b.sides}: the inner sizes differ")
+    left, right = a.along(ROW), b.along(COLUMN)
+    if a.ndim == b.ndim == 2:
+        if isinstance(acc, Tile) and acc.sides == (left.rows, right.cols) and acc.expr.dtype is DType.float32:
+            return Tile(_core.dot_add(left, right, acc.expr), 2)
+        product = Tile(_core.dot(left, right), 2)
+    elif a.ndim == b.ndim:
+        product = Tile(_core.dot(left, right))
+    else:
+        product = Tile.vector({COLUMN if b.ndim == 1 else ROW: _core.dot(left, right)})
+    return product if acc is None else Tile.record("add", [acc, product])

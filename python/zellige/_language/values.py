@@ -1,0 +1,230 @@
+"""What scalars and tiles share: ranks, broadcasting and elementwise arithmetic.
+
+The IR has only scalars and matrices. A vector is held as a column, as a row, or as both where both come for free, as
+from a load. Its uses take the form that lines up, and the other is dead code. So vectors seldom cost a transpose.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import numpy as np
+
+from zellige import _arrays, _core, _tracing
+from zellige._core import CompileError, DType, Expr
+from zellige._language import launch, trace
+
+COLUMN, ROW = 0, 1  # the IR's axis along which a vector runs
+
+NEEDS_A_VALUE = (
+    "Python needs this value now, but it is known only when the kernel runs. A `@zl.kernel` or `@zl.function` may use "
+    "it in `if`, `and`, `or`, `not` and `range`. In place of `while`, write a `for` with an `if`; in place of `min` and "
+    "`max`, `zl.minimum` and `zl.maximum`; and in place of the `math` module, `zl.exp` and the like"
+)
+
+
+class Value(_tracing.Traced):
+    __slots__ = ("forms", "known", "ndim", "place", "terms", "weak")
+
+    def __init__(self, expr: Expr, ndim: int = 0, known: launch.Known | None = None, weak: bool = False) -> None:
+        self.expr = expr
+        self.ndim = ndim  # of rank 0, `expr` may be 1 x 1
+        self.known = known
+        self.weak = weak  # a Python float in all but name: it takes the dtype of what it meets
+        self.forms: dict[int, Expr] = {}  # of a vector
+        self.terms: tuple[str, Sequence[Any]] | None = None  # how an integer scalar was computed
+        self.place: Any = None  # where it was just loaded from
+
+    @classmethod
+    def vector(cls, forms: dict[int, Expr]) -> Self:
+        value = cls(forms[ROW if ROW in forms else COLUMN], 1)
+        value.forms = forms
+        return value
+
+    @property
+    def dtype(self) -> np.dtype:
+        return _arrays.NUMPY_DTYPES[self.expr.dtype]
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        """The shape, padding included."""
+        rows, cols = self.expr.rows, self.expr.cols
+        return ((), (rows * cols,), (rows, cols))[self.ndim]
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} tile of shape {self.sides}>" if self.ndim else f"<traced {self.dtype}>"
+
+    def along(self, axis: int) -> Expr:
+        """As it is, unless it is a vector."""
+        if self.ndim != 1:
+            return self.expr
+        return self.forms.get(axis) or _core.transpose(self.expr)
+
+    def extents(self) -> list[Expr | None]:
+        """The valid length of each axis that may be short."""
+        extents = _core.extents(self.expr)
+        return ([], [extents[ROW if ROW in self.forms else COLUMN]], extents)[self.ndim]
+
+    def with_extents(self, extents: Sequence[Expr | None]) -> Self:
+        if self.ndim == 1:
+            placed = {COLUMN: (extents[0], None), ROW: (None, extents[0])}
+            return self.vector({axis: _core.with_extents(form, placed[axis]) for axis, form in self.forms.items()})
+        return type(self)(_core.with_extents(self.expr, extents), 2) if self.ndim else self
+
+    @classmethod
+    def combine(cls, operands: Sequence[Any], build: Callable[[list[Expr]], Expr]) -> Self:
+        """`build` on operands that are lined up as NumPy would."""
+        ndim = max(x.ndim if isinstance(x, Value) else 0 for x in operands)
+        if ndim != 1:
+            return cls(build([expr_of(x) for x in operands]), ndim)
+        return cls.vector({axis: build([expr_of(x, axis) for x in operands]) for axis in shared_forms(operands)})
+
+    @classmethod
+    def record(cls, op: str | DType, operands: Sequence[Any]) -> Self:
+        trace.current().mark_line()
+        operands = given = [operand(x) for x in operands]
+        values = [x for x in operands if isinstance(x, Value)]
+        are_numbers = all(x.weak or x.known for x in values)
+        if isinstance(op, DType):
+            result = cls.combine(operands, lambda exprs: _core.cast(exprs[0], op))
+            are_numbers = are_numbers and op is DType.bool
+        else:
+            if are_numbers and (op in ("divide", "sqrt") or any(map(is_weak, operands))):
+                operands = [_as_float64(x) for x in operands]
+            elif any(x.weak for x in values):
+                operands = _settle_weak(operands)
+            try:
+                result = cls.combine(operands, lambda exprs: _core.apply(op, exprs))
+            except CompileError:
+                broadcast([x.sides for x in values])
+                raise
+        if result.ndim == 0 and op in ("add", "subtract", "multiply", "negative"):
+            result.terms = (str(op), given)
+        if are_numbers:
+            if all(x.known for x in values):
+                name = op.name if isinstance(op, DType) else op
+                result.known = launch.derive(name, result.expr.dtype.name, [formula_of(x) for x in given])
+            if is_float(result):
+                result.expr, result.weak = _core.cast(result.expr, DType.float64), True
+        return result
+
+    def _assume(self, kind: type) -> Any:
+        if self.known is None:
+            if self.ndim and kind is bool:
+                raise CompileError(
+                    f"a tile of shape {self.sides} is no condition; choose its elements with `zl.where`, combine it "
+                    "with `&`, `|` and `~`, or reduce it with `.any()` or `.all()`"
+                )
+            raise CompileError(NEEDS_A_VALUE)
+        if self.known.pinned is not None:
+            return kind(self.known.pinned)
+        if kind is bool:
+            formula = self.known.formula
+            return trace.current().assume(lambda arguments: formula(arguments) != 0, bool)
+        if is_float(self):
+            return kind(trace.current().assume(self.known.formula, float))
+        self.known.pinned = trace.current().assume(self.known.formula, int)
+        return kind(self.known.pinned)
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return bool(self._assume(bool))
+
+    def __float__(self) -> float:
+        return float(self._assume(float))
+
+    def __int__(self) -> int:
+        return int(self._assume(int))
+
+    def __index__(self) -> int:  # type: ignore[override]
+        if is_float(self):
+            raise CompileError("a float is used where an integer is needed; divide sizes with `//`")
+        return int(self._assume(int))
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise CompileError("a traced value indexes a NumPy array or is made into one; pass the array as an argument")
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name not in _tracing.METHODS:
+                raise AttributeError(f"a tile has no attribute `{name}`")
+            return super().__getattr__(name)
+
+
+def operand(x: Any) -> Any:
+    """A Value, or a plain number."""
+    if isinstance(x, Value) or type(x) in (int, float, bool):
+        return x
+    if hasattr(x, "as_operand"):
+        return x.as_operand()
+    if isinstance(x, np.generic) or _arrays.find_library(x):
+        if x.ndim:
+            raise CompileError(f"an array of shape {tuple(x.shape)} is captured; pass it to the kernel as an argument")
+        return x.item()
+    if isinstance(x, int | float):
+        return int(x) if isinstance(x, int) else float(x)
+    raise CompileError(f"a {type(x).__name__} is used where a tile or a number is needed")
+
+
+def expr_of(x: Any, axis: int = ROW) -> Expr:
+    return x.along(axis) if isinstance(x, Value) else _tracing.to_expr(x)
+
+
+def formula_of(x: Any) -> trace.Formula:
+    if not isinstance(x, Value):
+        return launch.constant(x)
+    assert x.known
+    return x.known.formula
+
+
+def is_float(x: Any) -> bool:
+    return x.expr.dtype.value >= DType.float16.value if isinstance(x, Value) else isinstance(x, float)
+
+
+def is_weak(x: Any) -> bool:
+    return x.weak if isinstance(x, Value) else isinstance(x, float)
+
+
+def integer(x: Any, what: str) -> Any:
+    """An int, or an integer scalar."""
+    given, x = x, operand(x)
+    if not isinstance(x, Value):
+        if type(x) is not int:
+            raise CompileError(f"{what} must be an integer, not {x!r}")
+        return given if isinstance(given, launch.PinnedSize) else x
+    if x.ndim or is_float(x) or x.expr.dtype is DType.bool:
+        raise CompileError(f"{what} must be an integer scalar, not {x!r}")
+    return x
+
+
+def scalar_of(x: Any) -> Expr:
+    return _core.to_scalar(x.expr) if isinstance(x, Value) else _tracing.to_expr(x)
+
+
+def shared_forms(operands: Sequence[Any]) -> Sequence[int]:
+    """The forms that all the vectors have; failing that, one for which the others are transposed."""
+    vectors = [x.forms for x in operands if isinstance(x, Value) and x.ndim == 1]
+    shared = [axis for axis in (COLUMN, ROW) if all(axis in forms for forms in vectors)]
+    return shared or next(list(forms) for forms in vectors if len(forms) == 1)
+
+
+def broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    if all(shape in ((), shapes[0]) for shape in shapes):
+        return shapes[0]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise CompileError(
+            f"tiles of shapes {' and '.join(map(str, shapes))} do not broadcast; a vector lines up with the last axis, "
+            "and `v[:, None]` or `keepdims=True` with the first"
+        ) from None
+
+
+def _as_float64(x: Any) -> Any:
+    is_integer = isinstance(x, Value) and x.expr.dtype is DType.int64
+    return Value(_core.cast(x.expr, DType.float64)) if is_integer else x
+
+
+def _settle_weak(operands: Sequence[Any]) -> list[Any]:
+    floats = {x.expr.dtype for x in operands if isinstance(x, Value) and not x.weak and is_float(x)}
+    dtype = floats.pop() if len(floats) == 1 else DType.float32
+    return [Value(_core.cast(x.expr, dtype)) if isinstance(x, Value) and x.weak else x for x in operands]
