@@ -53,6 +53,19 @@ class Ref {
   void set(const std::vector<Expr>& indices, const Expr& value, const Expr& condition = true) const;
   void add_at(const std::vector<Expr>& indices, const Expr& value, const Expr& condition = true) const;
 
+  // Views of the same memory, which compose in any order; see docs/views.md. Sizes that cannot work are refused while
+  // tracing if they are known, and otherwise at launch.
+  // The `count` positions start, start + step, ... of an axis. They neither wrap nor stop at the array's ends.
+  Ref slice(int axis, const Expr& start, const Expr& count, int step = 1) const;
+  Ref pick(int axis, const Expr& position) const;      // drops the axis
+  Ref transpose(const std::vector<int>& order) const;  // axis i of the result is axis order[i]
+  Ref reshape(const std::vector<Expr>& shape) const;   // in row-major order; one size may be -1
+  Ref tile(const std::vector<int>& sizes) const;       // with {a, b}: [.., M, N] becomes [.., M / a, N / b, a, b]
+  Ref untile(const std::vector<int>& sizes) const;
+  // Shuffles the 16-byte chunks within each line, as TMA does. The last axis spans `bytes`: 32, 64 or 128.
+  Ref swizzle(int bytes) const;
+  Ref unswizzle(int bytes) const { return swizzle(bytes); }
+
  private:
   friend class Tracer;
   Ref() = default;

@@ -38,7 +38,7 @@ std::string_view name_of(OpKind kind) {
       "rem",      "min",  "max",     "and",       "or",         "xor",       "shl",         "shr",
       "eq",       "ne",   "lt",      "le",        "fma",        "select",    "unpack_bits", "scan",
       "reduce",   "dot",  "load",    "store",     "atomic_add", "gather",    "scatter",     "scatter_add",
-      "for",      "if",   "observe", "require",   "scratch",    "alloc",     "grid"};
+      "for",      "if",   "observe", "require",   "view_slice", "view_pick", "view_permute", "view_reshape", "view_swizzle", "scratch",    "alloc",     "grid"};
   static_assert(std::size(kNames) == static_cast<size_t>(OpKind::Grid) + 1);
   return kNames[static_cast<int>(kind)];
 }

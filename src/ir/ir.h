@@ -11,8 +11,8 @@
 //     }
 //   }
 //
-// The top level of a program holds only scalar elementwise ops, `size`, `require`, `alloc` and `grid`. The runtime
-// evaluates it on the host and runs the grids in order; a back end compiles each grid's body, which may use any
+// The top level of a program holds only scalar elementwise ops, `size`, views, `require`, `alloc` and `grid`. The
+// runtime evaluates it on the host and runs the grids in order; a back end compiles each grid's body, which may use any
 // top-level value. No back end sees the ops marked "expanded": passes/expand.cpp writes them in terms of the others.
 //
 // Arithmetic takes bool, int32, int64, float32 and float64. The other dtypes are for storage: they can be loaded,
@@ -60,12 +60,13 @@ struct Type {
   // A tile's exact {rows, cols}; a vector is n x 1 or 1 x n. An array's sizes, each pinned or kDynamic.
   std::vector<int64_t> shape;
 
-  // Arrays only. No argument overlaps a writable one. The runtime fills in the last two from the actual arguments.
+  // Arrays only. No argument overlaps a writable one. The runtime fills in the last three from the actual arguments.
   bool writable = false;
   int unit_axis = kNoAxis;  // this axis has stride 1
   // There is a unit axis, no size is 0, the base is a multiple of 16 bytes, and every other stride is a positive
   // multiple of 16 bytes below 2^40: what TMA asks for. The runtime rewrites the stride of an axis of size 1 to suit.
   bool aligned = false;
+  bool strided = false;  // a top-level view that is a base and strides, all inside its array
 
   static Type scalar(DType dtype) { return {Kind::Scalar, dtype, {}}; }
   static Type tile(DType dtype, int64_t rows, int64_t cols) { return {Kind::Tile, dtype, {rows, cols}}; }
@@ -188,6 +189,18 @@ enum class OpKind : uint8_t {
   // with the integers in place of each {}. Top level only.
   Require,
 
+  // Views: (array, ...) -> an array whose elements are some of its source's. An element is inside only if it is inside
+  // the view, and its source's element is too. Of the axes that a view makes, each that its type does not pin takes its
+  // size from one more operand, clamped to [0, INT32_MAX]. Positions are int64 and wrap. passes/views.h removes views.
+  ViewSlice,    // (array, start, size): position i along attributes.axis is the source's start + i * attributes.step
+  ViewPick,     // (array, position) drops attributes.axis
+  ViewPermute,  // (array): axis i is the source's attributes.order[i]
+  // (array, sizes...) puts new axes in place of attributes.span axes from attributes.axis on, in row-major order.
+  ViewReshape,
+  // (array) counts the lines along the last axis, in row-major order from attributes.axis on, as if each had
+  // attributes.span bytes (32, 64 or 128). Byte o of them all is then the source's o ^ ((o >> 7) % (span / 16) << 4).
+  ViewSwizzle,
+
   // () -> dense, uninitialised, writable array with every size pinned. It belongs to one index of a grid, and lasts
   // until the end of the block that defines it.
   Scratch,
@@ -223,6 +236,9 @@ struct Attributes {
   bool transpose_b = false;
   Reduction reduction = Reduction::Sum;
   GridSchedule schedule;
+  int step = 0;
+  int span = 0;
+  std::vector<int> order;
   std::string text;  // any bytes; it reaches no generated code
   bool operator==(const Attributes&) const = default;
 };
@@ -281,6 +297,7 @@ std::string_view name_of(Reduction reduction);
 
 constexpr bool is_elementwise(OpKind kind) { return kind >= OpKind::Cast && kind <= OpKind::Select; }
 constexpr bool is_comparison(OpKind kind) { return kind >= OpKind::Eq && kind <= OpKind::Le; }
+constexpr bool is_view(OpKind kind) { return kind >= OpKind::ViewSlice && kind <= OpKind::ViewSwizzle; }
 constexpr bool reads_memory(OpKind kind) { return kind == OpKind::Load || kind == OpKind::Gather; }
 constexpr bool writes_memory(OpKind kind) {
   using enum OpKind;

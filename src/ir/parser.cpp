@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <charconv>
+#include <iterator>
 #include <unordered_map>
 
 #include "ir/evaluate.h"
@@ -127,6 +128,8 @@ class Parser {
         result.writable = true;
       else if (item == "aligned")
         result.aligned = true;
+      else if (item == "strided")
+        result.strided = true;
       else if (item == "unit_axis")
         result.unit_axis = to_number<int>(assigned_word());
       else
@@ -177,6 +180,12 @@ class Parser {
       all.value = constant(op, assigned_word());
     else if (name == "axis")
       all.axis = to_number<int>(assigned_word());
+    else if (name == "step")
+      all.step = to_number<int>(assigned_word());
+    else if (name == "span")
+      all.span = to_number<int>(assigned_word());
+    else if (name == "order")
+      std::ranges::copy(to_shape(assigned_word()), std::back_inserter(all.order));
     else if (name == "row_axis")
       all.row_axis = to_number<int>(assigned_word());
     else if (name == "col_axis")

@@ -58,9 +58,13 @@ class Printer {
     const Attributes& all = op.attributes;
     std::string list;
     if (op.kind == Constant) add_item(list, "value=" + print_constant(all.value, program_.type(op.result()).dtype));
-    if (op.kind == Size || op.kind == Iota || op.kind == UnpackBits || op.kind == Scan || op.kind == Reduce)
+    if (op.kind == Size || op.kind == Iota || op.kind == UnpackBits || op.kind == Scan || op.kind == Reduce ||
+        (is_view(op.kind) && op.kind != ViewPermute))
       add_item(list, concat("axis=", all.axis));
     if (op.kind == Reduce) add_item(list, concat("reduction=", name_of(all.reduction)));
+    if (all.step != 0) add_item(list, concat("step=", all.step));
+    if (all.span != 0) add_item(list, concat("span=", all.span));
+    for (size_t i = 0; i < all.order.size(); ++i) list += concat(i == 0 ? "order=" : "x", all.order[i]);
     if (all.row_axis != kNoAxis) add_item(list, concat("row_axis=", all.row_axis));
     if (all.col_axis != kNoAxis) add_item(list, concat("col_axis=", all.col_axis));
     if (all.transpose_a) add_item(list, "transpose_a");
@@ -114,6 +118,7 @@ std::string print(const Type& type) {
   if (type.writable) add_item(list, "writable");
   if (type.unit_axis != kNoAxis) add_item(list, concat("unit_axis=", type.unit_axis));
   if (type.aligned) add_item(list, "aligned");
+  if (type.strided) add_item(list, "strided");
   return "array<" + list + ">";
 }
 

@@ -4,6 +4,7 @@
 
 #include "ir/evaluate.h"
 #include "ir/text.h"
+#include "ir/views.h"
 #include "support/check.h"
 #include "zellige/array.h"
 
@@ -103,6 +104,11 @@ class OpVerifier {
       return require_result(broadcast_type(program_, op_.operands, result().dtype));
     }
     if (is_elementwise(op_.kind)) return require_result(elementwise_type(program_, op_.kind, op_.operands));
+    if (is_view(op_.kind)) {
+      verify_view(program_, op_);
+      used_ = op_.attributes;
+      return require_indices(std::span(op_.operands).subspan(1));
+    }
     switch (op_.kind) {
       case Constant:
         return check_constant();
@@ -169,7 +175,7 @@ class OpVerifier {
         return check_if();
       case Alloc:
         require_indices(op_.operands);
-        return require_result(allocation_type(result().dtype, static_cast<int>(op_.operands.size())));
+        return check_alloc();
       default:
         return check_grid();
     }
@@ -181,6 +187,12 @@ class OpVerifier {
     require(result().is_scalar() && is_arithmetic(dtype), "must be a scalar of an arithmetic dtype");
     used_.value = op_.attributes.value;
     require(convert(used_.value, dtype, dtype) == used_.value, "has a value that its dtype cannot hold");
+  }
+
+  void check_alloc() const {
+    Type expected = allocation_type(result().dtype, static_cast<int>(op_.operands.size()));
+    expected.aligned = result().aligned;
+    require_result(expected);
   }
 
   void check_text_and_integers() {
@@ -324,12 +336,14 @@ class ScopeVerifier {
   void check_placement(const Op& op, int depth) const {
     const bool is_function = !program_.body.yields.empty();
     const bool top_level_only = op.kind == Require || op.kind == Alloc || op.kind == Grid;
+    if (!op.results.empty() && program_.type(op.result()).strided && (depth > 0 || !is_view(op.kind)))
+      fail<CompileError>("only a view at the top level can be strided");
     if (depth > 0) {
       if (top_level_only) fail<CompileError>(name_of(op.kind), " cannot stand inside a grid");
       return;
     }
     const bool scalar = is_elementwise(op.kind) || op.kind == Constant || op.kind == Size;
-    if (!scalar && !(is_function ? op.kind == Gather : top_level_only))
+    if (!scalar && !(is_function ? op.kind == Gather : top_level_only || is_view(op.kind)))
       fail<CompileError>(name_of(op.kind),
                          is_function ? " cannot stand in a scalar function" : " must stand in a grid");
   }

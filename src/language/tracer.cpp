@@ -1,6 +1,8 @@
 #include "language/tracer.h"
 
+#include <algorithm>
 #include <atomic>
+#include <utility>
 
 #include "ir/evaluate.h"
 #include "ir/text.h"
@@ -228,6 +230,24 @@ ir::Block Tracer::block(std::vector<Value> arguments, const std::function<std::v
   }
   open_.pop_back();
   return result;
+}
+
+const ir::Op* Tracer::definition(Value value) const {
+  for (const ir::Block* block : open_)
+    for (const ir::Op& op : block->ops)
+      if (std::ranges::find(op.results, value) != op.results.end()) return &op;
+  return nullptr;
+}
+
+void Tracer::outside_grids(const std::function<void()>& body) {
+  std::vector<ir::Block*> inner = std::exchange(open_, {&program_.body});
+  try {
+    body();
+  } catch (...) {
+    open_ = std::move(inner);
+    throw;
+  }
+  open_ = std::move(inner);
 }
 
 Expr Tracer::valid(const Expr& x, int axis) {

@@ -70,6 +70,10 @@ class Tracer {
                  const ir::Attributes& attributes = {});
   // With no promotion. `dtype` matters only to Cast.
   Expr elementwise(ir::OpKind kind, const std::vector<Expr>& operands, DType dtype = DType::F32);
+  // The op that gives the value, if it is in an open block. Lasts until the next op.
+  const ir::Op* definition(ir::Value value) const;
+  // Traces `body` into the top level, ahead of the grid that is being traced.
+  void outside_grids(const std::function<void()>& body);
   // Traces `body`, which returns the yields, into a new block.
   ir::Block block(std::vector<ir::Value> arguments, const std::function<std::vector<ir::Value>()>& body);
 

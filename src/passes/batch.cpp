@@ -3,6 +3,7 @@
 #include <map>
 
 #include "ir/verify.h"
+#include "ir/views.h"
 #include "passes/rewriter.h"
 #include "support/check.h"
 
@@ -61,6 +62,14 @@ class Batcher : public Rewriter {
       return {array};
     }
     if (operands.empty() || !levels_of_.contains(operands[0])) return copy(op, std::move(operands));
+    if (ir::is_view(op.kind)) {
+      const uint32_t levels = levels_of_[operands[0]];
+      const ir::Attributes attributes = ir::with_leading_axes(op.kind, op.attributes, 1);
+      const Type type = ir::view_type(op.kind, result_.type(operands[0]), attributes, ir::made_sizes(source_, op));
+      const Value view = emit(op.kind, std::move(operands), type, attributes);
+      levels_of_[view] = levels;
+      return {view};
+    }
     Op shifted = op;
     if (op.kind == Size) {
       ++shifted.attributes.axis;

@@ -1,5 +1,6 @@
 #include "ir/verify.h"
 #include "passes/passes.h"
+#include "passes/views.h"
 #include "support/check.h"
 
 namespace zellige::passes {
@@ -16,6 +17,7 @@ ir::Program optimize(const ir::Program& program, const Observer& observe) {
       ZL_UNREACHABLE(name, " broke the IR: ", error.what());
     }
   };
+  if (has_views(current)) run("gather_views", gather_views);
   run("expand", expand);
   run("simplify", simplify);
   run("narrow_integers", narrow_integers);

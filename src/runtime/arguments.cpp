@@ -32,11 +32,6 @@ bool is_aligned(const ArrayView& array, int unit_axis) {
   return true;
 }
 
-char class_of(const ArrayView& array, bool alignment_matters) {
-  const int unit_axis = unit_axis_of(array);
-  return static_cast<char>(unit_axis + 1 + (alignment_matters && is_aligned(array, unit_axis) ? kAlignedFlag : 0));
-}
-
 class Checker {
  public:
   Checker(const ir::Program& program, Arguments arguments) : program_(program), arguments_(arguments) {}
@@ -92,12 +87,26 @@ class Checker {
 
 }  // namespace
 
-std::vector<bool> tiled_parameters(const ir::Program& program) {
-  const std::vector<ir::Value>& parameters = program.body.arguments;
-  std::vector<bool> tiled(parameters.size());
+char class_of(const ArrayView& array, bool alignment_matters) {
+  const int unit_axis = unit_axis_of(array);
+  return static_cast<char>(unit_axis + 1 + (alignment_matters && is_aligned(array, unit_axis) ? kAlignedFlag : 0));
+}
+
+void set_class(ir::Type& type, char letter) {
+  type.unit_axis = letter % kAlignedFlag - 1;
+  type.aligned = letter >= kAlignedFlag;
+}
+
+ArrayView suited_to(const ir::Type& type, ArrayView array) {
+  for (int axis = 0; axis < array.rank; ++axis)
+    if (array.shape[axis] <= 1) array.strides[axis] = axis == type.unit_axis ? 1 : kAlignment;
+  return array;
+}
+
+std::vector<bool> tiled_arrays(const ir::Program& program) {
+  std::vector<bool> tiled(program.types.size());
   const auto mark = [&](const ir::Op& access) {
-    const auto found = std::ranges::find(parameters, access.operands[0]);
-    if (found != parameters.end() && is_float(program.type(*found).dtype)) tiled[found - parameters.begin()] = true;
+    tiled[access.operands[0].id] = is_float(program.type(access.operands[0]).dtype);
   };
   ir::walk(program.body, [&](const ir::Op& op) {
     if (op.attributes.row_axis != ir::kNoAxis && op.attributes.col_axis != ir::kNoAxis) mark(op);
@@ -126,7 +135,7 @@ ArgumentClasses check_arguments(const ir::Program& program, Arguments arguments,
       checker.refuse(index, "is on ", to_string(array.device), ", but earlier ones are on ", to_string(result.device));
     has_device = true;
     result.device = array.device;
-    result.classes[index] = class_of(array, tiled[index]);
+    result.classes[index] = class_of(array, tiled[program.body.arguments[index].id]);
   }
   return result;
 }
@@ -138,9 +147,7 @@ void forget_alignment(std::string& classes) {
 ir::Program specialize(ir::Program program, const std::string& classes) {
   for (size_t index = 0; index < classes.size(); ++index) {
     ir::Type& type = program.types[program.body.arguments[index].id];
-    if (!type.is_array()) continue;
-    type.unit_axis = classes[index] % kAlignedFlag - 1;
-    type.aligned = classes[index] >= kAlignedFlag;
+    if (type.is_array()) set_class(type, classes[index]);
   }
   return program;
 }
@@ -155,10 +162,7 @@ ir::Frame bind_arguments(const ir::Program& program, Arguments arguments) {
     } else if (const auto* real = std::get_if<double>(&arguments[index])) {
       frame.set(parameter, ir::convert(ir::Scalar::from_float(*real), DType::F64, type.dtype));
     } else {
-      ArrayView array = std::get<ArrayView>(arguments[index]);
-      for (int axis = 0; axis < array.rank; ++axis)
-        if (array.shape[axis] <= 1) array.strides[axis] = axis == type.unit_axis ? 1 : kAlignment;
-      frame.set(parameter, array);
+      frame.set(parameter, suited_to(type, std::get<ArrayView>(arguments[index])));
     }
   }
   return frame;

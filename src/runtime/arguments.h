@@ -15,10 +15,15 @@ struct ArgumentClasses {
   std::string classes;  // a letter for each argument
 };
 
-// Which parameters are float arrays that are read or written in two-dimensional tiles, or loaded in a loop beside a
+// Which values, by id, are float arrays that are read or written in two-dimensional tiles, or loaded in a loop beside a
 // dot. Only TMA cares for alignment, and it takes only those; classing the others by it would compile again for every
 // fourth length.
-std::vector<bool> tiled_parameters(const ir::Program& program);
+std::vector<bool> tiled_arrays(const ir::Program& program);
+
+char class_of(const ArrayView& array, bool alignment_matters);
+void set_class(ir::Type& type, char letter);
+// The array with those strides, for its axes of size 1, that the type's class promises.
+ArrayView suited_to(const ir::Type& type, ArrayView array);
 
 // Throws std::invalid_argument or TypeError.
 ArgumentClasses check_arguments(const ir::Program& program, Arguments arguments, const std::vector<bool>& tiled);

@@ -1,12 +1,13 @@
 #include "zellige/kernel.h"
 
 #include <cstring>
+#include <optional>
 
 #include "backend/interpreter/interpreter.h"
-#include "ir/evaluate.h"
 #include "ir/text.h"
 #include "ir/verify.h"
 #include "passes/passes.h"
+#include "passes/views.h"
 #include "runtime/arguments.h"
 #include "runtime/counters.h"
 #include "runtime/dump.h"
@@ -15,6 +16,7 @@
 #include "runtime/kernel_access.h"
 #include "runtime/memory.h"
 #include "runtime/recording.h"
+#include "runtime/top_level.h"
 #include "support/check.h"
 #include "support/lru_cache.h"
 
@@ -28,47 +30,24 @@ struct Compiled {
   std::unique_ptr<runtime::Executable> executable;
 };
 
-ir::Program optimize_for(const ir::Program& program, const std::string& classes) {
+ir::Program optimize_and_dump(const ir::Program& program) {
   passes::Observer observe;
   if (runtime::dumping()) {
     observe = [](std::string_view pass, const ir::Program& after) {
       runtime::dump(concat(after.name, ".", pass, ".ir"), ir::print(after));
     };
   }
-  return passes::optimize(runtime::specialize(program, classes), observe);
-}
-
-ir::Scalar evaluate_on_host(const ir::Program& program, const ir::Op& op, const ir::Frame& frame) {
-  if (op.kind == ir::OpKind::Constant) return op.attributes.value;
-  if (op.kind == ir::OpKind::Size) return ir::Scalar::from_int(frame.array(op.operands[0]).shape[op.attributes.axis]);
-  ir::Scalar operands[3];
-  for (size_t i = 0; i < op.operands.size(); ++i) operands[i] = frame.scalar(op.operands[i]);
-  return ir::evaluate(op.kind, program.type(op.operands.back()).dtype, program.type(op.result()).dtype,
-                      {operands, op.operands.size()});
+  return passes::optimize(program, observe);
 }
 
 // One call of a program. Constructing it does all that can be refused, so that a refused call writes nothing.
 class Call {
  public:
   Call(const ir::Program& program, Arguments arguments, Device device, const Stream& stream)
-      : program_(program), frame_(runtime::bind_arguments(program, arguments)) {
-    for (const ir::Op& op : program.body.ops) {
-      if (op.kind == ir::OpKind::Grid) {
-        if (count_of(op) > INT32_MAX)
-          fail("[", program.name, "] a grid may have at most ", INT32_MAX, " indices, not ", count_of(op));
-      } else if (op.kind == ir::OpKind::Require) {
-        if (frame_.scalar(op.operands[0]).as_int() == 0) fail("[", program.name, "] ", message_of(op));
-      } else if (op.kind == ir::OpKind::Alloc) {
-        std::vector<int64_t> shape;
-        shape.reserve(op.operands.size());
-        for (const ir::Value size : op.operands) shape.push_back(frame_.scalar(size).as_int());
-        scratch_.push_back(runtime::scratch_array(program.type(op.result()).dtype, shape, device, stream));
-        frame_.set(op.result(), scratch_.back());
-      } else {
-        frame_.set(op.result(), evaluate_on_host(program, op, frame_));
-      }
-    }
-  }
+      : program_(program),
+        frame_(runtime::evaluate_top_level(program, arguments, [&](DType dtype, const std::vector<int64_t>& shape) {
+          return ArrayView(scratch_.emplace_back(runtime::scratch_array(dtype, shape, device, stream)));
+        })) {}
 
   void launch(const runtime::Executable& executable, const Stream& stream) const {
     int number = 0;
@@ -89,19 +68,9 @@ class Call {
  private:
   int64_t count_of(const ir::Op& grid) const { return frame_.scalar(grid.operands[0]).as_int(); }
 
-  std::string message_of(const ir::Op& requirement) const {
-    std::string message = requirement.attributes.text;
-    size_t at = 0;
-    for (const ir::Value number : std::span(requirement.operands).subspan(1)) {
-      at = message.find("{}", at);
-      if (at != std::string::npos) message.replace(at, 2, concat(frame_.scalar(number).as_int()));
-    }
-    return message;
-  }
-
   const ir::Program& program_;
-  ir::Frame frame_;
   std::vector<Array> scratch_;
+  ir::Frame frame_;
 };
 
 }  // namespace
@@ -109,11 +78,17 @@ class Call {
 struct Kernel::State {
   ir::Program program;
   std::string text;
+  std::optional<passes::FoldedViews> folded;  // if it has views
   std::vector<bool> tiled;
+  runtime::DerivedArrays derived;
   LruCache<const Compiled> variants{kVariantsKept};
 
+  const ir::Program& to_compile() const { return folded ? folded->program : program; }
+
   runtime::ArgumentClasses check(Arguments arguments) const {
-    return runtime::check_arguments(program, arguments, tiled);
+    runtime::ArgumentClasses checked = runtime::check_arguments(to_compile(), arguments, tiled);
+    checked.classes += derived.classes(to_compile(), arguments);
+    return checked;
   }
 
   runtime::ArgumentClasses check_host_arguments(Arguments arguments) const {
@@ -132,7 +107,7 @@ struct Kernel::State {
       runtime::count(&Stats::cache_hits);
     } else {
       auto fresh = std::make_shared<Compiled>();
-      fresh->program = optimize_for(program, checked.classes);
+      fresh->program = optimize_and_dump(derived.specialize(to_compile(), checked.classes));
       fresh->executable = device.is_cuda() ? runtime::make_cuda_executable(fresh->program, device)
                                            : runtime::make_cpu_executable(fresh->program, cpu_target);
       compiled = variants.insert(key, fresh);
@@ -140,7 +115,8 @@ struct Kernel::State {
     Call(compiled->program, arguments, device, stream).launch(*compiled->executable, stream);
   }
 
-  ir::Program optimized(Arguments arguments) const { return optimize_for(program, check(arguments).classes); }
+  ir::Program classed(Arguments arguments) const { return derived.specialize(to_compile(), check(arguments).classes); }
+  ir::Program optimized(Arguments arguments) const { return optimize_and_dump(classed(arguments)); }
 
   runtime::Listing list(Arguments arguments, const std::string& target) const {
     return (runtime::is_gpu(target) ? runtime::list_for_cuda : runtime::list_for_cpu)(optimized(arguments), target);
@@ -151,8 +127,10 @@ Kernel::Kernel(ir::Program program) : state_(std::make_shared<State>()) {
   ir::verify(program);
   if (!program.body.yields.empty()) fail<CompileError>("[", program.name, "] is a scalar function, not a kernel");
   state_->text = ir::print(program);
-  state_->tiled = runtime::tiled_parameters(program);
+  if (passes::has_views(program)) state_->folded = passes::fold_views(program);
   state_->program = std::move(program);
+  state_->tiled = runtime::tiled_arrays(state_->to_compile());
+  state_->derived = runtime::DerivedArrays(state_->to_compile());
 }
 
 void Kernel::operator()(Arguments arguments, const Stream& stream) const {
@@ -174,8 +152,8 @@ void Kernel::run_on(const std::string& target, Arguments arguments) const {
 }
 
 void Kernel::interpret(Arguments arguments, const Observer& observer) const {
-  const ir::Program program = runtime::specialize(state_->program, state_->check_host_arguments(arguments).classes);
-  Call(program, arguments, Device::cpu(), {}).interpret(observer);
+  state_->check_host_arguments(arguments);
+  Call(state_->program, arguments, Device::cpu(), {}).interpret(observer);
 }
 
 std::string Kernel::ir(Arguments arguments) const { return ir::print(state_->optimized(arguments)); }
@@ -185,7 +163,8 @@ std::string Kernel::source(Arguments arguments, const std::string& target) const
 }
 
 std::string Kernel::explain(Arguments arguments, const std::string& target) const {
-  return state_->list(arguments, target).explanation;
+  return state_->list(arguments, target).explanation +
+         (state_->folded ? passes::explain_views(state_->classed(arguments), state_->folded->notes) : "");
 }
 
 }  // namespace zellige

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "backend/interpreter/views.h"
 #include "ir/evaluate.h"
 #include "support/check.h"
 
@@ -23,7 +24,7 @@ struct Tile {
   Scalar at(int row, int col) const { return elements[(rows == 1 ? 0 : row) * cols + (cols == 1 ? 0 : col)]; }
 };
 
-using Position = std::array<int64_t, kMaxRank>;
+using Position = std::vector<int64_t>;
 
 // Null outside the array.
 void* address_of(const ArrayView& array, const Position& position) {
@@ -49,6 +50,8 @@ class Interpreter {
     const ir::Block& body = grid.blocks[0];
     for (const Value value : ir::free_values(body))
       if (program_.type(value).is_scalar()) set(value, frame_.scalar(value));
+    for (const Op& op : program_.body.ops)
+      if (ir::is_view(op.kind)) add_view(op, [&](Value value) { return frame_.scalar(value).as_int(); });
     for (int64_t index = 0; index < frame_.scalar(grid.operands[0]).as_int(); ++index) {
       set(body.arguments[0], Scalar::from_int(index));
       run(body);
@@ -80,6 +83,7 @@ class Interpreter {
     if (op.kind == OpKind::If) return set_all(op.results, run(op.blocks[integer(op.operands[0]) != 0 ? 0 : 1]));
     if (op.kind == OpKind::For) return run_loop(op);
     if (ir::writes_memory(op.kind)) return write(op);
+    if (ir::is_view(op.kind)) return add_view(op, [&](Value value) { return integer(value); });
     if (op.kind == OpKind::Scratch) return clear_scratch(op.result());
     if (op.kind == OpKind::Observe) return observe(op);
     if (op.kind == OpKind::Scan) return scan(op);
@@ -89,6 +93,23 @@ class Interpreter {
     for (int row = 0; row < result.rows; ++row)
       for (int col = 0; col < result.cols; ++col) result.elements.push_back(element(op, row, col));
     tiles_[op.result().id] = std::move(result);
+  }
+
+  void add_view(const Op& op, const std::function<int64_t(Value)>& integer) {
+    views_.insert_or_assign(op.result(), View(program_, op, shape_of(op.operands[0]), integer));
+  }
+
+  std::vector<int64_t> shape_of(Value array) const {
+    if (const auto view = views_.find(array); view != views_.end()) return view->second.shape();
+    const ArrayView& memory = frame_.array(array);
+    return {memory.shape.begin(), memory.shape.begin() + memory.rank};
+  }
+
+  // Null outside the array, or outside any view on the way to it.
+  void* find(Value array, Position position) const {
+    const auto view = views_.find(array);
+    if (view == views_.end()) return address_of(frame_.array(array), position);
+    return view->second.map(position) ? find(view->second.source(), std::move(position)) : nullptr;
   }
 
   // All ones is a NaN in every float dtype, so that reading what was never written shows.
@@ -142,7 +163,7 @@ class Interpreter {
       case OpKind::Constant:
         return attributes.value;
       case OpKind::Size:
-        return Scalar::from_int(frame_.array(op.operands[0]).shape[attributes.axis]);
+        return Scalar::from_int(shape_of(op.operands[0])[attributes.axis]);
       case OpKind::Iota:
         return Scalar::from_int(row + col);
       case OpKind::Reshape:
@@ -200,18 +221,18 @@ class Interpreter {
 
   // Where a memory op finds element (row, col); null if it is not live.
   void* locate(const Op& op, int row, int col) const {
-    const ArrayView& array = frame_.array(op.operands[0]);
-    Position position{};
-    for (int axis = 0; axis < array.rank; ++axis) position[axis] = tile(op.operands[1 + axis]).at(row, col).as_int();
-    if (op.kind == OpKind::Gather) return address_of(array, position);
+    const Value array = op.operands[0];
+    Position position(program_.type(array).rank());
+    for (size_t axis = 0; axis < position.size(); ++axis) position[axis] = tile(op.operands[1 + axis]).at(row, col).as_int();
+    if (op.kind == OpKind::Gather) return find(array, std::move(position));
     if (op.kind == OpKind::Scatter || op.kind == OpKind::ScatterAdd)
-      return tile(ir::ElementAccess(op).predicate).at(row, col).as_int() != 0 ? address_of(array, position) : nullptr;
+      return tile(ir::ElementAccess(op).predicate).at(row, col).as_int() != 0 ? find(array, std::move(position)) : nullptr;
 
     const ir::TileAccess access(op);
     if (row >= integer(access.valid_rows) || col >= integer(access.valid_cols)) return nullptr;
     for (const auto& [axis, step] : {std::pair(op.attributes.row_axis, row), std::pair(op.attributes.col_axis, col)})
       if (axis != ir::kNoAxis) position[axis] = std::min(position[axis], kMaxAxisSize) + step;
-    return address_of(array, position);
+    return find(array, std::move(position));
   }
 
   void write(const Op& op) const {
@@ -239,6 +260,7 @@ class Interpreter {
   const Observer& observer_;
   std::vector<Tile> tiles_;
   std::map<Value, std::vector<int64_t>> scratch_;
+  std::map<Value, View> views_;
 };
 
 }  // namespace
