@@ -34,6 +34,7 @@ add_test_folder(backend/cpu)
 add_test_folder(backend/cuda test_gpu)
 add_test_folder(runtime/cuda test_gpu)
 add_test_folder(random test_generator test_gpu)
+add_test_folder(views test_gpu)
 add_test_folder(kernels/attention test_gpu)
 add_test_folder(kernels/linear test_gpu)
 

@@ -32,13 +32,14 @@ ElementAccess::ElementAccess(const Op& op) : array(op.operands.front()) {
 
 std::string_view name_of(OpKind kind) {
   constexpr static std::string_view kNames[] = {
-      "constant", "size", "iota",    "broadcast", "transpose",  "reshape",   "extract",     "cast",
-      "neg",      "abs",  "not",     "floor",     "sqrt",       "exp2",      "log2",        "tanh",
-      "erf",      "add",  "sub",     "mul",       "div",        "floor_div", "mod",         "trunc_div",
-      "rem",      "min",  "max",     "and",       "or",         "xor",       "shl",         "shr",
-      "eq",       "ne",   "lt",      "le",        "fma",        "select",    "unpack_bits", "scan",
-      "reduce",   "dot",  "load",    "store",     "atomic_add", "gather",    "scatter",     "scatter_add",
-      "for",      "if",   "observe", "require",   "view_slice", "view_pick", "view_permute", "view_reshape", "view_swizzle", "scratch",    "alloc",     "grid"};
+      "constant",     "size",    "iota",    "broadcast", "transpose",  "reshape",   "extract",      "cast",
+      "neg",          "abs",     "not",     "floor",     "sqrt",       "exp2",      "log2",         "tanh",
+      "erf",          "add",     "sub",     "mul",       "div",        "floor_div", "mod",          "trunc_div",
+      "rem",          "min",     "max",     "and",       "or",         "xor",       "shl",          "shr",
+      "eq",           "ne",      "lt",      "le",        "fma",        "select",    "unpack_bits",  "scan",
+      "reduce",       "dot",     "load",    "store",     "atomic_add", "gather",    "scatter",      "scatter_add",
+      "for",          "if",      "observe", "require",   "view_slice", "view_pick", "view_permute", "view_reshape",
+      "view_swizzle", "scratch", "alloc",   "grid"};
   static_assert(std::size(kNames) == static_cast<size_t>(OpKind::Grid) + 1);
   return kNames[static_cast<int>(kind)];
 }

@@ -108,6 +108,14 @@ Attributes with_leading_axes(OpKind kind, Attributes attributes, int count) {
   return {.order = order};
 }
 
+void retype_views(Program& program) {
+  walk(program.body, [&](const Op& op) {
+    if (!is_view(op.kind)) return;
+    program.types[op.result().id] =
+        view_type(op.kind, program.type(op.operands[0]), op.attributes, made_sizes(program, op));
+  });
+}
+
 void verify_view(const Program& program, const Op& view) {
   if (view.operands.empty()) fail<CompileError>(name_of(view.kind), " needs an array");
   const Type &source = program.type(view.operands[0]), &result = program.type(view.result());

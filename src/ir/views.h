@@ -31,6 +31,9 @@ std::vector<int64_t> made_sizes(const Program& program, const Op& view);
 // The attributes that do the same to an array with `count` further axes in front.
 Attributes with_leading_axes(OpKind kind, Attributes attributes, int count);
 
+// Brings the types of all views up to date, after those of the arrays under them have changed.
+void retype_views(Program& program);
+
 // Throws CompileError unless the op's operands, attributes and result agree.
 void verify_view(const Program& program, const Op& view);
 

@@ -11,7 +11,8 @@ using ir::OpKind;
 using ir::Value;
 
 Expr ViewSizes::settle(const Expr& size) {
-  if (!size.is_scalar() || !is_integer(size.dtype())) fail<CompileError>("the size of a view must be an integer scalar");
+  if (!size.is_scalar() || !is_integer(size.dtype()))
+    fail<CompileError>("the size of a view must be an integer scalar");
   return tracer_.expr_of(settle(tracer_.value_of(cast(size, DType::I64))));
 }
 
@@ -47,8 +48,9 @@ void ViewSizes::require(const Expr& condition, const std::string& message, const
   }
   if (known(holds)) fail<CompileError>(text);
   if (!waits)
-    fail<CompileError>("the sizes of a reshape, a tiling or a swizzle are checked before the grid runs, so they cannot ",
-                       "depend on its index, on a loop or on memory; give the slices under it sizes that do not");
+    fail<CompileError>(
+        "the sizes of a reshape, a tiling or a swizzle are checked before the grid runs, so they cannot ",
+        "depend on its index, on a loop or on memory; give the slices under it sizes that do not");
   tracer_.outside_grids([&] { lang::require(holds, text, left); });
 }
 
@@ -77,8 +79,7 @@ Value ViewSizes::settle_size(Value array, int axis) {
   if (const int64_t size = tracer_.program().type(array).shape[axis]; size != ir::kDynamic)
     return tracer_.value_of(tracer_.integer(size, DType::I32));
   const ir::Op* view = tracer_.definition(array);
-  if (view == nullptr || !ir::is_view(view->kind))
-    return settle_op({OpKind::Size, {array}, {}, {.axis = axis}, {}});
+  if (view == nullptr || !ir::is_view(view->kind)) return settle_op({OpKind::Size, {array}, {}, {.axis = axis}, {}});
   const ir::ViewAxis from = ir::view_axes(tracer_.program(), *view)[axis];
   if (!from.size) return settle_size(view->operands[0], from.source_axis);
   return settle(tracer_.value_of(cast(clamp(tracer_.expr_of(from.size), 0, kMaxAxisSize), DType::I32)));

@@ -89,7 +89,8 @@ std::vector<int> counts_first(int first, int pairs) {
 
 Ref Ref::slice(int axis, const Expr& start, const Expr& count, int step) const {
   if (step == 0) fail<CompileError>("a slice's step cannot be 0");
-  return make_view(OpKind::ViewSlice, *this, {as_position(*this, axis, start)}, {&count, 1}, {.axis = axis, .step = step});
+  return make_view(OpKind::ViewSlice, *this, {as_position(*this, axis, start)}, {&count, 1},
+                   {.axis = axis, .step = step});
 }
 
 Ref Ref::pick(int axis, const Expr& position) const {
@@ -179,7 +180,8 @@ Ref Ref::untile(const std::vector<int>& sizes) const {
 }
 
 Ref Ref::swizzle(int bytes) const {
-  if (bytes != 32 && bytes != 64 && bytes != 128) fail<CompileError>("a swizzle spans 32, 64 or 128 bytes, not ", bytes);
+  if (bytes != 32 && bytes != 64 && bytes != 128)
+    fail<CompileError>("a swizzle spans 32, 64 or 128 bytes, not ", bytes);
   if (rank_ == 0) fail<CompileError>("a swizzle needs an array with an axis");
   const Tracer& tracer = Tracer::current();
   const ir::Op* earlier = tracer.definition(tracer.value_of(*this));

@@ -109,7 +109,8 @@ class Folder : public ViewRewriter {
     return nullptr;
   }
 
-  // A step needs the host anyway. And the host sees whether a start is aligned, where a back end would have to doubt it.
+  // A step needs the host anyway. And the host sees whether a start is aligned, where a back end would have to doubt
+  // it.
   bool is_better_on_host(const Op& view, Window& window) {
     if (view.kind != ViewSlice || window.along(view.attributes.axis) == nullptr) return false;
     const bool has_unknown_start = !facts(view.operands[1]).range.is_point() && !result_.type(view.result()).writable;
@@ -233,8 +234,9 @@ class Folder : public ViewRewriter {
     if (known.is_top_level) return value;
     if (step == 1 || (known.factor % step == 0 && known.range.within(-kSmall, kSmall))) return constant(0);
     const Op& op = known.definition;
-    const bool only_adds = op.kind == Add || op.kind == Sub || (op.kind == Mul && facts(op.operands[1]).range.within(-1, 1) &&
-                                                                facts(op.operands[1]).is_top_level);
+    const bool only_adds =
+        op.kind == Add || op.kind == Sub ||
+        (op.kind == Mul && facts(op.operands[1]).range.within(-1, 1) && facts(op.operands[1]).is_top_level);
     if (!only_adds || depth == 0) return {};
     const auto a = phase_of(op.operands[0], step, depth - 1), b = phase_of(op.operands[1], step, depth - 1);
     return a && b ? std::optional(compute(op.kind, {*a, *b})) : std::nullopt;

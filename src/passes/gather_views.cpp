@@ -37,7 +37,9 @@ std::vector<Access> route_accesses(const ir::Program& program) {
     ir::walk(grid->blocks[0], [&](const Op& op) {
       if (!ir::reads_memory(op.kind) && !ir::writes_memory(op.kind)) return;
       const Value array = op.operands[0], root = root_of(array);
-      const Route route = array == root ? Route::Plain : program.type(array).strided ? Route::Strided : Route::NotStrided;
+      const Route route = array == root                 ? Route::Plain
+                          : program.type(array).strided ? Route::Strided
+                                                        : Route::NotStrided;
       accesses.push_back({&op, route});
       ways[root].insert(array);
       if (ir::writes_memory(op.kind)) written.insert(root);
@@ -97,7 +99,8 @@ class Gatherer : public ViewRewriter {
     const ir::Attributes& attributes = view.attributes;
     const int first = attributes.axis, last = static_cast<int>(indices.size()) - 1;
     if (view.kind == ViewSlice) {
-      indices[first] = multiply_add(flatten(elements, first, first + 1), constant(attributes.step), cast(view.operands[1]));
+      indices[first] =
+          multiply_add(flatten(elements, first, first + 1), constant(attributes.step), cast(view.operands[1]));
     } else if (view.kind == ViewPick) {
       indices.insert(indices.begin() + first, cast(view.operands[1]));
     } else if (view.kind == ViewPermute) {

@@ -132,7 +132,9 @@ Value ViewRewriter::is_inside(Value position, Value array, int axis) {
   return compute(And, {compute(Le, {constant(0), position}), compute(Lt, {position, size_of(array, axis)})});
 }
 
-int ViewRewriter::axes_made(const Op& reshape) const { return static_cast<int>(ir::made_sizes(result_, reshape).size()); }
+int ViewRewriter::axes_made(const Op& reshape) const {
+  return static_cast<int>(ir::made_sizes(result_, reshape).size());
+}
 
 std::vector<Value> ViewRewriter::unflatten(const Op& reshape, Value flat) {
   std::vector<Value> position(reshape.attributes.span, flat);

@@ -15,8 +15,8 @@ namespace zellige::passes {
 struct FoldedViews {
   ir::Program program;  // with the same memory ops in the same order, each on a simpler array where there is one
   struct Note {
-    int access;           // counts the memory ops
-    std::string subject;  // such as "line 7: load of float32[64x64]"
+    int access;            // counts the memory ops
+    std::string subject;   // such as "line 7: load of float32[64x64]"
     std::string obstacle;  // why it cannot be strides, if that is known already
   };
   std::vector<Note> notes;  // one for each access through a view

@@ -37,7 +37,9 @@ std::string message_of(const Op& requirement, const ir::Frame& frame) {
   return message;
 }
 
-bool is_empty(const ArrayView& array) { return std::count(array.shape.begin(), array.shape.begin() + array.rank, 0) > 0; }
+bool is_empty(const ArrayView& array) {
+  return std::count(array.shape.begin(), array.shape.begin() + array.rank, 0) > 0;
+}
 
 // From the last new axis back, each is cut from a run of the source's axes that follow each other in memory.
 bool find_reshaped_strides(const ArrayView& source, int first, int span, ArrayView& view) {

@@ -20,7 +20,9 @@ Generator::ArrayInfo Generator::array_for(const Type& tile, Role role, bool adds
     }
   }
   const bool crowded = arrays_.size() >= 12;
-  return !usable.empty() && dice_.percent(crowded ? 95 : 35) ? dice_.pick(usable) : new_array(tile, role, adds);
+  const ArrayInfo array =
+      !usable.empty() && dice_.percent(crowded ? 95 : 35) ? dice_.pick(usable) : new_array(tile, role, adds);
+  return dice_.percent(tensor_ ? 12 : 30) ? through_views(array) : array;
 }
 
 Generator::ArrayInfo Generator::new_array(const Type& tile, Role role, bool adds) {

@@ -100,6 +100,12 @@ class Generator : Builder {
   void fill_block_scratch(const Type& tile);
   void observe(Value value);
 
+  // views.cpp.
+  ArrayInfo through_views(ArrayInfo array);
+  Value view_start(int64_t first, int64_t choices);
+  void add_view(ArrayInfo& array, ir::OpKind kind, Values operands, const ir::Attributes& attributes,
+                const std::vector<int64_t>& sizes);
+
   Dice dice_;
   bool tensor_;
   Inputs inputs_;

@@ -223,10 +223,12 @@ class Interpreter {
   void* locate(const Op& op, int row, int col) const {
     const Value array = op.operands[0];
     Position position(program_.type(array).rank());
-    for (size_t axis = 0; axis < position.size(); ++axis) position[axis] = tile(op.operands[1 + axis]).at(row, col).as_int();
+    for (size_t axis = 0; axis < position.size(); ++axis)
+      position[axis] = tile(op.operands[1 + axis]).at(row, col).as_int();
     if (op.kind == OpKind::Gather) return find(array, std::move(position));
     if (op.kind == OpKind::Scatter || op.kind == OpKind::ScatterAdd)
-      return tile(ir::ElementAccess(op).predicate).at(row, col).as_int() != 0 ? find(array, std::move(position)) : nullptr;
+      return tile(ir::ElementAccess(op).predicate).at(row, col).as_int() != 0 ? find(array, std::move(position))
+                                                                              : nullptr;
 
     const ir::TileAccess access(op);
     if (row >= integer(access.valid_rows) || col >= integer(access.valid_cols)) return nullptr;
