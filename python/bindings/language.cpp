@@ -11,6 +11,7 @@
 #include <tuple>
 
 #include "bindings.h"
+#include "ir/views.h"
 #include "language/tracer.h"
 #include "passes/passes.h"
 
@@ -37,6 +38,7 @@ Kernel trace_kernel(const std::string& name, nb::handle body) {
       program.body.arguments.push_back(value);
     program.types[value.id] = ir::Type::array(array.dtype(), shape, is_written);
   }
+  ir::retype_views(program);
   return Kernel(passes::remove_dead_code(program));
 }
 
@@ -173,6 +175,13 @@ void bind_memory(nb::module_& module) {
   nb::class_<Ref>(module, "Ref")
       .def_prop_ro("dtype", &Ref::dtype)
       .def("size", &Ref::size)
+      .def("slice", &Ref::slice)
+      .def("pick", &Ref::pick)
+      .def("transpose", &Ref::transpose)
+      .def("reshape", &Ref::reshape)
+      .def("tile", &Ref::tile)
+      .def("untile", &Ref::untile)
+      .def("swizzle", &Ref::swizzle)
       .def("load", &Ref::load)
       .def("store", &Ref::store)
       .def("atomic_add", &Ref::atomic_add)
