@@ -10,6 +10,7 @@ using Kind = Statement::Kind;
 
 constexpr int kSwizzleAlignment = 1024;
 constexpr int kBoxAlignment = 128;
+constexpr int kSmallBufferBytes = 512;
 
 bool is_stage(const Buffer& buffer) { return static_cast<bool>(buffer.array); }
 
@@ -82,7 +83,11 @@ int allocate_scratch(Kernel& kernel, int begin) {
     Buffer& buffer = kernel.buffers[i];
     if (is_stage(buffer)) continue;
     const int alignment = buffer.layout.swizzle ? kSwizzleAlignment : 16, bytes = buffer.layout.bytes();
-    std::erase_if(placed, [&](int other) { return lives[other].last < lives[i].first; });
+    std::erase_if(placed, [&](int other) {
+      // Taking the place of the buffer just before would cost a barrier, which a few bytes are not worth.
+      const bool spared = other == i - 1 && kernel.buffers[other].layout.bytes() <= kSmallBufferBytes;
+      return lives[other].last < lives[i].first && !spared;
+    });
     buffer.offset = round_up(begin, alignment);
     for (int other : placed) {
       const Buffer& taken = kernel.buffers[other];

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "backend/cuda/placement.h"
+#include "backend/cuda/runs.h"
 #include "support/check.h"
 
 namespace zellige::cuda {
@@ -79,6 +80,19 @@ bool makes_left_operand(const Facts& facts, const Placement& placement, const Op
          });
 }
 
+// An access pays for each instruction, and for each stretch of 128 bytes that a warp touches with one.
+double cost_of_access(const Facts& facts, const Op& op, const RegisterLayout& layout) {
+  const ir::Type& array = facts.type(op.operands[0]);
+  const bool tiled = op.kind == OpKind::Load || op.kind == OpKind::Store || op.kind == OpKind::AtomicAdd;
+  const int run = tiled ? run_of(facts, op, layout) : 1, bytes = bytes_of(array.dtype);
+  const int across = std::min(layout.distribution().split[1], kWarp), down = kWarp / across;
+  const int rows = std::min(down, layout.extent(0)), cols = std::min(across * layout.run(), layout.extent(1));
+  const bool by_columns = tiled && op.attributes.row_axis == array.unit_axis && layout.extent(0) > 1;
+  const int lines =
+      by_columns ? ceil_div(cols, layout.run()) * ceil_div(rows * bytes, 128) : rows * ceil_div(cols * bytes, 128);
+  return layout.size() / run * (4.0 + lines);
+}
+
 // Roughly, the instructions that one thread spends on an op.
 double cost_of(const Facts& facts, const Placement& placement, const Op& op, const Distribution& distribution) {
   const RegisterLayout layout(distribution, facts.domain(op));
@@ -90,15 +104,16 @@ double cost_of(const Facts& facts, const Placement& placement, const Op& op, con
   }
   if (op.kind == OpKind::Dot) {
     const int depth = facts.extents(op.operands[0])[op.attributes.transpose_a ? 0 : 1];
-    if (!placement.tensor_dots.contains(&op)) return depth * (size + 4.0 * (layout.slots(0) + layout.slots(1)));
+    if (!placement.tensor_dots.contains(&op))
+      return depth * (size + 4.0 * (layout.slots(0) + layout.slots(1) * distribution.run));
     if (size > kMaxAccumulatorRegisters) return size * 1e6;
     // Each 64 rows read their part of both operands from shared memory.
     return size + depth / 32.0 * layout.slots(0) * (kWgmmaRows + layout.group_width()) / 2;
   }
-  if (!distribution.fragment && (ir::reads_memory(op.kind) || ir::writes_memory(op.kind))) {
-    const int adjacent = std::min(layout.extent(1), kWarp);
-    return size * (4 + static_cast<double>(adjacent) / std::min(adjacent, distribution.split[1]));
-  }
+  if (!distribution.fragment && (ir::reads_memory(op.kind) || ir::writes_memory(op.kind)))
+    return cost_of_access(facts, op, layout);
+  // A run is read from shared memory one element at a time, and its neighbours' then lie in the same banks.
+  if (op.kind == OpKind::Transpose) return size * layout.run();
   const bool detour = distribution.fragment && distribution.split[1] > 1 && makes_left_operand(facts, placement, op);
   return detour ? 4 * size + kBarrierCost : size;
 }
@@ -108,7 +123,8 @@ std::vector<Distribution> candidates(bool fragment, int threads) {
   std::vector<Distribution> all;
   const int units = fragment ? threads / kWarpgroup : threads;
   for (int across = 1; across <= units; across = fragment ? across + 1 : 2 * across) {
-    if (units % across == 0) all.push_back({fragment, {units / across, across}});
+    for (int run = 1; units % across == 0 && run <= (fragment ? 1 : kMaxRun); run *= 2)
+      all.push_back({fragment, {units / across, across}, run});
   }
   if (!fragment) std::ranges::stable_sort(all, {}, [](const Distribution& d) { return std::abs(d.split[1] - kWarp); });
   return all;

@@ -1,6 +1,7 @@
 #include "backend/cuda/elements.h"
 
 #include "backend/cuda/primitives.h"
+#include "backend/cuda/window.h"
 
 namespace zellige::cuda {
 
@@ -89,6 +90,8 @@ std::string ElementLoop::compute(Value tile) {
       return element(op.operands[0]);
     case OpKind::UnpackBits:
       return unpack_bit(op);
+    case OpKind::Load:
+      return load(op);
     default:
       return apply(emitter_, op, operands(op));
   }
@@ -106,6 +109,43 @@ std::string ElementLoop::unpack_bit(const Op& op) {
   for (int i = 0; i + 1 < words.size(); ++i) word += concat(bit, " < ", 32 * (i + 1), " ? ", words[i], " : ");
   const std::string start = apart ? emitter_.thread_constant("first", layout_.start(axis)) : "0";
   return concat("(i32(", word, words.back(), ") >> ", start, " & 1u << ", bit, " % 32) != 0");
+}
+
+std::string ElementLoop::load(const Op& load) {
+  const Value array = load.operands[0];
+  const Window window(emitter_, load);
+  const bool one_row = emitter_.facts.domain(load)[0] == 1;
+  const std::string row = one_row ? "0" : position(0), col = position(1);
+  const std::string address = window.address(row, col), live = window.is_live(row, col);
+  const int run = emitter_.placement.run(load);
+  if (run == 1) return emitter_.read(array, address, live);
+
+  const std::string held = window.name() + "_run", element = concat(held, ".at[i % ", run, "]");
+  const int period = layout_.distribution().fragment && one_row ? 4 : run;  // a fragment's two rows take turns
+  conditions_.push_back(window.has_whole_runs(run));
+  before_.push_back(concat("Vector<", type_name(emitter_.facts.type(array).dtype), ", ", run, "> ", held, ";"));
+  body_.push_back(concat(element, " = ", emitter_.read(array, address, live), ";"));
+  body_by_runs_.push_back(concat("if (i % ", period, " == 0) ", held, " = ",
+                                 emitter_.read(array, concat("as_run<", run, ">(", address, ")"), live), ";"));
+  return element;
+}
+
+void ElementLoop::store(const Op& store) {
+  const Window window(emitter_, store);
+  const Value tile = ir::TileAccess(store).tile;
+  const std::string value = element(tile), row = position(0), col = position(1);
+  const std::string live = join({is_owner(), window.is_live(row, col)}, " && ");
+  const std::string single = emitter_.write(store, window.address(row, col), value, live);
+  const int run = emitter_.placement.run(store);
+  if (run == 1) return line(single);
+
+  const std::string held = window.name() + "_run";
+  const std::string address = concat("as_run<", run, ">(", window.address(row, concat(col, " - ", run - 1)), ")");
+  conditions_.push_back(window.has_whole_runs(run));
+  before_.push_back(concat("Vector<", type_name(emitter_.facts.type(tile).dtype), ", ", run, "> ", held, ";"));
+  body_.push_back(single);
+  body_by_runs_.push_back(concat(held, ".at[i % ", run, "] = ", value, ";"));
+  body_by_runs_.push_back(concat("if (i % ", run, " == ", run - 1, ") ", emitter_.write(store, address, held, live)));
 }
 
 std::string ElementLoop::slot(int axis) {
@@ -183,20 +223,27 @@ void ElementLoop::assign(const Registers& to, const std::string& element) {
 }
 
 void ElementLoop::close(int first, int end) {
-  const std::string indices = join({slots_[0], slots_[1], positions_[0], positions_[1]}, ", ");
-  if (!indices.empty()) body_.insert(body_.begin(), concat("const u32 ", indices, ";"));
   if (!before_.empty()) emitter_.line("{");
   for (const std::string& text : before_) emitter_.line(text);
-  emitter_.line(is_unrolled(layout_) ? "#pragma unroll" : "#pragma unroll 1");
-  const std::string head = concat("for (u32 i = ", first, "; i < ", end, "; ++i) ");
-  if (body_.size() == 1) {
-    emitter_.line(head, body_[0]);
-  } else {
-    emitter_.line(head, "{");
-    for (const std::string& text : body_) emitter_.line(text);
-    emitter_.line("}");
+  if (!conditions_.empty()) {
+    emitter_.line("if (", join(conditions_, " && "), ") {");
+    write_loop(body_by_runs_, first, end);
+    emitter_.line("} else {");
   }
+  write_loop(body_, first, end);
+  if (!conditions_.empty()) emitter_.line("}");
   if (!before_.empty()) emitter_.line("}");
+}
+
+void ElementLoop::write_loop(low::Lines body, int first, int end) {
+  const std::string indices = join({slots_[0], slots_[1], positions_[0], positions_[1]}, ", ");
+  if (!indices.empty()) body.insert(body.begin(), concat("const u32 ", indices, ";"));
+  emitter_.line(is_unrolled(layout_) ? "#pragma unroll" : concat("#pragma unroll ", layout_.distribution().run));
+  const std::string head = concat("for (u32 i = ", first, "; i < ", end, "; ++i) ");
+  if (body.size() == 1) return emitter_.line(head, body[0]);
+  emitter_.line(head, "{");
+  for (const std::string& text : body) emitter_.line(text);
+  emitter_.line("}");
 }
 
 }  // namespace zellige::cuda

@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 #include <string>
+#include <utility>
 
 #include "backend/cuda/emitter.h"
 
@@ -39,8 +40,11 @@ class ElementLoop {
 
   template <class... Parts>
   void line(const Parts&... parts) {
-    body_.push_back(concat(parts...));
+    const std::string text = concat(parts...);
+    body_.push_back(text);
+    body_by_runs_.push_back(text);
   }
+  void declare(std::string text) { before_.push_back(std::move(text)); }  // before the loop
   void line_if(const std::string& condition, const std::string& text);
   // In odd iterations, the u32 of this 16-bit element and the one before. `define` is as for `assign`.
   std::string pair(ir::Value tile, bool define = false);
@@ -49,18 +53,24 @@ class ElementLoop {
   void assign(const Registers& to, ir::Value tile, bool define = false);
   void assign(const Registers& to, const std::string& element);
 
-  // Adds the loop to the emitter's open statement.
+  // Writes or adds the current element of a tile access.
+  void store(const ir::Op& store);
+
+  // Adds the loop to the emitter's open statement: twice, if it has accesses that may be able to move whole runs.
   void close() { close(0, layout_.size()); }
   void close(int first, int end);
 
  private:
   bool is_inlined(ir::Value value) const;
   std::string unpack_bit(const ir::Op& op);
+  std::string load(const ir::Op& load);
+  void write_loop(low::Lines body, int first, int end);
 
   Emitter& emitter_;
   RegisterLayout layout_;
   std::array<std::string, 2> slots_, positions_;  // their declarations, once they are used
   low::Lines before_, body_;
+  low::Lines body_by_runs_, conditions_;  // the former runs in place of `body_` if all the latter hold
   std::map<ir::Value, std::string> computed_;
 };
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backend/cuda/emitter.h"
+#include "backend/cuda/runs.h"
 #include "support/check.h"
 
 namespace zellige::cuda {
@@ -16,7 +18,51 @@ std::string describe_work(const low::Kernel& kernel) {
                 kernel.work == Published ? "draws indices from a counter" : "takes indices at a fixed stride");
 }
 
+std::string describe_shared(const Placement& placement, const low::Kernel& kernel) {
+  int rings = 0;
+  for (const low::Ring& ring : kernel.rings) rings += ring.stages * ring.stage_bytes;
+  const int staging = kernel.staging_bytes * placement.warpgroups();
+  const std::string parts =
+      join({rings ? concat(rings, " for loads ahead") : "", staging ? concat(staging, " for stores") : ""}, ", ");
+  return concat(kernel.launch.shared_bytes, " bytes of shared memory", parts.empty() ? "" : concat(" (", parts, ")"));
+}
+
+// Of the tiles that threads hold, the one that takes most of each.
+std::string describe_largest(const Facts& facts, const Placement& placement) {
+  RegisterLayout largest({}, {1, 1});
+  for (int id = 0; id < placement.homes.size(); ++id) {
+    const Home& home = placement.homes[id];
+    if (!facts.live().has(ir::Value{id}) || home.kind != Home::Kind::Registers) continue;
+    const RegisterLayout layout(home.distribution, facts.extents({id}));
+    if (layout.size() > largest.size()) largest = layout;
+  }
+  if (largest.size() == 1) return "";
+  return concat("  the largest tile held is ", largest.extent(0), " x ", largest.extent(1), ": ", largest.size(),
+                " elements a thread, in ", is_unrolled(largest) ? "registers" : "local memory, which is slow", "\n");
+}
+
+// An access that the computing threads make themselves.
+std::string describe_own_access(const Facts& facts, const Placement& placement, const ir::Op& op) {
+  const Distribution& distribution = placement.distributions.at(&op);
+  const ir::Type& array = facts.type(op.operands[0]);
+  const bool to_shared = op.kind == ir::OpKind::Load && placement.home(op.result()).kind == Home::Kind::OnlyShared;
+  const std::string& no_tma = placement.reasons.at(&op);
+  if (to_shared) return concat("element by element into shared memory, because ", no_tma);
+  const bool tma_in_reach = distribution.fragment || (op.kind == ir::OpKind::Load && !placement.tensor_dots.empty());
+  const std::string layout = describe(distribution);
+  if (const int run = placement.run(op); run > 1) {
+    return concat("vectors of ", run * bytes_of(array.dtype), " bytes", array.aligned ? "" : " where aligned", ", ",
+                  layout, tma_in_reach ? concat("; no TMA, because ", no_tma) : "");
+  }
+  const std::string reason = tma_in_reach ? no_tma : why_no_runs(facts, op);
+  return concat("element by element, ", layout, ", because ",
+                reason.empty() ? "that layout suits the ops around it" : reason);
+}
+
 std::string describe_path(const Facts& facts, const Placement& placement, const low::Kernel& kernel, const ir::Op& op) {
+  if (op.kind == ir::OpKind::Scratch)
+    return placement.spilled_scratch.contains(&op) ? "in global memory, because shared memory is short"
+                                                   : "in shared memory";
   const std::string layout = describe(placement.distributions.at(&op));
   if (placement.ring_loads.contains(&op)) {
     const int ring =
@@ -28,25 +74,21 @@ std::string describe_path(const Facts& facts, const Placement& placement, const 
                   placement.register_operands.contains(&op) ? "registers" : "shared memory");
   }
   if (placement.staged_stores.contains(&op)) return "TMA, through a staging buffer";
-  const std::string& reason = placement.reasons.at(&op);
-  if (op.kind == ir::OpKind::Dot) return concat("multiply-adds, ", layout, ", because ", reason);
-  return concat("element by element, because ", reason);
+  if (op.kind == ir::OpKind::Dot) return concat("multiply-adds, ", layout, ", because ", placement.reasons.at(&op));
+  return describe_own_access(facts, placement, op);
 }
 
 }  // namespace
 
 std::string explain(const Facts& facts, const Placement& placement, const low::Kernel& kernel) {
-  std::string text = concat(kernel.launch.name, ": ", describe_work(kernel), "; ", kernel.launch.shared_bytes,
-                            " bytes of shared memory\n");
+  std::string text = concat(kernel.launch.name, ": ", describe_work(kernel), "; ", describe_shared(placement, kernel),
+                            "\n", describe_largest(facts, placement));
   for (const ir::Op* op : facts.ops()) {
     using enum ir::OpKind;
-    if (op->kind == Scratch) {
-      text += concat("  ", facts.describe(*op), ": in ",
-                     placement.spilled_scratch.contains(op) ? "global memory, because shared memory is short\n"
-                                                            : "shared memory\n");
-    }
-    if (op->kind != Load && op->kind != Dot && op->kind != Store && op->kind != AtomicAdd) continue;
-    text += concat("  ", facts.describe(*op), ": ", describe_path(facts, placement, kernel, *op), "\n");
+    if (op->kind != Load && op->kind != Dot && op->kind != Store && op->kind != AtomicAdd && op->kind != Scratch)
+      continue;
+    text += concat("  ", op->line ? concat("line ", op->line, ", ") : "", facts.describe(*op), ": ",
+                   describe_path(facts, placement, kernel, *op), "\n");
   }
   return text;
 }

@@ -109,6 +109,8 @@ Extents Facts::domain(const Op& op) const {
   return all;
 }
 
+bool Facts::has(OpKind kind) const { return std::ranges::find(ops_, kind, &Op::kind) != ops_.end(); }
+
 bool Facts::is_scratch(Value array) const { return definition(array) && definition(array)->kind == OpKind::Scratch; }
 
 bool Facts::is_written(Value array) const {

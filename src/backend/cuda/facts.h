@@ -44,6 +44,7 @@ class Facts {
 
   // The ops that the grid's writes depend on, in program order. Uses and accesses count only these.
   const std::vector<const ir::Op*>& ops() const { return ops_; }
+  bool has(ir::OpKind kind) const;
   const Slice& live() const { return live_; }
   const std::vector<Use>& uses(ir::Value value) const { return uses_[value.id]; }
   const std::vector<const ir::Op*>& accesses(ir::Value array) const { return accesses_.at(array); }

@@ -1,4 +1,5 @@
-// A tile needs no registers of its own if all its uses end in one loop over elements of its shape.
+// A tile needs no registers of its own if all its uses end in one loop over elements of its shape. Nor does a row that
+// is broadcast down a tile, if that computes nothing twice or the tile leaves it no room.
 #include <algorithm>
 #include <unordered_map>
 
@@ -11,7 +12,8 @@ using ir::OpKind;
 
 namespace {
 
-constexpr int kMaxChain = 200;  // the lowering recurses along a chain
+constexpr int kMaxChain = 200;         // the lowering recurses along a chain
+constexpr int kCrowdedFragment = 128;  // registers
 
 struct Loop {
   const void* owner = nullptr;  // an op, or a block for its yields
@@ -38,12 +40,20 @@ class Fuser {
   struct Link {
     Loop loop;  // that the op is fused into, if any
     int depth = 0;
+    bool crowded = false;  // the loop is over a fragment that takes most of the registers
   };
   using Stretch = std::unordered_map<const void*, Link>;
 
   bool can_move(const Op& op) const {
-    if (op.kind == OpKind::Gather) return !facts_.is_written(op.operands[0]);
+    if (ir::reads_memory(op.kind)) return !facts_.is_written(op.operands[0]) && !placement_.ring_loads.contains(&op);
     return ir::is_elementwise(op.kind) || op.kind == OpKind::Broadcast || op.kind == OpKind::UnpackBits;
+  }
+
+  // Where a load is written, it runs under a dot, or beside the next load if all that follows is to widen it.
+  bool gains_by_waiting(const Op& load, const Link& link) const {
+    if (facts_.domain(load)[1] == 1) return false;
+    if (!placement_.tensor_dots.empty()) return link.crowded;
+    return link.depth > 1 || facts_.uses(load.result())[0].op->kind != OpKind::Cast;
   }
 
   Link try_to_fuse(const Op& op, const Stretch& stretch) {
@@ -56,12 +66,18 @@ class Fuser {
       const bool carried = !use.op->blocks.empty();
       const bool changes_layout = use.op->kind == OpKind::Transpose || (use.op->kind == OpKind::Dot && use.index < 2);
       if (user == stretch.end() || changes_layout) return {};
-      if (!carried && facts_.domain(*use.op) != facts_.domain(op)) return {};
+      bool crowded = user->second.crowded;
+      if (!carried && facts_.domain(*use.op) != facts_.domain(op)) {
+        const RegisterLayout layout(placement_.distributions.at(use.op), facts_.domain(*use.op));
+        crowded = layout.distribution().fragment && layout.size() > kCrowdedFragment;
+        if (facts_.domain(op)[1] == 1 || facts_.domain(op)[1] != layout.extent(1) || (layout.slots(0) > 1 && !crowded))
+          return {};
+      }
       const Loop loop = user->second.loop.owner ? user->second.loop : Loop{user->first, carried ? use.index : 0};
       if (link.loop.owner && link.loop != loop) return {};
-      link = {loop, std::max(link.depth, user->second.depth + 1)};
+      link = {loop, std::max(link.depth, user->second.depth + 1), crowded};
     }
-    if (link.depth > kMaxChain) return {};
+    if (link.depth > kMaxChain || (op.kind == OpKind::Load && !gains_by_waiting(op, link))) return {};
     home.kind = Home::Kind::Fused;
     return link;
   }

@@ -5,6 +5,7 @@
 #include "backend/cuda/lower.h"
 #include "backend/cuda/module.h"
 #include "backend/cuda/primitives.h"
+#include "backend/cuda/transposed_stores.h"
 
 namespace zellige::cuda {
 namespace {
@@ -23,7 +24,7 @@ std::vector<Budget> budgets(const Facts& facts) {
       all.push_back({.stages = stages, .staging_bytes = staging});
   }
   all.push_back({.producer = false});
-  const bool has_scratch = std::ranges::count(facts.ops(), ir::OpKind::Scratch, &ir::Op::kind) > 0;
+  const bool has_scratch = facts.has(ir::OpKind::Scratch);
   for (size_t i = 0, count = all.size(); has_scratch && i < count; ++i) all.emplace_back(Budget(all[i])).spill = true;
   all.push_back({.tensor_cores = false, .producer = false, .spill = has_scratch});
   return all;
@@ -85,7 +86,8 @@ void add_grid(const Facts& facts, const Target& target, Module& module, std::set
 
 }  // namespace
 
-Module generate(const ir::Program& program, const Target& target) {
+Module generate(const ir::Program& optimised, const Target& target) {
+  const ir::Program program = fold_transposed_stores(optimised, target);
   Module module;
   std::set<WgmmaShape> products;
   for (const ir::Op* grid : ir::grids(program)) add_grid(Facts(program, *grid), target, module, products);

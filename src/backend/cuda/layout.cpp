@@ -36,7 +36,7 @@ int RegisterLayout::group_width() const { return round_up(ceil_div(extent(1), di
 
 int RegisterLayout::slots(int axis) const {
   if (extent(axis) == 1) return 1;
-  if (!distribution_.fragment) return ceil_div(extent(axis), distribution_.split[axis]);
+  if (!distribution_.fragment) return round_up(ceil_div(extent(axis), distribution_.split[axis]), run_along(axis));
   return axis == 0 ? 2 * ceil_div(extent(0), kWgmmaRows * distribution_.split[0]) : group_width() / 4;
 }
 
@@ -62,12 +62,13 @@ std::string RegisterLayout::group_index(int axis) const {
   return concat("group ", axis == 0 ? "/ " : "% ", distribution_.split[1]);
 }
 
+std::string RegisterLayout::thread_index(int axis) const {
+  if (distribution_.split[1 - axis] == 1) return "thread";
+  return concat("thread ", axis == 0 ? "/ " : "% ", distribution_.split[1]);
+}
+
 std::string RegisterLayout::start(int axis) const {
-  if (!distribution_.fragment) {
-    if (distribution_.split[axis] == 1) return "0";
-    if (distribution_.split[1 - axis] == 1) return "thread";
-    return concat("thread ", axis == 0 ? "/ " : "% ", distribution_.split[1]);
-  }
+  if (!distribution_.fragment) return distribution_.split[axis] == 1 ? "0" : times(thread_index(axis), run_along(axis));
   std::string in_group = axis == 0 ? "thread / 32 % 4 * 16 + thread % 32 / 4" : "thread % 4 * 2";
   if (distribution_.split[axis] == 1) return in_group;
   return concat(times(group_index(axis), axis == 0 ? kWgmmaRows : group_width()), " + ", in_group);
@@ -75,7 +76,10 @@ std::string RegisterLayout::start(int axis) const {
 
 std::string RegisterLayout::offset(int axis, const std::string& slot) const {
   if (slots(axis) == 1) return "0";
-  if (!distribution_.fragment) return times(slot, distribution_.split[axis]);
+  if (const int run = run_along(axis); !distribution_.fragment) {
+    const int step = run * distribution_.split[axis];
+    return run == 1 ? times(slot, step) : concat(slot, " / ", run, " * ", step, " + ", slot, " % ", run);
+  }
   if (axis == 1) return concat(slot, " / 2 * 8 + ", slot, " % 2");
   if (slots(0) == 2) return times(slot, 8);
   return concat(slot, " / 2 * ", kWgmmaRows * distribution_.split[0], " + ", slot, " % 2 * 8");
@@ -83,7 +87,7 @@ std::string RegisterLayout::offset(int axis, const std::string& slot) const {
 
 bool RegisterLayout::starts_within_word(int axis) const {
   if (distribution_.fragment) return axis == 1 && distribution_.split[1] == 1;
-  return 32 % distribution_.split[axis] == 0;
+  return 32 % (distribution_.split[axis] * run_along(axis)) == 0;
 }
 
 std::vector<int> RegisterLayout::lane_masks(int axis) const {
@@ -101,7 +105,7 @@ int RegisterLayout::parts(int axis) const {
 }
 
 std::string RegisterLayout::part(int axis) const {
-  if (!distribution_.fragment) return concat(start(axis), " / ", 1 << lane_masks(axis).size());
+  if (!distribution_.fragment) return concat(thread_index(axis), " / ", 1 << lane_masks(axis).size());
   return axis == 0 ? concat(times(group_index(0), 4), " + thread / 32 % 4") : group_index(1);
 }
 

@@ -10,6 +10,8 @@
 //     row 2      0 1 2 3 0 1 2 3
 //     padding    4 5 6 7 4 5 6 7        holds anything; reductions, dots and stores leave it out
 //
+// With a `run` above 1, columns are dealt out that many at a time, so that one instruction can load or store them.
+//
 // An axis of size 1 is not dealt out: a 3 x 1 vector keeps the rows above, and threads 0 to 3 all hold row 0. So among
 // tiles of one distribution, a broadcast moves nothing, and a reduction ends with every thread that needs the result
 // holding it. The accumulator of wgmma has this form too, with other starts and offsets, so everything but the
@@ -41,6 +43,7 @@ using Extents = std::array<int, 2>;  // rows, cols
 struct Distribution {
   bool fragment = false;   // wgmma's accumulator; otherwise strided, as above
   Extents split = {1, 1};  // warpgroups of a fragment, or threads, along each axis. Strided columns are a power of two
+  int run = 1;             // the adjacent columns that a thread holds if strided: 1, 2, 4 or 8
   bool operator==(const Distribution&) const = default;
 };
 
@@ -58,8 +61,9 @@ class RegisterLayout {
   int slots(int axis) const;
   int size() const { return slots(0) * slots(1); }
   int covered(int axis) const;  // the extent with its padding
-  // Elements 2j and 2j + 1 are neighbours in a row.
-  bool has_pairs() const { return distribution_.fragment && extent(1) > 1; }
+  // A thread's elements come in runs of this many neighbours in a row.
+  int run() const { return extent(1) == 1 ? 1 : distribution_.fragment ? 2 : distribution_.run; }
+  bool has_pairs() const { return run() > 1; }
   // The adjacent columns that one warpgroup holds of a fragment.
   int group_width() const;
 
@@ -77,6 +81,9 @@ class RegisterLayout {
   std::string part(int axis) const;
 
  private:
+  int run_along(int axis) const { return axis == 1 ? distribution_.run : 1; }
+  std::string thread_index(int axis) const;
+
   Distribution distribution_;
   Extents extents_;
 };

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "backend/cuda/emitter.h"
+#include "backend/cuda/window.h"
 
 namespace zellige::cuda {
 
@@ -20,26 +21,6 @@ void lower_transpose(Emitter& emitter, const ir::Op& transpose);
 
 // Makes a tile's copy in shared memory, if it is to have one.
 void share(Emitter& emitter, ir::Value tile);
-
-// The part of an array that a tile access touches. The constructor adds its declarations to the open statement.
-class Window {
- public:
-  Window(Emitter& emitter, const ir::Op& access);
-
-  std::string is_live(const std::string& row, const std::string& col) const;
-  std::string address(const std::string& row, const std::string& col) const;
-
- private:
-  Emitter& emitter_;
-  const ir::Op& op_;
-  std::string name_;
-  std::array<std::string, 2> spans_;  // none for a side of size 1 that is always live
-};
-
-// How many leading rows or columns an access calls valid, as a u32.
-std::string valid_count(Emitter& emitter, const ir::Op& access, int axis);
-// The origin along one of the array's axes, as an i32.
-std::string coordinate(Emitter& emitter, const ir::Op& access, int array_axis);
 
 // The bytes from a swizzled buffer's start to a fragment's pair, at `row` and `col` past the thread's first. Adds a
 // declaration to the open statement.

@@ -31,11 +31,6 @@ void publish(Emitter& emitter, int buffer, std::string summary) {
   if (emitter.kernel.buffers[buffer].layout.swizzle) emitter.add(Kind::ProxyFence);
 }
 
-std::string read_element(Emitter& emitter, const Op& load, const Window& window, const std::string& row,
-                         const std::string& col) {
-  return emitter.read(load.operands[0], window.address(row, col), window.is_live(row, col));
-}
-
 void load_into_shared(Emitter& emitter, const Op& load) {
   const int buffer = allocate(emitter, load.result());
   const Window window(emitter, load);
@@ -44,7 +39,7 @@ void load_into_shared(Emitter& emitter, const Op& load) {
   open_box_loop(emitter, "thread", emitter.placement.threads, written_extents(emitter, load.result()), inner,
                 kLoadsInFlight);
   emitter.line("store_shared(", emitter.address(buffer, "row", "col"), ", ",
-               read_element(emitter, load, window, "row", "col"), ");");
+               emitter.read(load.operands[0], window.address("row", "col"), window.is_live("row", "col")), ");");
   emitter.line("}");
   publish(emitter, buffer, emitter.facts.describe(load));
 }
@@ -115,26 +110,13 @@ void take_from_ring(Emitter& emitter, const Op& load) {
   const Home& home = emitter.placement.home(load.result());
   if (home.kind != Home::Kind::Registers) return;
   const RegisterLayout layout = emitter.layout(load.result());
-  const bool in_pairs = layout.has_pairs() && layout.covered(1) == layout.extent(1) && home.shared->inner == 1;
+  const bool in_pairs = layout.distribution().fragment && layout.has_pairs() && layout.covered(1) == layout.extent(1) &&
+                        home.shared->inner == 1;
   if (in_pairs && home.shared->dtype == DType::F32) return read_pairs(emitter, load, buffer);
   read_from_shared(emitter, load, buffer, false);
 }
 
 }  // namespace
-
-std::string valid_count(Emitter& emitter, const Op& access, int axis) {
-  const ir::TileAccess parts(access);
-  const Value valid = axis == 0 ? parts.valid_rows : parts.valid_cols;
-  const int64_t extent = emitter.facts.domain(access)[axis];
-  if (const auto known = emitter.facts.constant(valid)) return concat(std::clamp<int64_t>(*known, 0, extent));
-  return concat("clamp_to(", emitter.scalar(valid), ", ", extent, ")");
-}
-
-std::string coordinate(Emitter& emitter, const Op& access, int array_axis) {
-  const Value origin = ir::TileAccess(access).origin[array_axis];
-  const std::string text = emitter.scalar(origin);
-  return emitter.facts.type(origin).dtype == DType::I32 ? text : concat("narrowed(", text, ")");
-}
 
 std::string pair_offset(Emitter& emitter, const SharedLayout& shared, const RegisterLayout& layout,
                         const std::string& row, const std::string& col) {
@@ -156,54 +138,13 @@ void open_box_loop(Emitter& emitter, const std::string& thread, int threads, con
                box[inner], ";");
 }
 
-Window::Window(Emitter& emitter, const Op& access) : emitter_(emitter), op_(access), name_(emitter.fresh_name("w")) {
-  const Value array = access.operands[0];
-  const Extents axes = {access.attributes.row_axis, access.attributes.col_axis};
-  std::vector<std::string> checks, steps;
-  for (int axis = 0; axis < emitter.facts.type(array).rank(); ++axis) {
-    const std::string origin = coordinate(emitter, access, axis);
-    steps.push_back(emitter.steps(array, axis, origin));
-    if (axis != axes[0] && axis != axes[1])
-      checks.push_back(emitter.inside(array, axis, ir::TileAccess(access).origin[axis], origin));
-  }
-  const std::string inside = join(checks, " && ");
-  for (int side = 0; side < 2; ++side) {
-    std::string valid = valid_count(emitter, access, side);
-    if (side == 0 && !inside.empty()) valid = concat(inside, " ? ", valid, " : 0");
-    const bool runs = axes[side] != ir::kNoAxis;
-    if (!runs && valid == "1") continue;
-    spans_[side] = name_ + (side == 0 ? "_rows" : "_cols");
-    emitter.line("const Span ", spans_[side], " = live_span(", runs ? coordinate(emitter, access, axes[side]) : "0",
-                 ", ", valid, ", ", runs ? emitter.size(array, axes[side]) : "1", ");");
-  }
-  const std::string offset = join(steps, " + ");
-  emitter.line("const auto ", name_, " = moved(", emitter.pointer(array), ", ", offset.empty() ? "0" : offset, ");");
-}
-
-std::string Window::is_live(const std::string& row, const std::string& col) const {
-  const auto within = [](const std::string& position, const std::string& span) {
-    return span.empty() ? "" : concat("within(", position, ", ", span, ")");
-  };
-  return join({within(row, spans_[0]), within(col, spans_[1])}, " && ");
-}
-
-std::string Window::address(const std::string& row, const std::string& col) const {
-  const Value array = op_.operands[0];
-  const std::string offset =
-      join({emitter_.steps(array, op_.attributes.row_axis, row), emitter_.steps(array, op_.attributes.col_axis, col)},
-           " + ");
-  return offset.empty() ? name_ : concat("moved(", name_, ", ", offset, ")");
-}
-
 void lower_load(Emitter& emitter, const Op& load) {
   const Value tile = load.result();
   if (emitter.placement.ring_loads.contains(&load)) return take_from_ring(emitter, load);
   if (emitter.placement.home(tile).kind == Home::Kind::OnlyShared) return load_into_shared(emitter, load);
+  if (emitter.placement.home(tile).kind == Home::Kind::Fused) return;
   ElementLoop loop(emitter, emitter.layout(tile));
-  const Window window(emitter, load);
-  const Registers& result = emitter.declare(tile);
-  const std::string row = loop.position(0), col = loop.position(1);
-  loop.assign(result, read_element(emitter, load, window, row, col));
+  loop.assign(emitter.declare(tile), tile, true);
   loop.close();
   emitter.finish(emitter.facts.describe(load));
   share(emitter, tile);
@@ -211,11 +152,7 @@ void lower_load(Emitter& emitter, const Op& load) {
 
 void lower_store(Emitter& emitter, const Op& store) {
   ElementLoop loop(emitter, emitter.layout(store));
-  const Window window(emitter, store);
-  const std::string element = loop.element(ir::TileAccess(store).tile);
-  const std::string row = loop.position(0), col = loop.position(1);
-  loop.line(emitter.write(store, window.address(row, col), element,
-                          join({loop.is_owner(), window.is_live(row, col)}, " && ")));
+  loop.store(store);
   loop.close();
   emitter.finish(emitter.facts.describe(store));
 }
@@ -232,7 +169,7 @@ void share(Emitter& emitter, Value tile) {
   ElementLoop loop(emitter, layout);
   const int buffer = allocate(emitter, tile);
   const bool define = home.kind == Home::Kind::OnlyShared;
-  if (home.shared->swizzle && layout.has_pairs() && layout.extent(1) % 2 == 0) {
+  if (home.shared->swizzle && layout.distribution().fragment && layout.extent(1) % 2 == 0) {
     const std::string pair = loop.pair(tile, define);
     const std::string offset = pair_offset(emitter, *home.shared, layout, layout.offset(0, loop.slot(0)),
                                            layout.offset(1, loop.slot(1)) + " - 1");

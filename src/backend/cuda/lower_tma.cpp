@@ -92,7 +92,7 @@ std::string can_store_boxes(Emitter& emitter, const Op& store, const Boxes& boxe
   return join(conditions, " && ");
 }
 
-// The part of each warpgroup's fragment that one use of the staging buffer takes: 64 rows, and some panels.
+// The part of each warpgroup's fragment that one use of the staging buffer takes: 64 rows, and some columns.
 struct Round {
   int block = 0;
   int first_col = 0;
@@ -103,11 +103,28 @@ void write_staging(Emitter& emitter, const Op& store, const Round& round) {
   const RegisterLayout layout = emitter.layout(store);
   const RegisterLayout alone({true, {1, 1}}, layout.extents());
   ElementLoop loop(emitter, layout);
-  const std::string pair = loop.pair(ir::TileAccess(store).tile);
+  const Value tile = ir::TileAccess(store).tile;
   const int first = (round.block * layout.group_width() + round.first_col) / 2;
-  const std::string offset =
-      pair_offset(emitter, round.staging, alone, "i / 2 % 2 * 8", concat("(i - ", first, ") / 4 * 8"));
-  loop.line_if("i % 2", concat("store_shared(staging + ", offset, ", ", pair, ");"));
+  const std::string row = "i / 2 % 2 * 8", col = concat("(i - ", first, ") / 4 * 8");
+  if (round.staging.inner == 1) {
+    const std::string pair = loop.pair(tile);
+    loop.line_if("i % 2", concat("store_shared(staging + ", pair_offset(emitter, round.staging, alone, row, col), ", ",
+                                 pair, ");"));
+  } else if (round.staging.dtype == DType::F32) {
+    const std::string element = loop.element(tile);
+    const std::string offset =
+        round.staging.offset(concat(alone.start(0), " + ", row), concat(alone.start(1), " + i % 2 + ", col));
+    loop.line("store_shared(staging + ", offset, ", ", element, ");");
+  } else {
+    // Eight elements of each thread make four 8 x 8 matrices, and each lane names the place of one column of one.
+    const std::string corner = emitter.thread_constant(
+        "corner",
+        round.staging.offset("thread / 32 % 4 * 16 + thread / 8 % 2 * 8", "thread / 16 % 2 * 8 + thread % 8"));
+    loop.declare("Vector<u32, 4> matrices;");
+    loop.line_if("i % 2", concat("matrices.at[i / 2 % 4] = ", loop.pair(tile), ";"));
+    loop.line_if("i % 8 == 7", concat("store_matrices_transposed(staging + ", corner, " + (i - ", first, ") / 8 * ",
+                                      16 * round.staging.swizzle, ", matrices);"));
+  }
   loop.close(first, first + round.staging.room[1] / 2);
   emitter.finish(emitter.facts.describe(store));
 }
@@ -120,23 +137,25 @@ std::string plus(const std::string& index, int scale, int constant) {
 void send_staging(Emitter& emitter, const Op& store, const Round& round) {
   const RegisterLayout layout = emitter.layout(store);
   const SharedLayout& staging = round.staging;
-  const Boxes boxes(emitter, store, staging, kWgmmaRows);
-  const std::string row =
-      plus(layout.group_index(0), kWgmmaRows, round.block * kWgmmaRows * layout.distribution().split[0]);
+  const Boxes boxes(emitter, store, staging, staging.room[staging.outer()]);
+  const auto row = [&](int more) {
+    return plus(layout.group_index(0), kWgmmaRows, round.block * kWgmmaRows * layout.distribution().split[0] + more);
+  };
   const auto col = [&](int more) { return plus(layout.group_index(1), layout.group_width(), round.first_col + more); };
   emitter.line("if (", can_store_boxes(emitter, store, boxes, layout), ") {");
   emitter.line("if (thread % 128 == 0) {");
-  for (int panel = 0; panel * staging.panel_elements() < staging.room[1]; ++panel) {
+  for (int panel = 0; panel * staging.panel_elements() < staging.room[staging.inner]; ++panel) {
+    const int along = panel * staging.panel_elements();
     emitter.line(store.kind == OpKind::Store ? "tma_store(" : "tma_add(",
-                 boxes.at(col(panel * staging.panel_elements()), row), ", staging + ", panel * staging.panel_bytes(),
-                 ");");
+                 staging.inner == 1 ? boxes.at(col(along), row(0)) : boxes.at(row(along), col(0)), ", staging + ",
+                 panel * staging.panel_bytes(), ");");
   }
   emitter.line("bulk_commit();");
   emitter.line("}");
   emitter.line("} else {");
   const Window window(emitter, store);
-  open_box_loop(emitter, "unhoisted(thread) % 128", kWarpgroup, staging.room, 1);
-  emitter.line("const u32 tile_row = ", row, " + row, tile_col = ", col(0), " + col;");
+  open_box_loop(emitter, "unhoisted(thread) % 128", kWarpgroup, staging.room, staging.inner);
+  emitter.line("const u32 tile_row = ", row(0), " + row, tile_col = ", col(0), " + col;");
   const std::string element =
       concat("load_shared<", type_name(staging.dtype), ">(staging + ", staging.offset("row", "col"), ")");
   emitter.line(
@@ -193,10 +212,11 @@ void lower_staged_store(Emitter& emitter, const Op& store) {
   const RegisterLayout layout = emitter.layout(store);
   const DType dtype = emitter.facts.type(store.operands[0]).dtype;
   const int width = layout.group_width(), most = emitter.budget.staging_bytes / (kWgmmaRows * bytes_of(dtype));
+  const int inner = store.attributes.col_axis == emitter.facts.type(store.operands[0]).unit_axis ? 1 : 0;
+  const int swizzle = swizzle_dividing((inner == 1 ? width : kWgmmaRows) * bytes_of(dtype));
   for (int block = 0; block < layout.slots(0) / 2; ++block) {
     for (int col = 0; col < width; col += most) {
-      const Round round{
-          block, col, {dtype, {kWgmmaRows, std::min(most, width - col)}, 1, swizzle_dividing(width * bytes_of(dtype))}};
+      const Round round{block, col, {dtype, {kWgmmaRows, std::min(most, width - col)}, inner, swizzle}};
       emitter.kernel.staging_bytes = std::max(emitter.kernel.staging_bytes, round.staging.bytes());
       emitter.add(Kind::AwaitStores);
       emitter.add(Kind::GroupBarrier);

@@ -61,7 +61,7 @@ struct Module {
   std::string explanation;             // in plain words: which path each load, dot and store took, and why
 };
 
-// Takes an optimised program. Throws CompileError if its tiles are too large for the target.
-Module generate(const ir::Program& program, const Target& target);
+// Throws CompileError if its tiles are too large for the target.
+Module generate(const ir::Program& optimised, const Target& target);
 
 }  // namespace zellige::cuda

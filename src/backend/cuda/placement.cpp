@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/runs.h"
 #include "backend/cuda/scratch.h"
 #include "support/check.h"
 
@@ -48,6 +49,7 @@ class Placer {
     decide({OpKind::Store, OpKind::AtomicAdd}, &Placer::why_no_staging, placement_.staged_stores);
     for (int id = 0; id < placement_.homes.size(); ++id) lay_out_shared({id});
     choose_fusion(facts_, placement_);
+    find_runs();
     return std::move(placement_);
   }
 
@@ -124,6 +126,18 @@ class Placer {
       placement_.threads = kWarpgroup * std::min(asked, kMaxWarpgroups);
     } else {
       placement_.threads = largest <= 128 ? kWarp : largest <= 4096 ? kWarpgroup : 2 * kWarpgroup;
+      if (largest > 2 * kWarpgroup * 64 && !facts_.has(OpKind::Dot)) placement_.threads = kMaxWarpgroups * kWarpgroup;
+    }
+  }
+
+  // What a fragment loads or stores for itself is rare and small, unless it is loaded again for each row.
+  void find_runs() {
+    for (const Op* op : facts_.ops()) {
+      if ((op->kind != OpKind::Load && op->kind != OpKind::Store) || !placement_.reasons.contains(op)) continue;
+      const RegisterLayout layout(placement_.distributions.at(op), facts_.domain(*op));
+      const Home::Kind kind = op->kind == OpKind::Load ? placement_.home(op->result()).kind : Home::Kind::Registers;
+      if (kind == Home::Kind::OnlyShared || (layout.distribution().fragment && kind != Home::Kind::Fused)) continue;
+      if (const int run = run_of(facts_, *op, layout); run > 1) placement_.runs[op] = run;
     }
   }
 
@@ -184,7 +198,6 @@ class Placer {
     if (!placement_.distributions.at(&store).fragment) return "it is no fragment";
     if (std::ranges::min(facts_.domain(store)) == 1) return "it is a vector";
     if (std::string reason = why_no_tma(store); !reason.empty()) return reason;
-    if (array_axis(store, 1) != type.unit_axis) return "its rows do not have stride 1";
     if (!is_half(type.dtype) && type.dtype != DType::F32) return "its dtype is not float32, bfloat16 or float16";
     // TMA writes land in no particular order.
     const auto& accesses = facts_.accesses(array);

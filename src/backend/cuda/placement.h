@@ -46,10 +46,12 @@ struct Placement {
   OpSet ring_loads;         // the producer's
   OpSet staged_stores;
   OpSet spilled_scratch;
-  OpSet banded_transposes;                                 // too large to pass through shared memory at once
+  std::unordered_map<const ir::Op*, int> runs;  // of the threads' own accesses that move several elements at once
+  OpSet banded_transposes;                      // too large to pass through shared memory at once
   std::unordered_map<const ir::Op*, std::string> reasons;  // why a load, dot or store is in none of these
 
   const Home& home(ir::Value value) const { return homes[value.id]; }
+  int run(const ir::Op& access) const { return runs.contains(&access) ? runs.at(&access) : 1; }
   int warpgroups() const { return threads / kWarpgroup; }
 };
 

@@ -124,6 +124,13 @@ DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memo
 template <int Pending = 0> DEVICE void bulk_wait_read() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory"); }
 template <int Pending = 0> DEVICE void bulk_wait() { asm volatile("cp.async.bulk.wait_group %0;" ::"n"(Pending) : "memory"); }
 
+// A warp stores four 8 x 8 matrices of 16-bit elements. Lane l holds row l / 4, columns l % 4 * 2 and the next, of each,
+// and says where the 16 bytes of column l % 8 of matrix l / 8 go.
+DEVICE void store_matrices_transposed(u32 at, Vector<u32, 4> m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(at), "r"(m.at[0]), "r"(m.at[1]), "r"(m.at[2]), "r"(m.at[3]) : "memory");
+}
+
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int Pending> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
@@ -219,6 +226,11 @@ template <class T> DEVICE T load_scratch(Shared<T> p, bool live = true) { return
 template <class T> DEVICE void store_scratch(Shared<T> p, T v, bool live = true) { if (live) store_shared(p.at, v); }
 template <class T> DEVICE void scatter_scratch(Shared<T> p, T v, bool live) { if (live) write_shared_unordered(p.at, bit_cast<Word<T>>(v)); }
 template <class T> DEVICE void atomic_add(Shared<T> p, T v) { add_shared(p.at, v); }
+template <int N, class T> DEVICE auto as_run(T* p) { return reinterpret_cast<Vector<T, N>*>(p); }
+template <int N, class T> DEVICE auto as_run(const T* p) { return reinterpret_cast<const Vector<T, N>*>(p); }
+template <int N, class T> DEVICE auto as_run(Shared<T> p) { return Shared<Vector<T, N>>{p.at}; }
+template <class T> DEVICE bool is_aligned(T* p) { return u64(p) % sizeof(T) == 0; }
+template <class T> DEVICE bool is_aligned(Shared<T> p) { return p.at % sizeof(T) == 0; }
 template <class T> DEVICE bool inside(T index, i32 size) { return wrapping(index) < u32(size); }
 DEVICE i32 narrowed(i64 origin) { return origin == i32(origin) ? i32(origin) : i32(1u << 31); }
 template <class T> DEVICE u32 clamp_to(T x, i32 high) { return x < 0 ? 0 : x > high ? high : u32(x); }

@@ -11,6 +11,7 @@
 //             global ones take a last argument `live`; if it is false they touch nothing, and a load gives zero
 // Scratch     Shared<T> points into shared memory, for moved, atomic_add, load_scratch, store_scratch, and
 //             scatter_scratch, whose writes may collide
+// Runs        as_run<N>(p) points to a Vector of N neighbours, which can be used if is_aligned
 // Bounds      moved(p, elements), inside(index, size), narrowed(origin), clamp_to(x, high), live_span(origin, valid,
 //             size), within(position, span)
 // Atomics     atomic_add(f32* or i32*, v), fetch_add(u32*, v)
@@ -29,6 +30,7 @@
 //             wgmma_bf16<MnA, MnB>(f32 (&d)[N / 2], u64 a, u64 b, bool accumulate),
 //             wgmma_bf16<MnB>(f32 (&d)[N / 2], const u32* a, u64 b, bool accumulate).
 //             `d` and the four registers at `a` must stay in scope, and untouched, until the wait
+// Matrices    store_matrices_transposed(at, four registers of pairs)
 // Panels      swizzled<Width, PanelBytes>(line, byte), overhangs(origin, valid, size, box), clear_tail<...>(...),
 //             swizzled_from<Width, PanelBytes>(place, lines, bytes)
 // Registers   registers_grow<N>(), registers_shrink<N>(), unhoisted(x)

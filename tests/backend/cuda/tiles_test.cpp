@@ -192,9 +192,9 @@ TEST(Limits, LargeTilesRunOrAreRefusedWithTheReason) {
   const Array x = numbers(F32, {4, 4}), y = numbers(F32, {4, 4});
   EXPECT_THAT(
       [&] {
-        add_one(131072).source(Arguments{x, x, y, int64_t{0}}, "sm_90a");
+        add_one(262144).source(Arguments{x, x, y, int64_t{0}}, "sm_90a");
       },
-      ThrowsMessage<CompileError>(AllOf(HasSubstr("4 x 131072"), HasSubstr("limit is 1024"))));
+      ThrowsMessage<CompileError>(AllOf(HasSubstr("4 x 262144"), HasSubstr("limit is 1024"))));
   const Kernel deep = single(F32, [](const Ref& a, const Ref& b, const Ref& out, const Expr&) {
     put(out, dot(a.load({rows(0, 64), cols(0, 1024)}), b.load({rows(0, 1024), cols(0, 64)})));
   });

@@ -95,6 +95,15 @@ template <bool Add = false, class... X> DEVICE void tma_store(MapAtLine m, X... 
 }
 template <class... X> DEVICE void tma_add(MapAtLine m, X... rest) { tma_store<true>(m, rest...); }
 
+DEVICE void store_matrices_transposed(u32 at, Vector<u32, 4> m) {
+  if (at % 16) emulator::fault("stmatrix at offset %u is misaligned", at - emulator::kSharedBase);
+  const u32 lane = thread_index() % 32;
+  for (u32 i = 0; i < 8; ++i) {
+    const u32 column = emulator::shuffle(at, i / 2 * 8 + lane % 4 * 2 + i % 2);
+    write_shared(column + lane / 4 * 2, u16(m.at[i / 2] >> i % 2 * 16));
+  }
+}
+
 DEVICE void wgmma_fence(LINE) { emulator::wgmma_fence(line); }
 DEVICE void wgmma_commit(LINE) { emulator::wgmma_commit(line); }
 template <int Pending> DEVICE void wgmma_wait(LINE) { emulator::wgmma_wait(Pending, line); }

@@ -1,0 +1,37 @@
+#include "backend/cuda/runs.h"
+
+#include <algorithm>
+
+namespace zellige::cuda {
+namespace {
+
+constexpr int kWidestAccess = 16;
+
+int64_t known_origin(const Facts& facts, const ir::Op& access) {
+  return facts.constant(ir::TileAccess(access).origin[access.attributes.col_axis]).value_or(0);
+}
+
+}  // namespace
+
+std::string why_no_runs(const Facts& facts, const ir::Op& access) {
+  const ir::Type& array = facts.type(access.operands[0]);
+  const int cols = facts.domain(access)[1];
+  if (access.kind == ir::OpKind::AtomicAdd) return "each element is added atomically";
+  if (array.dtype == DType::Bool) return "the array holds bools";
+  if (cols == 1) return "it has one column";
+  if (access.attributes.col_axis != array.unit_axis) return "its rows do not have stride 1";
+  if (cols % 2 || known_origin(facts, access) % 2) return "its width or its first column is odd";
+  // The runtime has looked at the alignment of these.
+  const bool examined =
+      !facts.definition(access.operands[0]) && is_float(array.dtype) && access.attributes.row_axis != ir::kNoAxis;
+  return examined && !array.aligned ? "the array's base or strides are no multiples of 16 bytes" : "";
+}
+
+int run_of(const Facts& facts, const ir::Op& access, const RegisterLayout& layout) {
+  if (layout.run() == 1 || !why_no_runs(facts, access).empty()) return 1;
+  int run = std::min(layout.run(), kWidestAccess / bytes_of(facts.type(access.operands[0]).dtype));
+  while (facts.domain(access)[1] % run || known_origin(facts, access) % run) run /= 2;
+  return run;
+}
+
+}  // namespace zellige::cuda

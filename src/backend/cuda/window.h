@@ -1,0 +1,34 @@
+// The part of an array that a tile access touches.
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "backend/cuda/emitter.h"
+
+namespace zellige::cuda {
+
+class Window {
+ public:
+  // Adds its declarations to the open statement.
+  Window(Emitter& emitter, const ir::Op& access);
+
+  const std::string& name() const { return name_; }
+  std::string is_live(const std::string& row, const std::string& col) const;
+  std::string address(const std::string& row, const std::string& col) const;
+  // That each run of `run` columns is aligned, and is live either wholly or not at all.
+  std::string has_whole_runs(int run) const;
+
+ private:
+  Emitter& emitter_;
+  const ir::Op& op_;
+  std::string name_;
+  std::array<std::string, 2> spans_;  // none for a side of size 1 that is always live
+};
+
+// How many leading rows or columns an access calls valid, as a u32.
+std::string valid_count(Emitter& emitter, const ir::Op& access, int axis);
+// The origin along one of the array's axes, as an i32.
+std::string coordinate(Emitter& emitter, const ir::Op& access, int array_axis);
+
+}  // namespace zellige::cuda
