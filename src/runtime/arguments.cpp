@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/module.h"
 #include "ir/evaluate.h"
 #include "ir/text.h"
 #include "runtime/memory.h"
@@ -109,7 +110,7 @@ std::vector<bool> tiled_arrays(const ir::Program& program) {
     tiled[access.operands[0].id] = is_float(program.type(access.operands[0]).dtype);
   };
   ir::walk(program.body, [&](const ir::Op& op) {
-    if (op.attributes.row_axis != ir::kNoAxis && op.attributes.col_axis != ir::kNoAxis) mark(op);
+    if (zellige::cuda::asks_for_alignment(program, op)) mark(op);
     if (op.kind != ir::OpKind::For) return;
     const std::vector<ir::Op>& body = op.blocks[0].ops;
     if (std::ranges::find(body, ir::OpKind::Dot, &ir::Op::kind) == body.end()) return;

@@ -20,6 +20,7 @@ namespace {
 
 constexpr int kMaxAccumulatorRegisters = 208;
 constexpr int kBarrierCost = 50;
+constexpr int kLoopWeight = 4;
 
 // Disjoint sets of values, by id, and of ops, by their place among the live ones.
 class Families {
@@ -90,7 +91,7 @@ double cost_of_access(const Facts& facts, const Op& op, const RegisterLayout& la
   const bool by_columns = tiled && op.attributes.row_axis == array.unit_axis && layout.extent(0) > 1;
   const int lines =
       by_columns ? ceil_div(cols, layout.run()) * ceil_div(rows * bytes, 128) : rows * ceil_div(cols * bytes, 128);
-  return layout.size() / run * (4.0 + lines);
+  return layout.size() / run * (4.0 + lines) * (facts.in_loop(op) ? kLoopWeight : 1);
 }
 
 // Roughly, the instructions that one thread spends on an op.

@@ -111,12 +111,20 @@ std::string ElementLoop::unpack_bit(const Op& op) {
   return concat("(i32(", word, words.back(), ") >> ", start, " & 1u << ", bit, " % 32) != 0");
 }
 
+// For addresses. Added in 64 bits, the constant part goes into the instruction, and all elements share the rest.
+std::string ElementLoop::wide_position(int axis) {
+  if (layout_.slots(axis) == 1 || layout_.distribution().fragment) return position(axis);
+  return concat("u64(", emitter_.thread_constant("first", layout_.start(axis)), ") + ",
+                layout_.offset(axis, slot(axis)));
+}
+
 std::string ElementLoop::load(const Op& load) {
   const Value array = load.operands[0];
   const Window window(emitter_, load);
   const bool one_row = emitter_.facts.domain(load)[0] == 1;
   const std::string row = one_row ? "0" : position(0), col = position(1);
-  const std::string address = window.address(row, col), live = window.is_live(row, col);
+  const std::string address = window.address(one_row ? "0" : wide_position(0), wide_position(1)),
+                    live = window.is_live(row, col);
   const int run = emitter_.placement.run(load);
   if (run == 1) return emitter_.read(array, address, live);
 
@@ -135,17 +143,18 @@ void ElementLoop::store(const Op& store) {
   const Value tile = ir::TileAccess(store).tile;
   const std::string value = element(tile), row = position(0), col = position(1);
   const std::string live = join({is_owner(), window.is_live(row, col)}, " && ");
-  const std::string single = emitter_.write(store, window.address(row, col), value, live);
+  const std::string address = window.address(wide_position(0), wide_position(1));
+  const std::string single = emitter_.write(store, address, value, live);
   const int run = emitter_.placement.run(store);
   if (run == 1) return line(single);
 
   const std::string held = window.name() + "_run";
-  const std::string address = concat("as_run<", run, ">(", window.address(row, concat(col, " - ", run - 1)), ")");
+  const std::string start = concat("as_run<", run, ">(moved(", address, ", -", run - 1, "))");
   conditions_.push_back(window.has_whole_runs(run));
   before_.push_back(concat("Vector<", type_name(emitter_.facts.type(tile).dtype), ", ", run, "> ", held, ";"));
   body_.push_back(single);
   body_by_runs_.push_back(concat(held, ".at[i % ", run, "] = ", value, ";"));
-  body_by_runs_.push_back(concat("if (i % ", run, " == ", run - 1, ") ", emitter_.write(store, address, held, live)));
+  body_by_runs_.push_back(concat("if (i % ", run, " == ", run - 1, ") ", emitter_.write(store, start, held, live)));
 }
 
 std::string ElementLoop::slot(int axis) {

@@ -63,6 +63,7 @@ class ElementLoop {
  private:
   bool is_inlined(ir::Value value) const;
   std::string unpack_bit(const ir::Op& op);
+  std::string wide_position(int axis);
   std::string load(const ir::Op& load);
   void write_loop(low::Lines body, int first, int end);
 

@@ -123,6 +123,7 @@ struct Kernel {
   int threads = 0;    // that compute
   Role consumer, producer;
   std::set<WgmmaShape> products;
+  bool has_dots = false;  // of any kind
 
   std::vector<Variable> variables;
   std::vector<Buffer> buffers;

@@ -280,6 +280,7 @@ low::Kernel lower(const Facts& facts, const Placement& placement, const Budget& 
   kernel.work = choose_work(facts, placement);
   kernel.index = emitter.name(body.arguments[0]);
   kernel.threads = placement.threads;
+  kernel.has_dots = facts.has(OpKind::Dot);
   if (kernel.work != low::Kernel::Work::BlockPerIndex) emitter.parameter({Parameter::Kind::Count}, "i32", "count");
   if (kernel.work == low::Kernel::Work::Published) emitter.parameter({Parameter::Kind::WorkCounter}, "u32*", "drawn");
 

@@ -61,6 +61,9 @@ struct Module {
   std::string explanation;             // in plain words: which path each load, dot and store took, and why
 };
 
+// Whether an op gains enough from an `aligned` array to repay compiling for that case on its own.
+bool asks_for_alignment(const ir::Program& program, const ir::Op& access);
+
 // Throws CompileError if its tiles are too large for the target.
 Module generate(const ir::Program& optimised, const Target& target);
 

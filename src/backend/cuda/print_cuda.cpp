@@ -39,8 +39,9 @@ class Printer {
   explicit Printer(const Kernel& kernel) : kernel_(kernel) {}
 
   std::string run() {
-    text_ = concat("extern \"C\" __global__ void __launch_bounds__(", kernel_.launch.threads, ", 1) ",
-                   kernel_.launch.name, "(");
+    // Told that one block is enough, ptxas spends registers freely. Only products repay that.
+    text_ = concat("extern \"C\" __global__ void __launch_bounds__(", kernel_.launch.threads,
+                   kernel_.has_dots ? ", 1) " : ") ", kernel_.launch.name, "(");
     for (const std::string& parameter : kernel_.parameters) {
       text_ += concat(&parameter == &kernel_.parameters.front() ? "\n    " : ",\n    ", parameter);
     }

@@ -2,16 +2,25 @@
 
 #include <algorithm>
 
+#include "backend/cuda/module.h"
+
 namespace zellige::cuda {
 namespace {
 
 constexpr int kWidestAccess = 16;
+constexpr int kLongRow = 256;
 
 int64_t known_origin(const Facts& facts, const ir::Op& access) {
   return facts.constant(ir::TileAccess(access).origin[access.attributes.col_axis]).value_or(0);
 }
 
 }  // namespace
+
+bool asks_for_alignment(const ir::Program& program, const ir::Op& access) {
+  if (access.attributes.col_axis == ir::kNoAxis) return false;
+  const ir::Type& tile = program.type(ir::TileAccess(access).tile);
+  return is_float(tile.dtype) && (access.attributes.row_axis != ir::kNoAxis || tile.cols() >= kLongRow);
+}
 
 std::string why_no_runs(const Facts& facts, const ir::Op& access) {
   const ir::Type& array = facts.type(access.operands[0]);
@@ -21,9 +30,7 @@ std::string why_no_runs(const Facts& facts, const ir::Op& access) {
   if (cols == 1) return "it has one column";
   if (access.attributes.col_axis != array.unit_axis) return "its rows do not have stride 1";
   if (cols % 2 || known_origin(facts, access) % 2) return "its width or its first column is odd";
-  // The runtime has looked at the alignment of these.
-  const bool examined =
-      !facts.definition(access.operands[0]) && is_float(array.dtype) && access.attributes.row_axis != ir::kNoAxis;
+  const bool examined = !facts.definition(access.operands[0]) && asks_for_alignment(facts.program(), access);
   return examined && !array.aligned ? "the array's base or strides are no multiples of 16 bytes" : "";
 }
 
