@@ -12,8 +12,8 @@ using ir::OpKind;
 
 namespace {
 
-constexpr int kMaxChain = 200;         // the lowering recurses along a chain
-constexpr int kCrowdedFragment = 128;  // registers
+constexpr int kMaxChain = 200;        // the lowering recurses along a chain
+constexpr int kCrowdedFragment = 64;  // registers
 
 struct Loop {
   const void* owner = nullptr;  // an op, or a block for its yields
@@ -40,7 +40,7 @@ class Fuser {
   struct Link {
     Loop loop;  // that the op is fused into, if any
     int depth = 0;
-    bool crowded = false;  // the loop is over a fragment that takes most of the registers
+    bool crowded = false;  // the loop is over a fragment that leaves few registers
   };
   using Stretch = std::unordered_map<const void*, Link>;
 

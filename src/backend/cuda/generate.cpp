@@ -51,8 +51,9 @@ low::Kernel compile(const Facts& facts, const Placement& placement, const Budget
   low::place_waits(kernel);
   low::allocate_shared(kernel);
   if (kernel.launch.shared_bytes > target.shared_bytes) {
-    fail<CompileError>("the operands of its dots need ", kernel.launch.shared_bytes,
-                       " bytes of shared memory at once, and a block has ", target.shared_bytes);
+    fail<CompileError>("the operands of its dots, and all else that threads exchange, need ",
+                       kernel.launch.shared_bytes, " bytes of shared memory at once, and a block has ",
+                       target.shared_bytes);
   }
   low::place_barriers(kernel);
   low::verify(kernel);
@@ -81,7 +82,7 @@ void add_grid(const Facts& facts, const Target& target, Module& module, std::set
     }
   }
   fail<CompileError>("[", facts.program().name, "] the tiles are too large for ", target.architecture, ": ", problem,
-                     ". Use smaller tiles.");
+                     ". Use smaller tiles, and a loop over the pieces of a wide one.");
 }
 
 }  // namespace

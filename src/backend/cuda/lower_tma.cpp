@@ -213,10 +213,10 @@ void lower_staged_store(Emitter& emitter, const Op& store) {
   const DType dtype = emitter.facts.type(store.operands[0]).dtype;
   const int width = layout.group_width(), most = emitter.budget.staging_bytes / (kWgmmaRows * bytes_of(dtype));
   const int inner = store.attributes.col_axis == emitter.facts.type(store.operands[0]).unit_axis ? 1 : 0;
-  const int swizzle = swizzle_dividing((inner == 1 ? width : kWgmmaRows) * bytes_of(dtype));
   for (int block = 0; block < layout.slots(0) / 2; ++block) {
     for (int col = 0; col < width; col += most) {
-      const Round round{block, col, {dtype, {kWgmmaRows, std::min(most, width - col)}, inner, swizzle}};
+      const Extents room = {kWgmmaRows, std::min(most, width - col)};
+      const Round round{block, col, {dtype, room, inner, swizzle_dividing(room[inner] * bytes_of(dtype))}};
       emitter.kernel.staging_bytes = std::max(emitter.kernel.staging_bytes, round.staging.bytes());
       emitter.add(Kind::AwaitStores);
       emitter.add(Kind::GroupBarrier);

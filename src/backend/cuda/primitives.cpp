@@ -32,6 +32,7 @@ template <class To, class From> DEVICE To bit_cast(From x) {
 }
 
 DEVICE u32 thread_index() { return threadIdx.x; }
+DEVICE void assume(bool holds) { __builtin_assume(holds); }
 DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE u32 block_count() { return gridDim.x; }
 extern __shared__ __align__(1024) u8 shared_memory[];

@@ -5,6 +5,7 @@
 // Values      cast<To>(x), bit_cast<To>(x), and op_NAME for every other elementwise op of the IR (op_add, op_floor_div,
 //             op_select, ...) and op_nan_max. They mean what the IR says; C++'s own signed arithmetic may not wrap
 // Pairs       pack_bf16(low, high) and pack_f16 from f32; pack(low, high), low_half<T>(u32), high_half<T>(u32)
+// Hints       assume(condition)
 // Position    thread_index(), block_index(), block_count(); shared_base(), which is a multiple of 1024
 // Memory      load_shared<T>(at), store_shared(at, v), load_global(p), store_global(p, v), and load_readonly(p) for
 //             what the kernel never writes. T is any type of 1, 2, 4, 8 or 16 bytes, aligned to its size. The

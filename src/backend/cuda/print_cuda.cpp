@@ -47,6 +47,8 @@ class Printer {
     }
     line(") {");
     line("const u32 thread = thread_index();");
+    if (kernel_.products.empty())
+      line("assume(thread < ", kernel_.launch.threads, ");  // which settles tests of columns");
     if (kernel_.launch.shared_bytes) line("const u32 shared = shared_base();");
     if (!kernel_.products.empty()) {
       line("const u32 warp = shuffle(thread / 32, 0), group = warp / 4;  // tells the compiler that they are uniform");

@@ -182,6 +182,41 @@ TEST(Tiles, GridWithoutTilesGivesEachThreadAnIndex) {
   EXPECT_THAT(expect_exact(kernel, {out}, {out}), HasSubstr("one thread for each index"));
 }
 
+// As a user would write it, with no hints.
+Kernel matmul_centred(DType dtype, int width) {
+  return trace_kernel("matmul_centred", [=] {
+    const Ref x = matrix_in(dtype), w = input(dtype, {kAnySize, width}), out = output(dtype, {kAnySize, width});
+    grid(ceil_div(x.size(0), 64), [&](const Expr& block) {
+      Var sum(full(64, width, 0.0));
+      loop(0, ceil_div(x.size(1), 32), [&](const Expr& step) {
+        const Expr left = x.load({rows(block * 64, 64), cols(step * 32, 32)});
+        sum = dot(left, w.load({rows(step * 32, 32), cols(0, width)}), sum);
+      });
+      out.store({rows(block * 64, 64), cols(0, width)}, sum - mean(sum, 1));
+    });
+  });
+}
+
+TEST(Defaults, AProductIsCentredAtAnyWidthThatFits) {
+  for (const int width : {1, 3, 200, 400, 1000}) {
+    const Array x = numbers(BF16, {70, 40}), w = numbers(BF16, {40, width}), out = numbers(BF16, {70, width});
+    const std::string explanation = expect_exact(matmul_centred(BF16, width), {x, w, out}, {out});
+    if (width == 200 || width == 400) {
+      EXPECT_THAT(explanation, ::testing::Not(HasSubstr("because")));
+    } else if (width == 1000) {
+      EXPECT_THAT(explanation, AllOf(HasSubstr("local memory"), HasSubstr("its accumulator would take")));
+    }
+  }
+  const Array x = numbers(F32, {70, 40}), w = numbers(F32, {40, 400}), out = numbers(F32, {70, 400});
+  expect_exact(matmul_centred(F32, 400), {x, w, out}, {out}, "sm_80");
+  const Array wide = numbers(F32, {40, 10240}), wide_out = numbers(F32, {1, 10240});
+  EXPECT_THAT(
+      [&] {
+        matmul_centred(F32, 10240).source(Arguments{x, wide, wide_out}, "sm_90a");
+      },
+      ThrowsMessage<CompileError>(AllOf(HasSubstr("64 x 10240"), HasSubstr("Use smaller tiles"))));
+}
+
 TEST(Limits, LargeTilesRunOrAreRefusedWithTheReason) {
   const auto add_one = [](int width) {
     return single(F32, [=](const Ref& a, const Ref&, const Ref& out, const Expr&) {

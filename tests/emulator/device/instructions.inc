@@ -11,6 +11,7 @@ template <class To, class From> DEVICE To bit_cast(From x) { return __builtin_bi
 using emulator::block_count;
 using emulator::block_index;
 using emulator::thread_index;
+DEVICE void assume(bool holds) { if (!holds) emulator::fault("an assumption does not hold"); }
 DEVICE u32 shared_base() { return emulator::kSharedBase; }
 
 DEVICE void sync_block(LINE) { emulator::named_barrier(0, 0, true, line); }
