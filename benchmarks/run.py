@@ -16,6 +16,7 @@ SECTIONS = {
     "latency": "latency",
     "jax": "jax_cpu",
     "gpu": "gpu",
+    "gpu-linear": "gpu_linear",
 }
 
 

@@ -18,7 +18,7 @@ BackwardVariant choose_backward(const Problem& problem, const AttentionGradientV
   const bool deterministic = problem.options.deterministic;
   const ArrayView &q = problem.q, &k = problem.k, &v = problem.v;
   const bool has_mask = masking::MaskData::of(problem.mask) != nullptr;
-  BackwardVariant variant{is_gpu(target) ? gpu_backward_schedule(target, q, k, v, deterministic)
+  BackwardVariant variant{is_gpu(target) ? gpu_backward_schedule(target, q, k, v)
                                          : cpu_backward_schedule(target, q, k, v, deterministic, has_mask)};
   for (const TableGradient& wanted : gradients.tables) {
     const std::optional<Score>& score = problem.options.score;

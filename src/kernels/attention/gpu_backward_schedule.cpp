@@ -39,7 +39,7 @@ BackwardSchedule for_plain_layout(const std::string& target, int64_t head_size, 
 }  // namespace
 
 BackwardSchedule gpu_backward_schedule(const std::string& target, const ArrayView& q, const ArrayView&,
-                                       const ArrayView& v, bool) {
+                                       const ArrayView& v) {
   const int64_t width = std::max(q.shape[3], v.shape[3]);
   const bool tensor_cores = target == "sm_90a" && q.dtype != DType::F32 && width <= 256;
   BackwardSchedule schedule =

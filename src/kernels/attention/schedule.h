@@ -36,6 +36,6 @@ Schedule gpu_schedule(const std::string& target, const ArrayView& q, const Array
 BackwardSchedule cpu_backward_schedule(const std::string& target, const ArrayView& q, const ArrayView& k,
                                        const ArrayView& v, bool deterministic, bool has_mask);
 BackwardSchedule gpu_backward_schedule(const std::string& target, const ArrayView& q, const ArrayView& k,
-                                       const ArrayView& v, bool deterministic);
+                                       const ArrayView& v);
 
 }  // namespace zellige::attend

@@ -74,7 +74,7 @@ TEST(GpuSchedules, LargeProductsAndTheirGradientsTakeEveryFastPath) {
   const Array out = filled_array(BF16, {136, 264}, 0);
   for (const auto& [left, right] :
        {std::pair<ArrayView, ArrayView>(a, b_turned.swap_axes(0, 1)), {a_turned.swap_axes(0, 1), b}}) {
-    Gpu().run(listed[0].kernel, {out, left, right});
+    Gpu().run(listed[0].kernel, std::vector<Argument>{out, left, right});
     EXPECT_TRUE(is_near(out, ProductReference(left, right, {136, 264}).out, 1e-6));
   }
 }
@@ -87,7 +87,7 @@ TEST(GpuSchedules, AWarpgroupNormalisesWholeRowsOfAProduct) {
   const Array weight = normal_array(BF16, {400}, 3, 1), bias = normal_array(BF16, {400}, 4);
   const Array out = filled_array(BF16, {150, 400}, 0), mean = filled_array(F32, {150}, 0),
               rstd = filled_array(F32, {150}, 0);
-  Gpu().run(listed.kernel, {x, w, weight, bias, out, mean, rstd, 1e-5});
+  Gpu().run(listed.kernel, std::vector<Argument>{x, w, weight, bias, out, mean, rstd, 1e-5});
   const Numbers product = ProductReference(x, w, {150, 400}).out;
   const NormReference expected(product, values_of(weight), values_of(bias), product, true, 1e-5);
   EXPECT_TRUE(is_near(out, expected.out, 1e-5));

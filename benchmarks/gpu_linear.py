@@ -1,0 +1,75 @@
+"""Products and norms on a GPU, beside cuBLAS, a device copy and torch.compile."""
+
+import statistics
+import sys
+
+import torch
+import torch.nn.functional as F
+from tables import table, verdict
+
+import zellige as zl
+from zellige import _bench
+
+TOLERANCE = 2**-7  # of the largest element; rounding it to bfloat16 takes half of that
+
+
+def normal(*shape, device, dtype=torch.bfloat16):
+    return torch.randn(shape, device=device).to(dtype)
+
+
+def compare(work, ours, expected, peer, theirs, target, options):
+    """A row of the table. `target` is the least speed, as a multiple of the peer's."""
+    result = ours()
+    error = ((result.double() - expected).abs().max() / expected.abs().max()).item()
+    if not error <= TOLERANCE:
+        sys.exit(f"{work}: zellige is wrong, with an error of {error:.1e} against float64")
+    theirs()
+    seconds = _bench.race({"zellige": ours, peer: theirs}, options.rounds, result.device.type)
+    ratio = statistics.median(other / own for own, other in zip(seconds["zellige"], seconds[peer], strict=True))
+    own, other = (f"{statistics.median(seconds[who]) * 1e3:.3f}" for who in ("zellige", peer))
+    goal = ["", ""] if target is None else [f"{target}×", verdict(ratio >= target)]
+    return [work, own, peer, other, f"{ratio:.2f}×", *goal]
+
+
+def product(side, form, options, device):
+    a, b = normal(side, side, device=device), normal(side, side, device=device)
+    a, b = {"a·b": (a, b), "a·bᵀ": (a, b.T), "aᵀ·b": (a.T, b)}[form]
+    target = 0.95 if form == "a·b" else None
+    expected = a.double() @ b.double()
+    return compare(f"{form}, {side}³", lambda: zl.matmul(a, b), expected, "cuBLAS", lambda: a @ b, target, options)
+
+
+def layer_norm(rows, width, dtype, options, device):
+    x, weight, bias = (normal(*shape, device=device, dtype=dtype) + 3 for shape in ([rows, width], [width], [width]))
+    expected = F.layer_norm(x.double(), [width], weight.double(), bias.double())
+    work = f"layer norm, {rows} × {width}, {str(dtype).removeprefix('torch.')}"
+    return compare(work, lambda: zl.layer_norm(x, weight, bias), expected, "device copy", x.clone, 0.85, options)
+
+
+def fused(m, k, n, options, device):
+    def two_ops(x, w, weight, bias):
+        return F.layer_norm(x @ w, [n], weight, bias)
+
+    inputs = [normal(*shape, device=device) for shape in ([m, k], [k, n], [n], [n])]
+    compiled = torch.compile(two_ops, mode=options.flex_mode)
+    return compare(
+        f"matmul and layer norm, {m} × {k} × {n}",
+        lambda: zl.matmul_layer_norm(*inputs),
+        two_ops(*(array.double() for array in inputs)),
+        "torch.compile",
+        lambda: compiled(*inputs),
+        1.0,
+        options,
+    )
+
+
+def main(options):
+    if not torch.cuda.is_available():
+        print("\n### Products and norms on a GPU\n\nNot measured: this machine has none.")
+        return
+    print(f"\n### Products and norms on {torch.cuda.get_device_name()}\n\nbfloat16, unless a row says otherwise.")
+    rows = [product(side, "a·b", options, "cuda") for side in (4096, 8192)]
+    rows += [product(4096, form, options, "cuda") for form in ("a·bᵀ", "aᵀ·b")]
+    rows += [layer_norm(4096, 10240, dtype, options, "cuda") for dtype in (torch.bfloat16, torch.float32)]
+    rows.append(fused(16384, 1024, 400, options, "cuda"))
+    table(["Work", "zellige, ms", "Peer", "Peer, ms", "Speed", "Target", ""], rows)
