@@ -27,8 +27,8 @@ def compare(work, ours, expected, peer, theirs, target, options):
     seconds = _bench.race({"zellige": ours, peer: theirs}, options.rounds, result.device.type)
     ratio = statistics.median(other / own for own, other in zip(seconds["zellige"], seconds[peer], strict=True))
     own, other = (f"{statistics.median(seconds[who]) * 1e3:.3f}" for who in ("zellige", peer))
-    goal = ["", ""] if target is None else [f"{target}×", verdict(ratio >= target)]
-    return [work, own, peer, other, f"{ratio:.2f}×", *goal]
+    goal = ["", ""] if target is None else [f"{target}x", verdict(ratio >= target)]
+    return [work, own, peer, other, f"{ratio:.2f}x", *goal]
 
 
 def product(side, form, options, device):
@@ -42,7 +42,7 @@ def product(side, form, options, device):
 def layer_norm(rows, width, dtype, options, device):
     x, weight, bias = (normal(*shape, device=device, dtype=dtype) + 3 for shape in ([rows, width], [width], [width]))
     expected = F.layer_norm(x.double(), [width], weight.double(), bias.double())
-    work = f"layer norm, {rows} × {width}, {str(dtype).removeprefix('torch.')}"
+    work = f"layer norm, {rows} x {width}, {str(dtype).removeprefix('torch.')}"
     return compare(work, lambda: zl.layer_norm(x, weight, bias), expected, "device copy", x.clone, 0.85, options)
 
 
@@ -53,7 +53,7 @@ def fused(m, k, n, options, device):
     inputs = [normal(*shape, device=device) for shape in ([m, k], [k, n], [n], [n])]
     compiled = torch.compile(two_ops, mode=options.flex_mode)
     return compare(
-        f"matmul and layer norm, {m} × {k} × {n}",
+        f"matmul and layer norm, {m} x {k} x {n}",
         lambda: zl.matmul_layer_norm(*inputs),
         two_ops(*(array.double() for array in inputs)),
         "torch.compile",

@@ -18,7 +18,8 @@ using ir::Value;
 
 namespace {
 
-constexpr int kMaxAccumulatorRegisters = 208;
+// Past kAccumulatorRegisters ptxas spills, which still beats multiply-adds from local memory by far.
+constexpr int kMaxAccumulatorRegisters = 256;
 constexpr int kBarrierCost = 50;
 constexpr int kLoopWeight = 4;
 
@@ -107,7 +108,7 @@ double cost_of(const Facts& facts, const Placement& placement, const Op& op, con
     const int depth = facts.extents(op.operands[0])[op.attributes.transpose_a ? 0 : 1];
     if (!placement.tensor_dots.contains(&op))
       return depth * (size + 4.0 * (layout.slots(0) + layout.slots(1) * distribution.run));
-    if (size > kMaxAccumulatorRegisters) return size * 1e6;
+    if (size > kAccumulatorRegisters) return size * 1e6;
     // Each 64 rows read their part of both operands from shared memory.
     return size + depth / 32.0 * layout.slots(0) * (kWgmmaRows + layout.group_width()) / 2;
   }

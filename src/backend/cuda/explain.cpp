@@ -37,8 +37,12 @@ std::string describe_largest(const Facts& facts, const Placement& placement) {
     if (layout.size() > largest.size()) largest = layout;
   }
   if (largest.size() == 1) return "";
+  const bool fits = largest.size() <= kAccumulatorRegisters;
+  const char* place = !is_unrolled(largest) ? "local memory, which is slow"
+                      : fits                ? "registers"
+                                            : "registers that spill to local memory";
   return concat("  the largest tile held is ", largest.extent(0), " x ", largest.extent(1), ": ", largest.size(),
-                " elements a thread, in ", is_unrolled(largest) ? "registers" : "local memory, which is slow", "\n");
+                " elements a thread, in ", place, "\n");
 }
 
 // An access that the computing threads make themselves.

@@ -13,6 +13,7 @@
 namespace zellige::cuda {
 
 inline constexpr int kMaxTransposeBytes = 32 * 1024;
+inline constexpr int kAccumulatorRegisters = 208;  // that a thread can spare
 
 // What one attempt to fit a grid into the target may use.
 struct Budget {

@@ -44,7 +44,8 @@ NormSchedule gpu_norm_schedule(const std::string&, const NormShape& shape) {
   return {rows, 0, kGroups};
 }
 
-// Each warpgroup holds 64 whole rows if they fit its registers, and otherwise two share 64.
+// Each warpgroup holds 64 whole rows if they fit its registers, and otherwise two share 64. Tall blocks read b less
+// often.
 std::optional<ProductSchedule> gpu_fused_schedule(const std::string& target, const ProductShape& shape) {
   if (!has_tensor_cores(target, shape) || shape.n < 2 || shape.n > 768) return std::nullopt;
   const int cols = static_cast<int>(shape.n), rows = cols <= 400 && fills_gpu(shape, 128, cols) ? 128 : 64;

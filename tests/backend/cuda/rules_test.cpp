@@ -109,7 +109,7 @@ TEST(Layouts, PlainLayoutSaysWhy) {
   EXPECT_THAT(expect_product({16, 16, 16, {}, BF16, F16}, 16, 16, 32), HasSubstr("because wgmma needs two bfloat16"));
   EXPECT_THAT(expect_product({1, 64, 16}, 2, 64, 32), HasSubstr("because an operand is a vector"));
   EXPECT_THAT(expect_product({}, 70, 72, 80, "sm_80"), HasSubstr("because sm_80 has no wgmma"));
-  EXPECT_THAT(expect_product({128, 256, 16, {.warpgroups = 1}}, 9, 16, 16), HasSubstr("accumulator would take 256"));
+  EXPECT_THAT(expect_product({128, 272, 16, {.warpgroups = 1}}, 9, 16, 16), HasSubstr("accumulator would take 272"));
   EXPECT_THAT(expect_product({}, 70, 71, 75), AllOf(HasSubstr("multiples of 16 bytes"), HasSubstr("wgmma, fragment")));
 }
 

@@ -204,7 +204,7 @@ TEST(Defaults, AProductIsCentredAtAnyWidthThatFits) {
     if (width == 200 || width == 400) {
       EXPECT_THAT(explanation, ::testing::Not(HasSubstr("because")));
     } else if (width == 1000) {
-      EXPECT_THAT(explanation, AllOf(HasSubstr("local memory"), HasSubstr("its accumulator would take")));
+      EXPECT_THAT(explanation, AllOf(HasSubstr("spill to local memory"), HasSubstr(": wgmma")));
     }
   }
   const Array x = numbers(F32, {70, 40}), w = numbers(F32, {40, 400}), out = numbers(F32, {70, 400});
