@@ -14,6 +14,8 @@
 #include "ir/views.h"
 #include "language/tracer.h"
 #include "passes/passes.h"
+#include "passes/sink_loads.h"
+#include "runtime/kernel_access.h"
 
 namespace zellige::python {
 namespace {
@@ -21,6 +23,7 @@ namespace {
 using lang::Expr;
 using lang::Ref;
 using lang::Tracer;
+using runtime::KernelAccess;
 using Exprs = std::vector<Expr>;
 using Extents = std::array<std::optional<Expr>, 2>;
 
@@ -39,7 +42,7 @@ Kernel trace_kernel(const std::string& name, nb::handle body) {
     program.types[value.id] = ir::Type::array(array.dtype(), shape, is_written);
   }
   ir::retype_views(program);
-  return Kernel(passes::remove_dead_code(program));
+  return Kernel(passes::sink_loads(passes::remove_dead_code(program)));
 }
 
 void grid(const Expr& count, nb::handle body, bool dynamic, int warpgroups, int stages) {
@@ -151,6 +154,13 @@ void bind_kernel(nb::module_& module) {
   nb::class_<Kernel>(module, "Kernel")
       .def("__call__", launch, nb::arg(), nb::arg().none())
       .def("interpret", interpret)
+      .def_prop_ro("text", KernelAccess::text_of)
+      .def("loadable_parameters",
+           [](const Kernel& kernel) { return passes::loadable_parameters(KernelAccess::program_of(kernel)); })
+      .def("load_parameters",
+           [](const Kernel& kernel, const std::vector<int>& numbers) {
+             return Kernel(passes::load_parameters(KernelAccess::program_of(kernel), numbers));
+           })
       .def(
           "ir", [](const Kernel& kernel, const HeldArguments& held) { return kernel.ir(borrow(held)); }, released)
       .def(

@@ -131,6 +131,9 @@ void bind_recording(nb::module_& module) {
   module.def("abstract_array", [](DType dtype, const std::vector<int64_t>& shape) {
     return Array(runtime::abstract_array(dtype, shape), nullptr);
   });
+  module.def("scalar_in", [](const Array& array, int64_t offset, DType dtype) {
+    return Array({static_cast<char*>(array.data) + offset, dtype, {}, array.device}, array.owner());
+  });
   module.def("record", record);
   module.def("run_mapped", run_mapped);
   module.def("rebind", rebind);

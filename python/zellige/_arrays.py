@@ -164,6 +164,17 @@ def is_symbolic(value: object) -> bool:
     return torch is not None and isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
+def pinned(value: Any) -> Any:
+    """With torch.compile's symbolic numbers, alone or in tuples, fixed to their present values."""
+    if type(value) is tuple:
+        return tuple(map(pinned, value))
+    return (
+        {"SymBool": bool, "SymInt": int, "SymFloat": float}[type(value).__name__](value)
+        if is_symbolic(value)
+        else value
+    )
+
+
 def dtype_named(value: Any, what: str) -> _core.DType:
     """The dtype that NumPy, JAX or PyTorch means by `value`."""
     try:

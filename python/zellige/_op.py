@@ -42,7 +42,9 @@ class Op(abc.ABC):
     parameters: Sequence[str] = ()  # the arguments' names, for errors
     written: Sequence[int] = ()  # the arguments that it writes in place. Such an op has no gradient
     donates = False  # whether an eager JAX call consumes the written arrays, and does not copy them
-    loadable: Sequence[int] = ()  # numbers that `run` also takes as 0-d arrays, so that JAX lowers once for all values
+    # Numbers that `results` does not read, and that `run` also takes, all together, as 0-d arrays of bool, int64 or
+    # float64. An eager JAX call then lowers once for all their values.
+    loadable: Sequence[int] = ()
     autocast: Sequence[int] = ()  # the arguments that PyTorch's autocast narrows
     residuals = 0  # how many of the last results only `backward` needs. `run` may be given none of them
     keeps_results = True  # whether `backward` needs the other results

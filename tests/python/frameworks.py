@@ -1,11 +1,14 @@
 """The kinds of array that an op takes, each with a way in from NumPy, a way back, and a way to differentiate."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 from reference import to_numpy, to_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class NumPy:
@@ -54,3 +57,31 @@ if torch.cuda.is_available():
 
 differentiable_frameworks = pytest.mark.parametrize("framework", _DIFFERENTIABLE)
 all_frameworks = pytest.mark.parametrize("framework", [pytest.param(NumPy(), id="numpy"), *_DIFFERENTIABLE])
+
+
+class Operators(TorchDispatchMode):
+    """Keeps each call of one of zellige's operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "zellige":
+            self.calls.append((operator, args))
+        return operator(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def jax_must_not_lower():
+    events = []
+
+    def listen(event, seconds, **details):
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert not [event for event in events if "mlir" in event or "backend_compile" in event]

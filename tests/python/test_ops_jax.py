@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from frameworks import jax_must_not_lower
 from jax.sharding import AxisType
 
 import zellige as zl
@@ -78,17 +79,10 @@ def test_eager_calls_lower_once():
 
     other = X + 1
     step(X)
-    events = []
-
-    def listen(event, seconds, **details):
-        events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with jax_must_not_lower():
         step(other)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    assert not [event for event in events if "mlir" in event or "backend_compile" in event]
+    with pytest.raises(AssertionError), jax_must_not_lower():
+        zl.layer_norm(X, eps=0.123)
 
 
 def test_it_runs_with_jit_disabled():

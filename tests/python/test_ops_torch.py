@@ -5,9 +5,9 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
+from frameworks import Operators
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import zellige as zl
 
@@ -33,19 +33,6 @@ def with_gradients(function, *tensors):
 
 def assert_same(results, expected):
     torch.testing.assert_close(results, expected, atol=2e-4, rtol=1e-4)
-
-
-class Operators(TorchDispatchMode):
-    """Keeps each call of one of zellige's operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "zellige":
-            self.calls.append((operator, args))
-        return operator(*args, **kwargs or {})
 
 
 def test_opcheck(normal):

@@ -64,11 +64,19 @@ class Array(NDArrayOperatorsMixin):
                 f"{self.storage.name} is a whole array, and arithmetic takes tiles; index it inside a grid, as in "
                 "`x[rows, :]`. Outside a grid, `zl.zeros` and `zl.full` make arrays too"
             )
+        if not trace.current().in_grid:
+            return Tile(self.ref.at([]))  # each grid that needs it will read it
         scalar: Tile = self[()]
         return scalar
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return _tracing.apply(ufunc.__name__, *map(operand, inputs))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return function(*(x.as_operand() if isinstance(x, Array) else x for x in args), **kwargs)
+
+    def astype(self, dtype: Any) -> Any:
+        return self.as_operand().astype(dtype)
 
     def __bool__(self) -> bool:
         return bool(self.as_operand())

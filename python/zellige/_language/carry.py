@@ -7,6 +7,7 @@ import numpy as np
 
 from zellige import _arrays, _core
 from zellige._core import DType, Expr
+from zellige._language.array import Array
 from zellige._language.tile import Tile, filled
 from zellige._language.values import COLUMN, ROW, expr_of, is_float, is_weak, operand
 
@@ -68,6 +69,7 @@ def _fits(x: Any, dtype: DType) -> bool:
 
 def common_form(a: Any, b: Any) -> Form | None:
     """A form that both can take and lose nothing. A number adapts to a tile, and integers widen."""
+    a, b = (x.as_operand() if isinstance(x, Array) and not x.shape else x for x in (a, b))
     if not all(isinstance(x, Tile) or is_number(x) for x in (a, b)):
         return None
     loose = [operand(x) for x in (a, b) if not isinstance(x, Tile) or x.weak]

@@ -49,7 +49,10 @@ def _allocate(shape: Any, dtype: Any, what: str) -> Array:
         sizes = [integer(size, "an array's size") for size in _sizes(shape)]
     for size in sizes:
         if isinstance(size, Value) and size.known is None:
-            raise CompileError("an array's size must come from sizes and integer arguments, by integer arithmetic")
+            raise CompileError(
+                "an array's size must be known at launch: it must come from sizes and Python integers, by integer "
+                "arithmetic. Under jax.jit, make such an argument static"
+            )
         if not (isinstance(size, Value) and size.known and size.known.axis) and size < 0:
             raise CompileError(f"an array's size must not be negative, but is {int(size)}")
     ref = _core.scratch(_tracing.dtype_code(dtype), [_core.cast(scalar_of(size), DType.int64) for size in sizes])

@@ -3,13 +3,15 @@
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from zellige import _arrays, _op
 from zellige._language import inspection, rewrite, trace
 from zellige._language.specialization import SCALARS, Specialization
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 TRACES_KEPT = 64  # for each signature, and that many signatures
 
@@ -36,12 +38,25 @@ class Kernel:
             p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.default is not p.empty
         }
         self._traces: dict[Hashable, list[Specialization]] = {}
+        self._backward: Callable[..., Any] | None = None
 
     def __repr__(self) -> str:
         return f"<zellige kernel {self.__name__}{self._signature}>"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _call(self, *args, **kwargs)
+
+    def backward(self, function: Function) -> Function:
+        """A decorator that makes a kernel, or any function of arrays, this kernel's backward pass.
+
+        It is called with the positional arguments, the results, and a cotangent for each result of a float dtype. A
+        keyword-only parameter that both have gets this kernel's value. It returns the arguments' gradients in order,
+        with None for those that have none; those at the end may be left out.
+        """
+        if not callable(function):
+            raise TypeError(f"[{self.__name__}] a backward pass must be a kernel or a function, but is {function!r}")
+        self._backward, self._traces = function, {}
+        return function
 
     def interpret(self, *args: Any, **kwargs: Any) -> Any:
         """Runs it slowly and checked, with `zl.print` and `zl.record` at work.
@@ -98,6 +113,8 @@ class Kernel:
 
     def _specialize(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Specialization, list[Any]]:
         arguments, options = self._bind(args, kwargs)
+        if kwargs:
+            options = {name: _arrays.pinned(value) for name, value in options.items()}
         arguments = [each.item() if isinstance(each, np.generic) else each for each in arguments]
         kinds = tuple([self._kind_of(number, argument) for number, argument in enumerate(arguments)])
         key = (kinds, *[(name, _frozen(value)) for name, value in options.items()])
@@ -108,7 +125,8 @@ class Kernel:
         for traced in traces:
             if traced.serves(arguments):
                 return traced, arguments
-        traced = Specialization(self._function, [*map(self._name_of, range(len(kinds)))], kinds, arguments, options)
+        names = [*map(self._name_of, range(len(kinds)))]
+        traced = Specialization(self._function, names, kinds, arguments, options, self._backward)
         # Replaced whole, so that another thread never sees one half changed. At worst a trace is made twice.
         others = [item for item in self._traces.items() if item[0] != key][1 - TRACES_KEPT :]
         self._traces = dict([*others, (key, [traced, *traces[: TRACES_KEPT - 1]])])
@@ -120,6 +138,11 @@ def _call(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
     if trace.active.get() is not None:
         return kernel._function(*args, **kwargs)
     traced, arguments = kernel._specialize(args, kwargs)
+    if traced.unreturned and any(map(_arrays.is_jax, arguments)):
+        raise ValueError(
+            f"{traced.label(traced.unreturned[0])} is written in place, but a JAX array never changes; return it from "
+            "the kernel, and use what the call gives"
+        )
     return traced.pack(_op.call(traced, *arguments), arguments)
 
 

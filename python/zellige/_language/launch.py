@@ -70,6 +70,8 @@ def derive(op: str, dtype: str, operands: Sequence[Formula]) -> Known | None:
     function = _BY_RESULT.get(dtype, {}).get(op)
     if function is None:
         return None
+    if dtype == "bool":  # PyTorch's symbolic bools differ from every number, so they must not travel on
+        return Known(lambda arguments: bool(function(*[operand(arguments) for operand in operands])))
     if len(operands) == 2:
         a, b = operands
         return Known(lambda arguments: function(a(arguments), b(arguments)))

@@ -1,13 +1,15 @@
 """One trace of a kernel, and the calls that it serves."""
 
 import contextlib
+import functools
+import hashlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from zellige import _core, _faults, _op
 from zellige._core import CompileError, DType
-from zellige._language import carry, launch, trace
+from zellige._language import backward, carry, launch, trace
 from zellige._language.array import Array, Storage
 from zellige._language.default_tiles import DefaultTiles, Resize
 from zellige._language.snapshot import Snapshot
@@ -22,6 +24,18 @@ def _pinned_shape(array: Array) -> list[int]:
     return [-1 if size is None else size for size in sizes]
 
 
+class _Noting(list[Any]):
+    """Arguments that note which of them are read."""
+
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        super().__init__(arguments)
+        self.read: set[int] = set()
+
+    def __getitem__(self, number: Any) -> Any:
+        self.read.add(number)
+        return super().__getitem__(number)
+
+
 class Specialization(_op.Op):
     """`kinds` has, for each argument, the type of a number, None, or an array's dtype and rank."""
 
@@ -32,8 +46,10 @@ class Specialization(_op.Op):
         kinds: Sequence[Any],
         arguments: Sequence[Any],
         options: dict[str, Any],
+        backward_pass: Callable[..., Any] | None = None,
     ) -> None:
         self.name, self.parameters = function.__name__, names
+        self._gradients = functools.partial(backward.gradients, self.name, names, backward_pass, options)
         self._snapshot = Snapshot(function, *options.values())
         default_tiles = DefaultTiles()
         while True:
@@ -43,6 +59,15 @@ class Specialization(_op.Op):
                 if not default_tiles.settle():
                     break
         self._guards, self.observed, self.hints = state.guards, state.observed, state.hints
+
+        noting = _Noting(arguments)
+        self.results(noting)
+        numbers = [number for number, kind in enumerate(kinds) if kind is not None]
+        self._loadable = [place for place in self.kernel.loadable_parameters() if numbers[place] not in noting.read]
+        self.loadable = [numbers[place] for place in self._loadable]
+
+    def __repr__(self) -> str:
+        return f"{self.name}/{hashlib.sha256(self.kernel.text.encode()).hexdigest()[:16]}"
 
     def _trace(self, state: trace.Trace, function: Callable[..., Any], kinds: Sequence[Any], options: Any) -> None:
         def body() -> list[tuple[_core.Ref, list[int], bool]]:
@@ -68,7 +93,7 @@ class Specialization(_op.Op):
         if kind is None:
             return None
         if kind in SCALARS:
-            known = launch.Known(lambda arguments: arguments[number])
+            known = launch.Known(lambda arguments: bool(arguments[number]) if kind is bool else arguments[number])
             return Tile(_core.scalar_parameter(SCALARS[kind]), known=known, weak=kind is float)
         name, ref = self.parameters[number], _core.array_parameter(*kind)
 
@@ -89,6 +114,7 @@ class Specialization(_op.Op):
         results = list({id(leaf): leaf for leaf in leaves if leaf.storage.argument is None}.values())
         written = [each for each in arrays if each.storage.is_written]
         self.written = tuple(each.storage.argument for each in written if each.storage.argument is not None)
+        self.unreturned = [n for n in self.written if all(leaf.storage.argument != n for leaf in leaves)]
         self._results = [([formula_of(size) for size in each.shape], each.ref.dtype) for each in results]
         # Each leaf becomes its place among the results, the written arguments and all the arguments.
         places = {id(each): len(results) + len(written) + (each.storage.argument or 0) for each in arrays}
@@ -106,7 +132,15 @@ class Specialization(_op.Op):
         return [_op.Type(tuple([size(arguments) for size in shape]), dtype) for shape, dtype in self._results]
 
     def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
-        self.kernel(operands(results, arguments), stream)
+        loads = self.loadable and isinstance(arguments[self.loadable[0]], _core.Array)
+        (self._loading_kernel if loads else self.kernel)(operands(results, arguments), stream)
+
+    @functools.cached_property
+    def _loading_kernel(self) -> _core.Kernel:
+        return self.kernel.load_parameters(self._loadable)
+
+    def backward(self, arguments: Any, results: Any, cotangents: Any, wanted: Sequence[bool]) -> list[Any]:
+        return self._gradients(arguments, results, cotangents)
 
     def pack(self, outcome: Sequence[Any], arguments: Sequence[Any]) -> Any:
         """What the function returned, from what `_op.call` did."""

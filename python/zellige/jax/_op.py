@@ -2,29 +2,34 @@
 
 import dataclasses
 import functools
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from zellige import _arrays, _core, _op
 from zellige.jax._library import JAX, from_numpy, is_traced, stand_in
 from zellige.jax._primitives import Work, residual_p, vary_alike
 
+_WIDE = {bool: _core.DType.bool, int: _core.DType.int64, float: _core.DType.float64}
+
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
-    """All that is static in a call. Its operands are the arguments at `places`."""
+    """All that is static in a call. Its operands are the arguments at `places`, and then any `loaded` numbers' bits."""
 
     op: _op.Op
     places: tuple[int, ...]
+    loaded: tuple[int, ...]
     numbers: tuple[Any, ...] = dataclasses.field(compare=False)  # the arguments, with None for each operand
     spelling: str  # tells 1 from 1.0, and 0.0 from -0.0
 
     def arguments(self, operands: Sequence[Any]) -> list[Any]:
-        return _op.with_arrays(self.numbers, self.places, operands)
+        return _op.with_arrays(self.numbers, self.places, operands[: len(self.places)])
 
 
 def call_on_jax(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -> list[Any]:
@@ -33,16 +38,18 @@ def call_on_jax(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -> 
         if _arrays.find_library(arguments[number]) is not JAX:
             arguments[number] = from_numpy(arguments[number], op.label(number))
     is_eager = not any(map(is_traced, arguments))
-    if is_eager and op.loadable:
-        places = sorted({*places, *(number for number in op.loadable if _fits_an_array(arguments[number]))})
-    numbers = tuple(None if number in places else argument for number, argument in enumerate(arguments))
-    call = _Call(op, tuple(places), numbers, repr(numbers))
+    operands = [arguments[number] for number in places]
+    numbers = _op.with_arrays(arguments, places, [None] * len(places))
+    loaded = tuple(op.loadable) if is_eager else ()
+    if loaded:
+        # As bits, since JAX would narrow them to 32.
+        bits = b"".join(struct.pack("<d" if isinstance(numbers[n], float) else "<q", numbers[n]) for n in loaded)
+        operands.append(np.frombuffer(bits, np.uint32))
+        for number in loaded:
+            numbers[number] = next(zero for zero in (False, 0, 0.0) if isinstance(numbers[number], type(zero)))
+    call = _Call(op, tuple(places), loaded, tuple(numbers), repr(numbers))
     donated = tuple(1 + places.index(number) for number in op.written) if op.donates and is_eager else ()
-    return list(_jitted(donated)(call, *(arguments[number] for number in places)))
-
-
-def _fits_an_array(value: Any) -> bool:
-    return type(value) in (float, bool) or (type(value) is int and -(2**31) <= value < 2**31)
+    return list(_jitted(donated)(call, *operands))
 
 
 @functools.cache
@@ -59,12 +66,14 @@ def _jitted(donated: tuple[int, ...]) -> Callable[..., Any]:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _apply(call: _Call, *operands: Any) -> list[Any]:
     op = call.op
-    inputs = [stand_in(operand, op.label(number)) for number, operand in zip(call.places, operands, strict=True)]
     types = _op.result_types(op, JAX, call.arguments(operands), call.places)
+    inputs = [stand_in(operand, f"[{op.name}] an argument") for operand in operands]
     aliased = [call.places.index(number) for number in op.written]
 
     def body(outputs: list[_core.Array], stream: _core.Stream) -> None:
         arguments = _op.with_arrays(call.arguments(inputs), op.written, outputs[len(types) :])
+        for place, number in enumerate(call.loaded):
+            arguments[number] = _core.scalar_in(inputs[-1], 8 * place, _WIDE[type(arguments[number])])
         op.run(outputs[: len(types)], arguments, stream)
 
     results = [jax.ShapeDtypeStruct(shape, _arrays.NUMPY_DTYPES[dtype]) for shape, dtype in types]
