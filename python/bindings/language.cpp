@@ -16,6 +16,7 @@
 #include "passes/passes.h"
 #include "passes/sink_loads.h"
 #include "runtime/kernel_access.h"
+#include "runtime/memory.h"
 
 namespace zellige::python {
 namespace {
@@ -134,6 +135,18 @@ void launch(const Kernel& kernel, const HeldArguments& arguments, const Stream* 
   kernel(borrow(arguments), stream != nullptr ? *stream : Stream());
 }
 
+// For tests: runs host arrays on the first GPU, as copies with the same strides and alignment, and copies back.
+void run_on_copies(const Kernel& kernel, const HeldArguments& held) {
+  std::vector<Argument> arguments = borrow(held);
+  std::vector<std::pair<Array, ArrayView>> copies;
+  for (Argument& argument : arguments) {
+    auto* array = std::get_if<ArrayView>(&argument);
+    if (array != nullptr) *array = copies.emplace_back(runtime::copy_to_gpu(*array, Device::cuda(), {}), *array).first;
+  }
+  kernel(arguments);
+  for (const auto& [copy, host] : copies) runtime::copy_back(copy, host, {});
+}
+
 // `observer(name, dtype, shape, bytes)` gets a dense copy of each observed value.
 void interpret(const Kernel& kernel, const HeldArguments& arguments, nb::handle observer) {
   const nb::gil_scoped_release released;
@@ -153,6 +166,7 @@ void bind_kernel(nb::module_& module) {
   using Target = const std::string&;
   nb::class_<Kernel>(module, "Kernel")
       .def("__call__", launch, nb::arg(), nb::arg().none())
+      .def("run_on_copies", run_on_copies, released)
       .def("interpret", interpret)
       .def_prop_ro("text", KernelAccess::text_of)
       .def("loadable_parameters",

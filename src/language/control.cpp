@@ -104,9 +104,10 @@ Ref scratch(DType dtype, const std::vector<Expr>& shape) {
   if (tracer.is_in_grid()) {
     std::vector<int64_t> sizes;
     for (const Expr& size : shape) {
-      if (!Tracer::is_number(size) || !is_integer(size.dtype()))
+      const ir::Op* op = tracer.definition(tracer.value_of(size));
+      if (op == nullptr || op->kind != OpKind::Constant || !is_integer(size.dtype()))
         fail<CompileError>("the sizes of scratch inside a grid must be plain integers");
-      sizes.push_back(Tracer::number_of(size).as_int());
+      sizes.push_back(op->attributes.value.as_int());
     }
     return tracer.ref_of(tracer.emit(OpKind::Scratch, {}, ir::scratch_type(dtype, sizes)));
   }

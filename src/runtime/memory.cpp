@@ -119,4 +119,22 @@ Array scratch_copy(const ArrayView& array, Device device, const Stream& stream) 
   return {copy_span(array, owner.get(), device, stream), owner};
 }
 
+Array copy_to_gpu(const ArrayView& host, Device device, const Stream& stream) {
+  const Span span = span_of(host);
+  const size_t skew = reinterpret_cast<uintptr_t>(span.begin) % 16;
+  const std::shared_ptr<void> memory = cuda::allocate(device, skew + span.bytes, stream.handle);
+  return {copy_span(host, static_cast<char*>(memory.get()) + skew, device, stream), memory};
+}
+
+void copy_back(const ArrayView& from, const ArrayView& host, const Stream& stream) {
+  const Span source = span_of(from), target = span_of(host);
+  ZL_ASSERT(source.bytes == target.bytes, to_string(from), " and ", to_string(host), " differ in layout");
+  std::vector<char> bytes(source.bytes);
+  cuda::download(from.device, bytes.data(), source.begin, source.bytes, stream.handle);
+  // An input may lie in constant memory.
+  if (!bytes.empty() && std::memcmp(target.begin, bytes.data(), bytes.size()) != 0) {
+    std::memcpy(target.begin, bytes.data(), bytes.size());
+  }
+}
+
 }  // namespace zellige::runtime

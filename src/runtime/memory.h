@@ -34,4 +34,9 @@ ArrayView copy_span(const ArrayView& array, void* to, Device device, const Strea
 // A copy on `device` for one call; on the host it may be kept.
 Array scratch_copy(const ArrayView& array, Device device, const Stream& stream);
 
+// For tests. A copy of a host array with the same strides, the same alignment and whatever lies in the gaps.
+Array copy_to_gpu(const ArrayView& host, Device device, const Stream& stream);
+// Waits for the stream, and copies back, gaps included, if anything has changed.
+void copy_back(const ArrayView& from, const ArrayView& host, const Stream& stream);
+
 }  // namespace zellige::runtime

@@ -1,11 +1,9 @@
 #include "gpu.h"
 
 #include <cstdlib>
-#include <cstring>
 #include <vector>
 
 #include "runtime/cuda/driver.h"
-#include "runtime/cuda/memory.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/memory.h"
 #include "support/check.h"
@@ -14,8 +12,6 @@
 namespace zellige::test {
 
 namespace cuda = runtime::cuda;
-using runtime::Span;
-using runtime::span_of;
 
 bool Gpu::is_emulated() { return environment("ZELLIGE_TEST_GPU") != "1"; }
 
@@ -46,23 +42,9 @@ Stream Gpu::new_stream() const {
   return stream;
 }
 
-Array Gpu::put(const ArrayView& host) const {
-  const Span span = span_of(host);
-  const size_t skew = reinterpret_cast<uintptr_t>(span.begin) % 16;
-  const std::shared_ptr<void> memory = cuda::allocate(device_, skew + span.bytes, stream_.handle);
-  return {runtime::copy_span(host, static_cast<char*>(memory.get()) + skew, device_, stream_), memory};
-}
+Array Gpu::put(const ArrayView& host) const { return runtime::copy_to_gpu(host, device_, stream_); }
 
-void Gpu::fetch(const ArrayView& from, const ArrayView& host) const {
-  const Span source = span_of(from), target = span_of(host);
-  ZL_ASSERT(source.bytes == target.bytes, to_string(from), " and ", to_string(host), " differ in layout");
-  std::vector<char> bytes(source.bytes);
-  cuda::download(device_, bytes.data(), source.begin, source.bytes, stream_.handle);
-  // An input may lie in constant memory.
-  if (!bytes.empty() && std::memcmp(target.begin, bytes.data(), bytes.size()) != 0) {
-    std::memcpy(target.begin, bytes.data(), bytes.size());
-  }
-}
+void Gpu::fetch(const ArrayView& from, const ArrayView& host) const { runtime::copy_back(from, host, stream_); }
 
 Array Gpu::fetched(const ArrayView& from) const {
   Array host = Array::empty(from.dtype, {from.shape.begin(), from.shape.begin() + from.rank});

@@ -9,7 +9,7 @@ from zellige import _core
 from zellige._core import CompileError, DType, Expr
 from zellige._language import launch, trace
 from zellige._language.ranges import TileRange
-from zellige._language.tile import Tile, positions
+from zellige._language.tile import Length, Tile, is_whole, positions
 from zellige._language.values import (
     COLUMN,
     ROW,
@@ -62,7 +62,7 @@ def _axis_name(size: Any) -> str | None:
     return size.known.axis if isinstance(size, Value) and size.known else None
 
 
-def _is_known(size: Any) -> bool:
+def is_known(size: Any) -> bool:
     return not isinstance(size, Value) or size.known is not None
 
 
@@ -73,18 +73,18 @@ def _require(holds: Any, a: Any, b: Any, message: str) -> None:
         raise CompileError(message.format(first(state.arguments), second(state.arguments)))
 
 
-def _run_of_range(span: TileRange, length: Any, where: str) -> Run:
+def run_of_range(span: TileRange, length: Any, where: str) -> Run:
     end, name = span.end, _axis_name(span.end)
-    is_whole = end is length or (isinstance(end, int) and isinstance(length, int) and end == length)
-    is_inside = is_whole or (isinstance(end, int) and isinstance(length, int) and end <= length)
-    if not is_whole and name and _is_known(length):
-        is_inside, is_whole = True, _axis_name(length) is not None
+    is_all = end is length or (isinstance(end, int) and isinstance(length, int) and end == length)
+    is_inside = is_all or (isinstance(end, int) and isinstance(length, int) and end <= length)
+    if not is_all and name and is_known(length):
+        is_inside, is_all = True, _axis_name(length) is not None
         problem = f"a range over {name}, which is {{}}, indexes {where}, which has size {{}}"
-        if is_whole:
+        if is_all:
             _require(operator.eq, end, length, problem + "; they must be equal")
         else:
             _require(operator.le, end, length, problem + "; it would run past the end")
-    return Run(span.start, span.capacity, span.extent, is_inside, is_whole, site=span.site)
+    return Run(span.start, span.capacity, span.extent, is_inside, is_all, site=span.site)
 
 
 def _add_terms(x: Any, factor: int, terms: dict[int, tuple[Any, int]]) -> int:
@@ -100,14 +100,14 @@ def _add_terms(x: Any, factor: int, terms: dict[int, tuple[Any, int]]) -> int:
         return _add_terms(operands[0], -factor, terms)
     if op == "multiply":
         # An int is the better multiplier, since a size would have to be pinned.
-        other, multiplier = sorted(operands, key=lambda each: (_is_known(each), isinstance(each, int)))
-        if isinstance(multiplier, int) or (_is_known(multiplier) and not _is_known(other)):
+        other, multiplier = sorted(operands, key=lambda each: (is_known(each), isinstance(each, int)))
+        if isinstance(multiplier, int) or (is_known(multiplier) and not is_known(other)):
             return _add_terms(other, factor * int(multiplier), terms)
     terms[id(x)] = (x, terms.get(id(x), (x, 0))[1] + factor)
     return 0
 
 
-def _distance(start: Any, stop: Any) -> int | None:
+def distance(start: Any, stop: Any) -> int | None:
     """`stop - start`, if all that is traced cancels or can be pinned."""
     terms: dict[int, tuple[Any, int]] = {}
     constant = _add_terms(stop, 1, terms) + _add_terms(start, -1, terms)
@@ -116,20 +116,22 @@ def _distance(start: Any, stop: Any) -> int | None:
 
 
 def _run_of_slice(part: slice, length: Any, where: str) -> Run:
+    if isinstance(length, Length) and is_whole(part):
+        return Run(0, length.capacity, length.extent, True, True, site=length.site)
     start, stop, step = (x if x is None else integer(x, "a slice's bound") for x in (part.start, part.stop, part.step))
     step = 1 if step is None else operator.index(step)
-    is_traced = not (_is_known(start) and _is_known(stop))
+    is_traced = not (is_known(start) and is_known(stop))
     counts_from_end = stop is None or any(isinstance(bound, int) and bound < 0 for bound in (start, stop))
     if is_traced and (counts_from_end or step != 1):
         size = None
     elif counts_from_end or step != 1 or (isinstance(length, int) and not is_traced and not isinstance(start, Value)):
-        if not _is_known(length):
+        if not is_known(length):
             raise CompileError(f"the size of {where} is known only inside the grid, so it cannot be pinned")
         span = range(operator.index(length))[start:stop:step]
         return _nonempty(Run(span.start, len(span), None, True, len(span) == int(length), step), where)
     else:
         start = 0 if start is None else start
-        size = _distance(start, stop)
+        size = distance(start, stop)
         for bound in (start, stop):
             if isinstance(bound, Value) and bound.known:
                 _require(operator.ge, bound, 0, "a computed bound of a slice must not be negative, but is {}")
@@ -147,7 +149,7 @@ def _nonempty(run: Run, where: str) -> Run:
     return run
 
 
-def _position(index: Any, length: Any, where: str) -> Any:
+def position(index: Any, length: Any, where: str) -> Any:
     """A scalar, or a tile of positions."""
     index = operand(index)
     if isinstance(index, Value) and index.ndim:
@@ -156,7 +158,7 @@ def _position(index: Any, length: Any, where: str) -> Any:
         return index
     index = integer(index, "an index")
     if isinstance(index, int):
-        if _is_known(length):
+        if is_known(length):
             _require(lambda i, n: -n <= i < n, index, length, f"index {{}} is outside {where}, which has size {{}}")
         return index if index >= 0 else length + index
     return index
@@ -166,22 +168,25 @@ def _is_gather(index: Any) -> bool:
     return isinstance(index, Value) and index.ndim > 0
 
 
+def numbered_keys(array: "Array", key: Any) -> list[tuple[int, Any]]:
+    """An index for each of the array's axes and a None for each new one, with the number of the axis at hand."""
+    keys = list(key) if isinstance(key, tuple) else [key]
+    taken = sum(index is not None and index is not ... for index in keys)
+    if taken > array.ndim:
+        raise CompileError(f"{array.storage.name} has {array.ndim} axes, but is given {taken} indices")
+    at = next((i for i, index in enumerate(keys) if index is ...), len(keys))
+    keys[at : at + 1] = [slice(None)] * (array.ndim - taken)
+    return [(sum(index is not None for index in keys[:i]), index) for i, index in enumerate(keys)]
+
+
 class Access:
     def __init__(self, array: "Array", key: Any) -> None:
-        self.array = array
-        keys = list(key) if isinstance(key, tuple) else [key]
-        taken = sum(index is not None and index is not ... for index in keys)
-        if taken > array.ndim:
-            raise CompileError(f"{array.storage.name} has {array.ndim} axes, but is given {taken} indices")
-        at = next((i for i, index in enumerate(keys) if index is ...), len(keys))
-        keys[at : at + 1] = [slice(None)] * (array.ndim - taken)
-
+        self.array, self.ref = array, array.ref
         self.indices: list[Any] = []  # for each of the array's axes: a Run, a scalar or a tile
         entries = []  # the same, with a None for each new axis
-        for index in keys:
+        for axis, index in numbered_keys(array, key):
             if index is not None:
-                axis = len(self.indices)
-                read = {TileRange: _run_of_range, slice: _run_of_slice}.get(type(index), _position)
+                read = {TileRange: run_of_range, slice: _run_of_slice}.get(type(index), position)
                 self.indices.append(read(index, array.shape[axis], f"axis {axis} of {array.storage.name}"))
             entries.append(None if index is None else self.indices[-1])
 
@@ -201,12 +206,16 @@ class Access:
                 "index each, such as a grid's axis with `tile=None`"
             )
         runs = [x for x in self.axes if isinstance(x, Run)]
-        self.is_block = bool(runs) and not gathers and all(run.step == 1 for run in runs)
+        self.is_block = bool(runs) and not gathers
+        for axis, run in enumerate(self.indices):
+            if self.is_block and isinstance(run, Run) and run.step != 1:  # through a view, it is still a block
+                self.ref = self.ref.slice(axis, scalar_of(run.start), scalar_of(run.size), run.step)
+                run.start, run.step = 0, 1
         sites = [x.site if isinstance(x, Run) else None for x in self.axes]
         trace.current().default_tiles.note(list(zip(sites, self.sides, strict=True)))
 
     def load(self) -> Tile:
-        ref = self.array.ref
+        ref = self.ref
         if not self.is_block:
             elements = self._elements()
             tile = Tile.combine(elements, ref.at) if elements else Tile(ref.at([]))
@@ -220,7 +229,7 @@ class Access:
         return tile.with_extents([run.extent if run and run.is_inside else extent for run, extent in pairs])
 
     def write(self, value: Any, adds: bool) -> None:
-        ref, value = self.array.ref, operand(value)
+        ref, value = self.ref, operand(value)
         sides = value.sides if isinstance(value, Value) else ()
         if len(sides) > len(self.sides) or any(
             a not in (1, b) for a, b in zip(sides[::-1], self.sides[::-1], strict=False)

@@ -9,7 +9,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from zellige import _arrays, _core, _tracing
 from zellige._core import CompileError
-from zellige._language import trace
+from zellige._language import trace, views
 from zellige._language.access import Access
 from zellige._language.tile import Tile
 from zellige._language.values import operand
@@ -23,6 +23,21 @@ class Storage:
     argument: int | None = None  # its number, if it is one
     is_written: bool = False
     whole: "Array | None" = None  # the first array over it
+
+
+class _Slicer:
+    def __init__(self, array: "Array") -> None:
+        self._array = array
+
+    def __getitem__(self, key: Any) -> "Array":
+        return views.index(self._array, key)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise CompileError("`x.at[...]` gives a view; to write, leave out the `.at`, or index the view")
+
+
+def _unpacked(sizes: tuple[Any, ...]) -> Sequence[Any]:
+    return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
 
 
 class Array(NDArrayOperatorsMixin):
@@ -42,6 +57,39 @@ class Array(NDArrayOperatorsMixin):
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def at(self) -> _Slicer:
+        """`x.at[key]` is a view of what `x[key]` would load. It may have any rank and any size. See docs/views.md."""
+        return _Slicer(self)
+
+    @property
+    def T(self) -> "Array":
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> "Array":
+        """A view whose axis `i` is axis `axes[i]`; by default, with the axes in reverse."""
+        return views.transpose(self, _unpacked(axes) or range(self.ndim)[::-1])
+
+    def reshape(self, *shape: Any) -> "Array":
+        """A view of the same elements in row-major order, whatever the strides. One size may be -1."""
+        return views.reshape(self, _unpacked(shape))
+
+    def tile(self, *sizes: Any) -> "Array":
+        """With sizes `(a, b)`, a view of `[..., M, N]` as `[..., M // a, N // b, a, b]`."""
+        return views.tile(self, _unpacked(sizes))
+
+    def untile(self, *sizes: Any) -> "Array":
+        """The inverse of `tile`."""
+        return views.untile(self, _unpacked(sizes))
+
+    def swizzle(self, span: int) -> "Array":
+        """A view with each line's 16-byte chunks shuffled as TMA does. A line spans 32, 64 or 128 bytes."""
+        return views.swizzle(self, span)
+
+    def unswizzle(self, span: int) -> "Array":
+        """The inverse of `swizzle`, which is the same."""
+        return views.swizzle(self, span)
 
     def __repr__(self) -> str:
         return f"<{self.dtype} array {self.storage.name}, of rank {self.ndim}>"

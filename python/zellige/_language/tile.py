@@ -56,7 +56,7 @@ class Tile(Value):
             raise CompileError(f"a tile of shape {self.sides} is given {taken} indices")
         at = next((i for i, index in enumerate(keys) if index is ...), len(keys))
         keys[at : at + 1] = [slice(None)] * (self.ndim - taken)
-        if all(index is None or _is_whole(index) for index in keys):
+        if all(index is None or is_whole(index) for index in keys):
             sides = iter(self.sides)
             return self.reshape([1 if index is None else next(sides) for index in keys])
         from zellige._language.functions import part_of
@@ -168,7 +168,7 @@ def _at_least_zero(extent: Expr) -> Expr:
     return _core.apply("maximum", [extent, Expr(0)])
 
 
-def _is_whole(index: Any) -> bool:
+def is_whole(index: Any) -> bool:
     return isinstance(index, slice) and index.start is None and index.stop is None and index.step is None
 
 

@@ -1,0 +1,224 @@
+"""Views of a kernel's arrays: their shapes as Python sees them, and the checks that can point at the user's line."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from zellige import _core
+from zellige._core import CompileError, DType
+from zellige._language import access, trace
+from zellige._language.ranges import TileRange
+from zellige._language.tile import Length, Tile, is_whole
+from zellige._language.values import Value, formula_of, integer, scalar_of
+
+if TYPE_CHECKING:
+    from zellige._language.array import Array
+
+MAX_STEP = 2**31 - 1
+
+
+def _maximum(a: Any, b: Any) -> Any:
+    return Tile.record("maximum", [a, b]) if isinstance(a, Value) or isinstance(b, Value) else max(a, b)
+
+
+def _minimum(a: Any, b: Any) -> Any:
+    return Tile.record("minimum", [a, b]) if isinstance(a, Value) or isinstance(b, Value) else min(a, b)
+
+
+def _count(distance: Any, step: int) -> Any:
+    return _maximum(distance if step == 1 else -(-distance // step), 0)
+
+
+def _length(count: Any, capacity: int) -> Length:
+    extent = _core.cast(scalar_of(_maximum(count, 0)), DType.int64)
+    return Length(extent, capacity, extent)
+
+
+def _require(holds: Callable[..., Any], message: Callable[..., str], *shapes: Sequence[Any]) -> None:
+    """Both functions take the shapes as they are in a call. One that fails finds no trace, and so arrives here."""
+    if not all(access.is_known(size) for shape in shapes for size in shape):
+        raise CompileError(
+            "the sizes of a reshape, a tiling or a swizzle must be known before the grid runs; give the slices under "
+            "it a fixed length, as in `start : start + 64`"
+        )
+    state, formulas = trace.current(), [[formula_of(size) for size in shape] for shape in shapes]
+
+    def actual(arguments: Sequence[Any]) -> list[tuple[Any, ...]]:
+        return [tuple(formula(arguments) for formula in shape) for shape in formulas]
+
+    if not state.assume(lambda arguments: holds(*actual(arguments)), bool):
+        raise CompileError(message(*actual(state.arguments)))
+
+
+def _as_numpy_does(bound: Any, length: Any, step: int) -> Any:
+    """Counts a negative bound from the end, and stops it at the ends."""
+    if isinstance(bound, Value):
+        bound = Tile.record("where", [bound < 0, bound + length, bound])
+    elif bound >= 0:
+        return _minimum(bound, length if step > 0 else length - 1)
+    else:
+        bound = bound + length
+    return _minimum(_maximum(bound, 0), length) if step > 0 else _minimum(_maximum(bound, -1), length - 1)
+
+
+def _span(part: slice, length: Any) -> tuple[Any, Any, int]:
+    """The start, count and step of a slice."""
+    start, stop = (x if x is None else integer(x, "a slice's bound") for x in (part.start, part.stop))
+    step = 1 if part.step is None else operator.index(integer(part.step, "a slice's step"))
+    if not 0 < abs(step) <= MAX_STEP:
+        raise CompileError(f"a slice's step must be from -{MAX_STEP} to {MAX_STEP} and not 0, but is {step}")
+    first, end = (0, length) if step > 0 else (length - 1, -1)
+    if all(map(access.is_known, (start, stop))):
+        stop = end if stop is None else _as_numpy_does(stop, length, step)
+        # A start past the end gives no elements anyway, and a back end can see whether a plain one is aligned.
+        is_plain = step > 0 and isinstance(start, int) and start >= 0
+        start = first if start is None else start if is_plain else _as_numpy_does(start, length, step)
+        return start, _count(stop - start, step), step
+
+    start, stop = (x + length if isinstance(x, int) and x < 0 else x for x in (start, stop))
+    start = first if start is None else start
+    room = _count(end - start, step)
+    if stop is None:
+        return start, room, step
+    distance = access.distance(start, stop)
+    if distance is None:
+        return start, _minimum(_count(stop - start, step), room), step
+    capacity = _count(distance, step)
+    return start, _length(_minimum(room, capacity), capacity) if capacity else 0, step
+
+
+def _over(array: "Array", ref: _core.Ref, shape: Sequence[Any]) -> "Array":
+    return type(array)(ref, shape, array.storage)
+
+
+def _slice(array: "Array", axis: int, start: Any, count: Any, step: int = 1) -> "Array":
+    ref = array.ref.slice(axis, scalar_of(start), scalar_of(count), step)
+    return _over(array, ref, (*array.shape[:axis], count, *array.shape[axis + 1 :]))
+
+
+def index(array: "Array", key: Any) -> "Array":
+    view, axis = array, 0
+    for number, part in access.numbered_keys(array, key):
+        if part is None:
+            view = reshape(view, (*view.shape[:axis], 1, *view.shape[axis:]))
+        else:
+            length, where = array.shape[number], f"axis {number} of {array.storage.name}"
+            if isinstance(part, TileRange):
+                is_inside = access.run_of_range(part, length, where).is_inside
+                size = part.size if is_inside else _length(_minimum(part.size, length - part.start), part.capacity)
+                view = _slice(view, axis, part.start, size)
+            elif isinstance(part, slice):
+                view = view if is_whole(part) else _slice(view, axis, *_span(part, length))
+            else:
+                position = access.position(integer(part, "an index of a view"), length, where)
+                view = _over(view, view.ref.pick(axis, scalar_of(position)), view.shape[:axis] + view.shape[axis + 1 :])
+                continue
+        axis += 1
+    return _over(view, view.ref, view.shape)
+
+
+def _padded(array: "Array", axes: range) -> "Array":
+    """Those of these axes that may be short get their full length. What that adds is outside the array."""
+    for axis in axes:
+        if isinstance(array.shape[axis], Length):
+            array = _slice(array, axis, 0, array.shape[axis].capacity)
+    return array
+
+
+def transpose(array: "Array", axes: Sequence[Any]) -> "Array":
+    order = [axis + array.ndim if axis < 0 else axis for axis in map(operator.index, axes)]
+    if sorted(order) != list(range(array.ndim)):
+        raise CompileError(f"a transpose must name each of {array.ndim} axes once, unlike {tuple(axes)}")
+    return _over(array, array.ref.transpose(order), [array.shape[axis] for axis in order])
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if isinstance(old, Length) and isinstance(new, Length):
+        return old.capacity == new.capacity
+    return old is new or (isinstance(old, int) and isinstance(new, int) and old == new)
+
+
+def _shared(old: Sequence[Any], new: Sequence[Any]) -> int:
+    return next(
+        (i for i, pair in enumerate(zip(old, new, strict=False)) if not _is_same(*pair)), min(len(old), len(new))
+    )
+
+
+def reshape(array: "Array", shape: Sequence[Any]) -> "Array":
+    given = [size.size if isinstance(size, TileRange) else integer(size, "a size") for size in shape]
+    before = _shared(array.shape, given)
+    after = _shared(array.shape[before:][::-1], given[before:][::-1])
+    end = array.ndim - after
+    array = _padded(array, range(before, end))
+    old = array.shape[before:end]
+    new = [getattr(size, "capacity", size) for size in given[before : len(given) - after]]
+    sizes = list(new)
+    open_axes = [axis for axis, size in enumerate(new) if isinstance(size, int) and size == -1]
+    if len(open_axes) > 1:
+        raise CompileError("a reshape can work out only one size, given as -1")
+    for axis in open_axes:
+        others = math.prod(new[:axis] + new[axis + 1 :])
+        sizes[axis] = math.prod(old) // _maximum(others, 1)
+
+    _require(
+        lambda old, new, sizes: math.prod(old) == math.prod(sizes) and all(size >= 0 for size in sizes),
+        lambda old, new, _: f"axes of {array.storage.name} of the sizes {old} cannot be reshaped to {new}",
+        old,
+        new,
+        sizes,
+    )
+    # The builder knows the axes that stay by their own sizes.
+    kept = [array.ref.size(axis) for axis in range(array.ndim)]
+    ref = array.ref.reshape([*kept[:before], *map(scalar_of, sizes), *kept[end:]])
+    return _over(array, ref, [*array.shape[:before], *sizes, *array.shape[end:]])
+
+
+def _tile_sizes(array: "Array", sizes: Sequence[Any], axes_each: int) -> list[int]:
+    numbers = [operator.index(integer(size, "a tile's size")) for size in sizes]
+    if not numbers or not all(0 < number <= MAX_STEP for number in numbers) or axes_each * len(numbers) > array.ndim:
+        raise CompileError(
+            f"tiles of {tuple(numbers)} do not suit {array.storage.name}, which has {array.ndim} axes; give a size "
+            f"of at least 1 for each of its last axes{'' if axes_each == 1 else ', which come after as many counts of tiles'}"
+        )
+    return numbers
+
+
+def tile(array: "Array", sizes: Sequence[Any]) -> "Array":
+    sizes = _tile_sizes(array, sizes, 1)
+    first = array.ndim - len(sizes)
+    array = _padded(array, range(first, array.ndim))
+    lengths = array.shape[first:]
+    _require(
+        lambda lengths: all(length % size == 0 for length, size in zip(lengths, sizes, strict=True)),
+        lambda lengths: f"tiles of {tuple(sizes)} do not divide the last axes of {array.storage.name}, {lengths}",
+        lengths,
+    )
+    counts = [length // size for length, size in zip(lengths, sizes, strict=True)]
+    return _over(array, array.ref.tile(sizes), [*array.shape[:first], *counts, *sizes])
+
+
+def untile(array: "Array", sizes: Sequence[Any]) -> "Array":
+    sizes = _tile_sizes(array, sizes, 2)
+    first, inner = array.ndim - 2 * len(sizes), array.ndim - len(sizes)
+    array = _padded(array, range(first, array.ndim))
+    _require(
+        lambda lengths: list(lengths) == sizes,
+        lambda lengths: f"the last axes of {array.storage.name}, {lengths}, are not tiles of {tuple(sizes)}",
+        array.shape[inner:],
+    )
+    lengths = [count * size for count, size in zip(array.shape[first:inner], sizes, strict=True)]
+    return _over(array, array.ref.untile(sizes), [*array.shape[:first], *lengths])
+
+
+def swizzle(array: "Array", span: Any) -> "Array":
+    span = operator.index(integer(span, "a swizzle's span"))
+    if span not in (32, 64, 128) or not array.ndim:
+        raise CompileError(f"a swizzle spans an array's last axis, of 32, 64 or 128 bytes, not {span}")
+    array, elements = _padded(array, range(array.ndim)), span // array.dtype.itemsize
+    _require(
+        lambda last: last[0] == elements,
+        lambda last: f"a swizzle of {span} bytes needs a last axis of {elements} {array.dtype} elements, not {last[0]}",
+        array.shape[-1:],
+    )
+    return _over(array, array.ref.swizzle(span), [*array.shape[:-1], elements])
