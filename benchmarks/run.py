@@ -13,6 +13,7 @@ SECTIONS = {
     "all-cores": "cpu",
     "training": "training",
     "training-all-cores": "training",
+    "language": "language",
     "latency": "latency",
     "jax": "jax_cpu",
     "gpu": "gpu",

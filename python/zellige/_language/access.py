@@ -66,7 +66,7 @@ def is_known(size: Any) -> bool:
     return not isinstance(size, Value) or size.known is not None
 
 
-def _require(holds: Any, a: Any, b: Any, message: str) -> None:
+def require(holds: Any, a: Any, b: Any, message: str) -> None:
     """A call that fails this finds no trace to serve it, and so arrives here, at the user's line."""
     state, first, second = trace.current(), formula_of(a), formula_of(b)
     if not state.assume(lambda arguments: holds(first(arguments), second(arguments)), bool):
@@ -81,9 +81,9 @@ def run_of_range(span: TileRange, length: Any, where: str) -> Run:
         is_inside, is_all = True, _axis_name(length) is not None
         problem = f"a range over {name}, which is {{}}, indexes {where}, which has size {{}}"
         if is_all:
-            _require(operator.eq, end, length, problem + "; they must be equal")
+            require(operator.eq, end, length, problem + "; they must be equal")
         else:
-            _require(operator.le, end, length, problem + "; it would run past the end")
+            require(operator.le, end, length, problem + "; it would run past the end")
     return Run(span.start, span.capacity, span.extent, is_inside, is_all, site=span.site)
 
 
@@ -134,7 +134,7 @@ def _run_of_slice(part: slice, length: Any, where: str) -> Run:
         size = distance(start, stop)
         for bound in (start, stop):
             if isinstance(bound, Value) and bound.known:
-                _require(operator.ge, bound, 0, "a computed bound of a slice must not be negative, but is {}")
+                require(operator.ge, bound, 0, "a computed bound of a slice must not be negative, but is {}")
     if size is None:
         raise CompileError(
             f"the length of this slice of {where} must be known when it is compiled; write `start : start + 64`, or "
@@ -159,7 +159,7 @@ def position(index: Any, length: Any, where: str) -> Any:
     index = integer(index, "an index")
     if isinstance(index, int):
         if is_known(length):
-            _require(lambda i, n: -n <= i < n, index, length, f"index {{}} is outside {where}, which has size {{}}")
+            require(lambda i, n: -n <= i < n, index, length, f"index {{}} is outside {where}, which has size {{}}")
         return index if index >= 0 else length + index
     return index
 

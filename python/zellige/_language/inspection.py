@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from zellige import _arrays, _core, _op
-from zellige._language.specialization import Specialization, operands
+from zellige._language.specialization import Specialization
 
 
 def _is_on_gpu(argument: Any) -> bool:
@@ -43,7 +43,7 @@ def stand_ins(traced: Specialization, arguments: Sequence[Any]) -> list[Any]:
         _core.from_numpy(np.empty(shape, _arrays.NUMPY_DTYPES[dtype]), dtype)
         for shape, dtype in traced.results(arguments)
     ]
-    return operands(results, [view(argument, number) for number, argument in enumerate(arguments)])
+    return traced.operands(results, [view(argument, number) for number, argument in enumerate(arguments)])
 
 
 def to_numpy(array: Any) -> np.ndarray:
@@ -91,7 +91,7 @@ class _Interpretation(_op.Op):
         return self._traced.results(arguments)
 
     def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
-        self._traced.kernel.interpret(operands(results, arguments), self._observe)
+        self._traced.kernel.interpret(self._traced.operands(results, arguments), self._observe)
 
     def _observe(self, number: str, dtype: _core.DType, shape: tuple[int, int], data: bytes) -> None:
         action, name, ndim = self._traced.observed[int(number)]

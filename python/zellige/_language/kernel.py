@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from zellige import _arrays, _op
-from zellige._language import inspection, rewrite, trace
+from zellige._language import inspection, plan_call, rewrite, trace
+from zellige._language.plans import PlanKind
 from zellige._language.specialization import SCALARS, Specialization
+from zellige._plan import Plan
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -101,9 +103,11 @@ class Kernel:
             return None
         if library := _arrays.find_library(argument):
             return library.dtype(argument, f"[{self.__name__}] {self._name_of(number)}"), argument.ndim
+        if isinstance(argument, Plan):
+            return PlanKind(*(size is not None for size in argument._template.sizes[2:]))
         if not _op.is_number(argument):
             raise TypeError(
-                f"[{self.__name__}] {self._name_of(number)} must be an array, a number or None, but is a "
+                f"[{self.__name__}] {self._name_of(number)} must be an array, a number, a plan or None, but is a "
                 f"{type(argument).__name__}; a keyword-only parameter, after `*`, may be any compile-time value"
             )
         if isinstance(argument, int) and not isinstance(argument, bool):
@@ -124,13 +128,13 @@ class Kernel:
             raise TypeError(f"[{self.__name__}] a compile-time argument must be hashable; {error}") from None
         for traced in traces:
             if traced.serves(arguments):
-                return traced, arguments
+                return plan_call.flatten(traced, arguments)
         names = [*map(self._name_of, range(len(kinds)))]
         traced = Specialization(self._function, names, kinds, arguments, options, self._backward)
         # Replaced whole, so that another thread never sees one half changed. At worst a trace is made twice.
         others = [item for item in self._traces.items() if item[0] != key][1 - TRACES_KEPT :]
         self._traces = dict([*others, (key, [traced, *traces[: TRACES_KEPT - 1]])])
-        return traced, arguments
+        return plan_call.flatten(traced, arguments)
 
 
 @_op.entry

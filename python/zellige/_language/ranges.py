@@ -25,6 +25,7 @@ class TileRange:
     extent: Expr | None  # None if no tile is short
     end: Any  # of the whole loop; None once shifted
     site: Hashable | None = None
+    starts_at_multiple: bool = False  # of its capacity
 
     @property
     def size(self) -> Any:
@@ -102,11 +103,12 @@ class _Axis:
         start = number if self.tile is None else _apply("multiply", number, self.tile)
         start = _apply("add", start, self.begin) if self.is_shifted else start
         if self.tile is None:
+            trace.current().ends[_core.value_id(start)] = None if self.is_shifted else self.end
             return Tile(start)
         is_fixed = isinstance(self.begin, int) and isinstance(self.end, int)
         is_even = self.tile == 1 or (is_fixed and (self.end - self.begin) % self.tile == 0)
         extent = None if is_even else _apply("minimum", self.tile, _apply("subtract", self.last, start))
-        return TileRange(Tile(start), self.tile, extent, self.end, self.site)
+        return TileRange(Tile(start), self.tile, extent, self.end, self.site, not self.is_shifted)
 
 
 def _site() -> Hashable:

@@ -12,6 +12,7 @@ from zellige._core import CompileError, DType
 from zellige._language import backward, carry, launch, trace
 from zellige._language.array import Array, Storage
 from zellige._language.default_tiles import DefaultTiles, Resize
+from zellige._language.plans import PlanKind, PlanParameter
 from zellige._language.snapshot import Snapshot
 from zellige._language.tile import Tile
 from zellige._language.values import Value, formula_of
@@ -37,7 +38,7 @@ class _Noting(list[Any]):
 
 
 class Specialization(_op.Op):
-    """`kinds` has, for each argument, the type of a number, None, or an array's dtype and rank."""
+    """`kinds` has, for each argument, the type of a number, None, a PlanKind, or an array's dtype and rank."""
 
     def __init__(
         self,
@@ -59,11 +60,13 @@ class Specialization(_op.Op):
                 if not default_tiles.settle():
                     break
         self._guards, self.observed, self.hints = state.guards, state.observed, state.hints
+        self.visits, self.takes_plans = state.visits, any(isinstance(kind, PlanKind) for kind in kinds)
 
         noting = _Noting(arguments)
         self.results(noting)
-        numbers = [number for number, kind in enumerate(kinds) if kind is not None]
-        self._loadable = [place for place in self.kernel.loadable_parameters() if numbers[place] not in noting.read]
+        numbers = [number for number, kind in enumerate(kinds) if not isinstance(kind, PlanKind | None)]
+        places = self.kernel.loadable_parameters()
+        self._loadable = [place for place in places if place < len(numbers) and numbers[place] not in noting.read]
         self.loadable = [numbers[place] for place in self._loadable]
 
     def __repr__(self) -> str:
@@ -92,6 +95,8 @@ class Specialization(_op.Op):
     def _declare(self, number: int, kind: Any) -> Any:
         if kind is None:
             return None
+        if isinstance(kind, PlanKind):
+            return PlanParameter(self.parameters[number], number, kind)
         if kind in SCALARS:
             known = launch.Known(lambda arguments: bool(arguments[number]) if kind is bool else arguments[number])
             return Tile(_core.scalar_parameter(SCALARS[kind]), known=known, weak=kind is float)
@@ -133,7 +138,7 @@ class Specialization(_op.Op):
 
     def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
         loads = self.loadable and isinstance(arguments[self.loadable[0]], _core.Array)
-        (self._loading_kernel if loads else self.kernel)(operands(results, arguments), stream)
+        (self._loading_kernel if loads else self.kernel)(self.operands(results, arguments, stream), stream)
 
     @functools.cached_property
     def _loading_kernel(self) -> _core.Kernel:
@@ -142,6 +147,10 @@ class Specialization(_op.Op):
     def backward(self, arguments: Any, results: Any, cotangents: Any, wanted: Sequence[bool]) -> list[Any]:
         return self._gradients(arguments, results, cotangents)
 
+    def operands(self, results: Sequence[Any], arguments: Sequence[Any], stream: _core.Stream = _op.HOST) -> list[Any]:
+        """As the C++ kernel takes them."""
+        return [each for each in (*arguments, *results) if each is not None]
+
     def pack(self, outcome: Sequence[Any], arguments: Sequence[Any]) -> Any:
         """What the function returned, from what `_op.call` did."""
         arrays = [*outcome, *arguments]
@@ -149,8 +158,3 @@ class Specialization(_op.Op):
             return arrays[self.returned]
         places = carry.leaves(self.returned)
         return carry.rebuild(self.returned, (None if place is None else arrays[place] for place in places))
-
-
-def operands(results: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
-    """As the C++ kernel takes them."""
-    return [each for each in (*arguments, *results) if each is not None]

@@ -27,6 +27,8 @@ class Trace:
     unbound: dict[str, str] = dataclasses.field(default_factory=dict)  # why each name has no value
     observed: list[tuple[str, str, int]] = dataclasses.field(default_factory=list)  # action, name, rank
     hints: list[Any] = dataclasses.field(default_factory=list)  # the tile sizes and schedule hints as they were given
+    visits: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)  # a plan's number, and a block shape
+    ends: dict[int, Any] = dataclasses.field(default_factory=dict)  # of the loop that gives each plain index, by its id
 
     def assume(self, formula: Formula, kind: type) -> Any:
         """The formula's value in this call. The trace then serves only calls that give the same."""
