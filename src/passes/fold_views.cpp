@@ -20,6 +20,7 @@ using enum ir::OpKind;
 
 // Why a step could not be taken, or null if it was.
 using Obstacle = const char*;
+constexpr Obstacle kSwizzled = "a swizzle is no strides";
 
 // A tile access whose sides may step over elements.
 struct Window {
@@ -63,10 +64,8 @@ class Folder : public ViewRewriter {
     if (!is_tile_access) return copy(op, std::move(operands));
 
     Window window = window_of(op, operands);
-    if (const Obstacle obstacle = fold(window)) {
-      notes.back().obstacle = obstacle;
-      return copy(op, std::move(operands));
-    }
+    notes.back().obstacle = fold(window);
+    if (!notes.back().obstacle.empty()) return copy(op, std::move(operands));
     Op folded = op;
     folded.attributes = {.row_axis = window.sides[0].axis, .col_axis = window.sides[1].axis};
     std::vector<Value> all{window.array};
@@ -88,7 +87,8 @@ class Folder : public ViewRewriter {
     return window;
   }
 
-  Obstacle fold(Window& window) {
+  // Returns why the window is no strides, or nothing.
+  std::string fold(Window& window) {
     Obstacle stopped = nullptr;
     while (const Op* view = view_of(window.array)) {
       if (is_better_on_host(*view, window)) break;
@@ -97,16 +97,22 @@ class Folder : public ViewRewriter {
       window = below;
       window.array = view->operands[0];
     }
-    if (view_of(window.array) == nullptr && window.sides[0].step == 1 && window.sides[1].step == 1) return nullptr;
+    if (view_of(window.array) == nullptr && window.sides[0].step == 1 && window.sides[1].step == 1) return "";
 
     Hoisted hoisted;
-    if (const Obstacle obstacle = hoist(window.array, hoisted)) return stopped != nullptr ? stopped : obstacle;
+    if (const Obstacle obstacle = hoist(window.array, hoisted)) {
+      if (obstacle == kSwizzled || stopped == nullptr) return obstacle;
+      const Value raised = raise_slice(window.array);
+      if (!raised || raised == window.array) return concat(stopped, ", and ", obstacle);
+      window.array = raised;
+      return fold(window);
+    }
     window.array = hoisted.array;
     window.splice(0, 0, hoisted.picks);
     for (Window::Side& side : window.sides)
       if (side.step != 1 && !take_steps(window, side))
         return "the start of a slice with a step changes within the grid, and maybe not by whole steps";
-    return nullptr;
+    return "";
   }
 
   // A step needs the host anyway. And the host sees whether a start is aligned, where a back end would have to doubt
@@ -121,7 +127,7 @@ class Folder : public ViewRewriter {
   // Says the same access in terms of the view's source.
   Obstacle descend(const Op& view, Window& window) {
     const int axis = view.attributes.axis;
-    if (view.kind == ViewSwizzle) return "a swizzle is no strides";
+    if (view.kind == ViewSwizzle) return kSwizzled;
     if (view.kind == ViewReshape) return descend_reshape(view, window);
     if (view.kind == ViewPick) {
       window.splice(axis, 0, {cast(view.operands[1])});
@@ -187,20 +193,20 @@ class Folder : public ViewRewriter {
     const Op* view = view_of(array);
     if (view == nullptr) {
       hoisted = {array, {}};
-      return facts(array).is_top_level ? nullptr : "a block's scratch is not read or written with steps";
+      return facts(array).is_top_level ? nullptr : "a block's scratch takes no other strides";
     }
-    if (view->kind == ViewSwizzle) return "a swizzle is no strides";
+    if (view->kind == ViewSwizzle) return kSwizzled;
     if (const Obstacle obstacle = hoist(view->operands[0], hoisted)) return obstacle;
     const int leading = static_cast<int>(hoisted.picks.size());
     std::vector<Value> operands = view->operands;
     operands[0] = hoisted.array;
-    if (std::ranges::all_of(operands, [&](Value operand) { return facts(operand).is_top_level; })) {
+    if (!varies(*view)) {
       if (leading + result_.type(array).rank() > kMaxRank) return "it needs too many axes";
       hoisted.array = make_view(view->kind, operands, ir::with_leading_axes(view->kind, view->attributes, leading),
                                 ir::made_sizes(result_, *view));
       return nullptr;
     }
-    if (view->kind != ViewPick) return "a start or a size under a step or a reshape changes within the grid";
+    if (view->kind != ViewPick) return "the start or the size of a slice changes within the grid";
     std::vector<int> order(result_.type(hoisted.array).rank());
     std::iota(order.begin(), order.end(), 0);
     const auto picked = order.begin() + leading + view->attributes.axis;
@@ -208,6 +214,28 @@ class Folder : public ViewRewriter {
     if (view->attributes.axis != 0) hoisted.array = make_view(ViewPermute, {hoisted.array}, {.order = order}, {});
     hoisted.picks.push_back(cast(operands[1]));
     return nullptr;
+  }
+
+  bool varies(const Op& view) {
+    return !std::ranges::all_of(std::span(view.operands).subspan(1), [&](Value x) { return facts(x).is_top_level; });
+  }
+
+  // The same view, with the last slice that depends on the grid on top. None if a view above it touches its axis.
+  Value raise_slice(Value array) {
+    const Op* view = view_of(array);
+    if (view == nullptr || view->kind == ViewSwizzle) return {};
+    if (view->kind == ViewSlice && varies(*view)) return array;
+    const Value below = raise_slice(view->operands[0]);
+    if (!below) return {};
+    const Op& slice = *view_of(below);
+    const std::vector<ir::ViewAxis> axes = ir::view_axes(result_, *view);
+    const auto kept = std::ranges::find(axes, slice.attributes.axis, &ir::ViewAxis::source_axis);
+    if (kept == axes.end()) return {};
+    std::vector<Value> lower = view->operands, upper = slice.operands;
+    lower[0] = slice.operands[0];
+    upper[0] = make_view(view->kind, lower, view->attributes, ir::made_sizes(result_, *view));
+    return make_view(ViewSlice, upper, {.axis = static_cast<int>(kept - axes.begin()), .step = slice.attributes.step},
+                     ir::made_sizes(result_, slice));
   }
 
   // Puts a top-level slice, of all the positions that the side's steps can reach, in place of those steps.

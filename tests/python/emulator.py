@@ -22,8 +22,8 @@ def on_emulator(function, *arguments):
             pytest.skip("needs the emulator; `scripts/test python` builds it")
         environment["ZELLIGE_CUDA_DRIVER"] = environment["ZELLIGE_NVRTC"] = str(built[-1])
     source = f"""
-from zellige._language.specialization import Specialization, operands
-Specialization.run = lambda self, results, arguments, stream: self.kernel.run_on_copies(operands(results, arguments))
+from zellige._core import Kernel
+Kernel.__call__ = lambda kernel, arguments, stream: kernel.run_on_copies(arguments)
 from {function.__module__} import {function.__name__}
 {function.__name__}(*{arguments!r})
 """

@@ -222,6 +222,11 @@ INSTANTIATE_TEST_SUITE_P(
                              [](const Ref& a, const Expr& b) {
                                return a.pick(0, b).reshape({-1, 64});
                              }},
+                    FastCase{"SliceAndJoinOthers",
+                             {128, 8, 8},
+                             [](const Ref& a, const Expr& b) {
+                               return a.slice(0, b * 64, 64).reshape({64, -1});
+                             }},
                     FastCase{"Split",
                              {8192},
                              [](const Ref& a, const Expr& b) {
