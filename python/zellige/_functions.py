@@ -1,4 +1,4 @@
-"""What a kernel, mask or score function may use besides operators. Each also works on numbers, NumPy arrays and JAX's."""
+"""Elementwise maths for kernels, masks and scores. Each function also works on numbers, NumPy arrays and JAX's."""
 
 import math
 import sys

@@ -174,8 +174,8 @@ _ALIASES = {
     "bitwise_right_shift": "right_shift", "clamp": "clip", "eq": "equal", "floordiv": "floor_divide",
     "ge": "greater_equal", "gt": "greater", "le": "less_equal", "lshift": "left_shift", "lt": "less", "max": "maximum",
     "min": "minimum", "mod": "remainder", "mul": "multiply", "ne": "not_equal", "neg": "negative", "or": "bitwise_or",
-    "pow": "power", "round": "rint", "rshift": "right_shift", "sub": "subtract", "true_divide": "divide", "truediv": "divide",
-    "xor": "bitwise_xor",
+    "pow": "power", "round": "rint", "rshift": "right_shift", "sub": "subtract", "true_divide": "divide",
+    "truediv": "divide", "xor": "bitwise_xor",
 }  # fmt: skip
 
 # What `x.name(...)` means `name(x, ...)` for. Arrays give `max`, `min` and `where` other meanings.

@@ -69,8 +69,16 @@ def is_known(size: Any) -> bool:
 def require(holds: Any, a: Any, b: Any, message: str) -> None:
     """A call that fails this finds no trace to serve it, and so arrives here, at the user's line."""
     state, first, second = trace.current(), formula_of(a), formula_of(b)
+    key = (holds, *(x if isinstance(x, int) else id(x) for x in (a, b)))
+    if key in state.checked:
+        return
     if not state.assume(lambda arguments: holds(first(arguments), second(arguments)), bool):
         raise CompileError(message.format(first(state.arguments), second(state.arguments)))
+    state.checked[key] = (a, b)  # which keeps their ids theirs
+
+
+def _is_index(index: int, length: int) -> bool:
+    return -length <= index < length
 
 
 def run_of_range(span: TileRange, length: Any, where: str) -> Run:
@@ -107,11 +115,13 @@ def _add_terms(x: Any, factor: int, terms: dict[int, tuple[Any, int]]) -> int:
     return 0
 
 
-def distance(start: Any, stop: Any) -> int | None:
+def distance(start: Any, stop: Any) -> int | Length | None:
     """`stop - start`, if all that is traced cancels or can be pinned."""
     terms: dict[int, tuple[Any, int]] = {}
     constant = _add_terms(stop, 1, terms) + _add_terms(start, -1, terms)
     left = [(x, factor) for x, factor in terms.values() if factor]
+    if len(left) == 1 and isinstance(length := left[0][0], Length) and (left[0][1], constant) == (1, 0):
+        return length
     return constant + sum(int(x) * factor for x, factor in left) if all(x.known for x, _ in left) else None
 
 
@@ -140,7 +150,7 @@ def _run_of_slice(part: slice, length: Any, where: str) -> Run:
             f"the length of this slice of {where} must be known when it is compiled; write `start : start + 64`, or "
             "loop over `zl.tiles(start, stop)`"
         )
-    return _nonempty(Run(start, size), where)
+    return Run(start, size.capacity, size.extent) if isinstance(size, Length) else _nonempty(Run(start, size), where)
 
 
 def _nonempty(run: Run, where: str) -> Run:
@@ -158,8 +168,9 @@ def position(index: Any, length: Any, where: str) -> Any:
         return index
     index = integer(index, "an index")
     if isinstance(index, int):
-        if is_known(length):
-            require(lambda i, n: -n <= i < n, index, length, f"index {{}} is outside {where}, which has size {{}}")
+        # Under a traced `if`, the access may never run.
+        if is_known(length) and not trace.current().open_branches:
+            require(_is_index, index, length, f"index {{}} is outside {where}, which has size {{}}")
         return index if index >= 0 else length + index
     return index
 
@@ -186,7 +197,7 @@ class Access:
         entries = []  # the same, with a None for each new axis
         for axis, index in numbered_keys(array, key):
             if index is not None:
-                read = {TileRange: run_of_range, slice: _run_of_slice}.get(type(index), position)
+                read: Any = {TileRange: run_of_range, slice: _run_of_slice}.get(type(index), position)
                 self.indices.append(read(index, array.shape[axis], f"axis {axis} of {array.storage.name}"))
             entries.append(None if index is None else self.indices[-1])
 
@@ -235,7 +246,7 @@ class Access:
             a not in (1, b) for a, b in zip(sides[::-1], self.sides[::-1], strict=False)
         ):
             raise CompileError(
-                f"a tile of shape {sides} cannot be written to a part of {self.array.storage.name} of shape {self.sides}"
+                f"a tile of shape {sides} cannot be written to part of {self.array.storage.name} of shape {self.sides}"
             )
         self.array.storage.is_written = True
         if not self.is_block:

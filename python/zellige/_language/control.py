@@ -1,7 +1,7 @@
 """What the rewritten `for`, `if` and the like call.
 
-A body is a nested function that declares the names that it binds `nonlocal`. Its closure's cells are how we read and set
-them. A name that cannot be carried is unbound, so that only a use of it is an error, and nothing is lost in silence.
+A body is a nested function that declares the names that it binds `nonlocal`. We read and set them through its closure's
+cells. A name that cannot be carried is unbound, so that only a use of it is an error, and nothing is lost in silence.
 """
 
 import contextlib
@@ -39,8 +39,10 @@ class _Names:
             if name not in values:
                 del cell.cell_contents
 
-    def explain(self, name: str, reason: str, replaces: bool = True) -> None:
-        if replaces or name not in self._state.unbound:
+    def explain(self, name: str, reason: str, is_firm: bool = True) -> None:
+        if is_firm:
+            self._state.firm_reasons.add(name)
+        if is_firm or name not in self._state.firm_reasons:
             self._state.unbound[name] = f"`{name}` has no value here: " + reason.replace("{}", self._construct)
 
     def run(self, body: Body, *arguments: Any) -> Any:
@@ -48,8 +50,8 @@ class _Names:
         result = body(*arguments)
         if (change := snapshot.change()) is not None:
             raise CompileError(
-                f"{self._construct} changes {change}. Its body is traced once, so Python's state cannot follow it. Only "
-                "a local name that the body rebinds is carried; it may hold a tuple or list of tiles"
+                f"{self._construct} changes {change}. Its body is traced once, so Python's state cannot follow it. "
+                "Only a local name that the body rebinds is carried; it may hold a tuple or list of tiles"
             )
         return result
 
@@ -148,10 +150,10 @@ class _Steps:
             reason = "{} unbinds it"
         else:
             reason = (
-                f"{{}} changes it from {_describe(before)} to {_describe(after)}. A loop carries tiles and numbers, and "
-                "a tile must keep its shape and dtype"
+                f"{{}} changes it from {_describe(before)} to {_describe(after)}. A loop carries tiles and numbers, "
+                "and a tile must keep its shape and dtype"
             )
-        self.names.explain(name, reason, replaces=after is not MISSING)
+        self.names.explain(name, reason, is_firm=after is not MISSING)
         return False
 
     def trace(self) -> None:
@@ -199,10 +201,10 @@ def loop(iterable: Any, body: Body, bound: Sequence[str], targets: Sequence[str]
         return
     names = _Names(body, bound, "the loop" if iterable.hints is None else "the grid")
     steps = _Steps(iterable, body, names, targets)
-    steps.trace()
     for name in bound:
         if name not in steps.before:
-            names.explain(name, "it is bound only inside {}, which may run no step; give it a value before the loop")
+            names.explain(name, "it is bound only inside {}, for one step; give it a value before the loop", False)
+    steps.trace()
 
 
 def call_range(function: Any, *bounds: Any) -> Any:
@@ -286,9 +288,14 @@ def _merge(
 
 
 def _trace_sides(*bodies: Callable[[], dict[str, Any]]) -> Iterator[tuple[_core.Branch, dict[str, Any]]]:
+    state = trace.current()
     for body in bodies:
         side, outcome = _core.Branch(), {}
-        side.extend(lambda: outcome.update(body()))  # noqa: B023 (it is called at once)
+        state.open_branches += 1
+        try:
+            side.extend(lambda: outcome.update(body()))  # noqa: B023 (it is called at once)
+        finally:
+            state.open_branches -= 1
         yield side, outcome
 
 
@@ -307,7 +314,7 @@ def branch(test: Any, then: Body, otherwise: Body, bound: Sequence[str]) -> None
 
     def lose(name: str, a: Any, b: Any) -> None:
         if a is MISSING or b is MISSING:
-            names.explain(name, "only one side of {} binds it; give it a value before the `if`", name not in before)
+            names.explain(name, "only one side of {} binds it; give it a value before the `if`", False)
         else:
             names.explain(name, f"{{}} makes it {_describe(a)} on one side and {_describe(b)} on the other")
 

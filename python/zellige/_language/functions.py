@@ -12,7 +12,7 @@ from zellige import _core, _tracing
 from zellige._core import CompileError, DType
 from zellige._language import control, launch, ranges, trace
 from zellige._language.array import Array, Storage
-from zellige._language.tile import Tile, filled, positions, side_of
+from zellige._language.tile import Length, Tile, filled, positions, side_of
 from zellige._language.values import Value, expr_of, integer, is_float, operand, scalar_of
 
 bool_, int8, uint8, int16, uint16, int32, uint32, int64, float16, bfloat16, float32, float64 = (
@@ -56,6 +56,10 @@ def _allocate(shape: Any, dtype: Any, what: str) -> Array:
         if not (isinstance(size, Value) and size.known and size.known.axis) and size < 0:
             raise CompileError(f"an array's size must not be negative, but is {int(size)}")
     ref = _core.scratch(_tracing.dtype_code(dtype), [_core.cast(scalar_of(size), DType.int64) for size in sizes])
+    # Scratch as long as a short tile is short too, so that its unwritten end stays padding.
+    for axis, size in enumerate(_sizes(shape)):
+        if isinstance(length := size.size if isinstance(size, ranges.TileRange) else size, Length):
+            ref, sizes[axis] = ref.slice(axis, expr_of(0), length.expr, 1), length
     return Array(ref, sizes, Storage(name))
 
 
@@ -81,7 +85,7 @@ def full(shape: Any, value: Any, dtype: Any = None) -> Any:
         raise CompileError(f"`zl.full` takes a scalar, not {value!r}; add the tile to `zl.zeros` instead")
     if dtype is None:
         dtype = float32 if isinstance(value, Value) and value.weak else expr_of(value).dtype.name
-    scalar = Tile(_core.cast(expr_of(value), _tracing.dtype_code(dtype)))
+    scalar: Tile = Tile.record(_tracing.dtype_code(dtype), [value])
     if not state.in_grid:
         array = _allocate(shape, dtype, "`zl.full`")
         _fill(array, scalar)
@@ -115,7 +119,8 @@ def arange(start: Any, stop: Any = None, step: int = 1, dtype: Any = int64) -> T
     if stop is None and step == 1 and hasattr(start, "capacity"):
         result = positions(start.capacity).with_extents([start.extent])
     else:
-        span = range(*(map(side_of, (0, start) if stop is None else (start, stop))), step)
+        first, end = map(operator.index, (0, start) if stop is None else (start, stop))
+        span = range(first, end, step)
         if not span:
             raise CompileError(f"`zl.arange` would be empty, and a tile cannot be: {span}")
         result = positions(len(span)) * span.step + span.start
@@ -169,7 +174,7 @@ def _observe(action: str, name: str, value: Any) -> None:
 
 def print(*values: Any) -> None:
     """Under `.interpret()`, shows the values each time that it is reached. Compiled code leaves it out."""
-    label = []
+    label: list[str] = []
     for value in values:
         if isinstance(value, Value | ranges.TileRange):
             _observe("print", " ".join(label), value.indices if isinstance(value, ranges.TileRange) else value)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from zellige import _arrays, _op
-from zellige._language import inspection, plan_call, rewrite, trace
+from zellige._language import inspection, plan_call, rewrite, trace, tuning
 from zellige._language.plans import PlanKind
 from zellige._language.specialization import SCALARS, Specialization
 from zellige._plan import Plan
@@ -18,7 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 TRACES_KEPT = 64  # for each signature, and that many signatures
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> Any:
     """Tells apart values that Python calls equal, such as 1 and 1.0."""
     if isinstance(value, tuple):
         return type(value), tuple(map(_frozen, value))
@@ -73,7 +73,7 @@ class Kernel:
         return traced.kernel.ir(inspection.stand_ins(traced, arguments))
 
     def source(self, *args: Any, target: str | None = None, **kwargs: Any) -> str:
-        """LLVM IR for "avx2", "avx512" or "baseline", and CUDA C++ for a GPU such as "sm_90a", which need not be there."""
+        """LLVM IR for "avx2", "avx512" or "baseline"; CUDA C++ for a GPU such as "sm_90a", which may be absent."""
         traced, arguments = self._specialize(args, kwargs)
         return traced.kernel.source(inspection.stand_ins(traced, arguments), target or inspection.target_of(arguments))
 
@@ -82,12 +82,20 @@ class Kernel:
         traced, arguments = self._specialize(args, kwargs)
         return traced.kernel.explain(inspection.stand_ins(traced, arguments), target or inspection.target_of(arguments))
 
+    def tune(self, *args: Any, **kwargs: Any) -> tuning.Schedule:
+        """Times values of the keyword-only parameters, and returns the fastest that give the defaults' result.
+
+        A list gives the values to try. With none, each parameter that is a tile size is tried halved and doubled; on
+        a GPU, `warpgroups` at 1 and 2, and `stages` from 2 to 4. The arguments are left as they are.
+        """
+        return tuning.tune(self.__name__, functools.partial(self._specialize, args), self._defaults, kwargs)
+
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """The run-time arguments, and the compile-time ones."""
         code = self._function.__code__
-        if len(args) == len(self._positional) and kwargs.keys() <= self._defaults.keys():
-            if len(self._defaults) == code.co_kwonlyargcount:
-                return list(args), self._defaults | kwargs
+        has_defaults = len(self._defaults) == code.co_kwonlyargcount
+        if has_defaults and len(args) == len(self._positional) and kwargs.keys() <= self._defaults.keys():
+            return list(args), self._defaults | kwargs  # inspect would take longer than the rest of the call
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:

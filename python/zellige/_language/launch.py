@@ -46,7 +46,7 @@ _ON_ANY: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 _ON_INTEGERS = _ON_ANY | {
     "bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor,
-    "floor_divide": _floor_divide, "maximum": max, "minimum": min, "remainder": _remainder,
+    "floor_divide": _floor_divide, "maximum": max, "minimum": min, "power": pow, "remainder": _remainder,
     "left_shift": lambda a, b: a << b if 0 <= b < 64 else 0, "right_shift": lambda a, b: a >> (b if b >= 0 else 64),
 }  # fmt: skip
 _ON_BOOLS = {name: _ON_INTEGERS[name] for name in _ON_INTEGERS if name.startswith("bitwise") or "equal" in name} | {
@@ -54,7 +54,7 @@ _ON_BOOLS = {name: _ON_INTEGERS[name] for name in _ON_INTEGERS if name.startswit
     "invert": lambda x: x ^ True,
     "where": _ON_ANY["where"],
 }
-_BY_RESULT = {
+_BY_RESULT: dict[str, dict[str, Callable[..., Any]]] = {
     "bool": _ON_BOOLS | {"greater": operator.gt, "less": operator.lt},
     "int64": _ON_INTEGERS,
     "float64": _ON_ANY,

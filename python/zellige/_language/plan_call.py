@@ -38,12 +38,13 @@ class WithPlans(Specialization):
         restored, tables = self._restore(arguments), []
         for number, queries, keys in self.visits if like is not None else ():
             plan = restored[number]._template.over(restored[number]._tables, lambda table, _: table)
+            assert like is not None
             tables += _core.plan_arguments(plan, queries, keys, like, stream)
         return self._traced.operands(results, [*arguments[: self._count], *tables])
 
     def backward(
         self, arguments: Sequence[Any], results: Sequence[Any], cotangents: Sequence[Any], wanted: Sequence[bool]
-    ) -> Sequence[Any]:
+    ) -> list[Any]:
         return self._traced.backward(self._restore(arguments), results, cotangents, wanted[: self._count])
 
 

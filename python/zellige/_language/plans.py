@@ -35,7 +35,7 @@ class PlanParameter:
         if state.in_grid:
             raise CompileError(f"`{self.name}.visits` must stand outside any grid")
         shape = operator.index(queries), operator.index(keys)
-        state.hints += shape
+        state.hints += [("tile", queries), ("tile", keys)]
         state.visits.append((self.number, *shape))
         return Visits(self, *shape)
 

@@ -45,7 +45,7 @@ class TileRange:
         return TileRange(self.start + integer(shift, "a range's shift"), self.capacity, self.extent, None, self.site)
 
     def __sub__(self, shift: Any) -> "TileRange":
-        return self + -shift
+        return self.__add__(-shift)
 
     __radd__ = __add__
 
@@ -80,16 +80,15 @@ def _apply(op: str, *operands: Any) -> Expr:
 class _Axis:
     def __init__(self, begin: Any, end: Any, tile: Any, site: Hashable, tiled_axes: int) -> None:
         state = trace.current()
-        state.hints.append(tile)
+        state.hints.append(("tile", tile))
         self.begin, self.end = integer(begin, "a loop's start"), integer(end, "a loop's size")
         self.site = site if tile is DEFAULT else None
         self.tile = tile if tile is None else self._tile_size(state, tile, tiled_axes)
         self.last = _core.cast(scalar_of(self.end), DType.int64)
         self.is_shifted = not (isinstance(begin, int) and begin == 0)
         span = _apply("subtract", self.last, self.begin) if self.is_shifted else self.last
-        self.count = (
-            span if (self.tile or 1) == 1 else _apply("trunc_divide", _apply("add", span, self.tile - 1), self.tile)
-        )
+        step = self.tile or 1
+        self.count = span if step == 1 else _apply("trunc_divide", _apply("add", span, step - 1), step)
 
     def _tile_size(self, state: trace.Trace, tile: Any, tiled_axes: int) -> int:
         if tile is DEFAULT:
@@ -119,8 +118,9 @@ def _site() -> Hashable:
 def grid(*sizes: Any, tile: Any = DEFAULT, dynamic: bool = False, warpgroups: int = 0, stages: int = 0) -> Loop:
     """A parallel loop, over one axis or several. Each axis gives a tile range; with `tile=None`, a plain index.
 
-    `tile` is one size for all axes or a tuple. The other options are hints, which never change a result: `dynamic` hands
-    steps out as workers come free; on a GPU, `warpgroups` share a step's tiles and `stages` steps of a loop load at once.
+    `tile` is one size for all axes or a tuple. The other options are hints, which never change a result: `dynamic`
+    hands steps out as workers come free; on a GPU, `warpgroups` share a step's tiles, and `stages` steps of a loop are
+    loaded at once.
     """
     state, site = trace.current("`zl.grid`"), _site()
     is_packed = len(sizes) == 1 and isinstance(sizes[0], tuple | list)
@@ -128,7 +128,7 @@ def grid(*sizes: Any, tile: Any = DEFAULT, dynamic: bool = False, warpgroups: in
     tiles = tile if isinstance(tile, tuple | list) else [tile] * len(sizes)
     if not sizes or len(tiles) != len(sizes):
         raise CompileError(f"`zl.grid` has {len(sizes)} sizes and {len(tiles)} tile sizes; give each axis one of each")
-    state.hints += [warpgroups, stages]
+    state.hints += [("warpgroups", warpgroups), ("stages", stages)]
     axes = [_Axis(0, size, tiles[i], (site, i), len(sizes)) for i, size in enumerate(sizes)]
     counts = [axes[0].count] if len(axes) == 1 else [_apply("maximum", axis.count, 0) for axis in axes]
     if len(axes) > 2:  # so that the product cannot wrap
@@ -150,7 +150,8 @@ def grid(*sizes: Any, tile: Any = DEFAULT, dynamic: bool = False, warpgroups: in
 def tiles(start: Any, stop: Any = None, /, *, tile: Any = DEFAULT) -> Loop:
     """A sequential loop inside a grid, over `[0, start)` or `[start, stop)`. The bounds may be traced."""
     trace.inside_grid("`zl.tiles`")
-    axis = _Axis(*((0, start) if stop is None else (start, stop)), tile, _site(), 1)
+    begin, end = (0, start) if stop is None else (start, stop)
+    axis = _Axis(begin, end, tile, _site(), 1)
     return Loop(axis.count, axis.item)
 
 

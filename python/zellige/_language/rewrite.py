@@ -222,9 +222,10 @@ def _parse(code: types.CodeType) -> ast.FunctionDef | None:
             return None
         tree = ast.parse(sys.orig_argv[-len(sys.argv)].removeprefix("-c"))
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if min(each.lineno for each in [node, *node.decorator_list]) == code.co_firstlineno:
-                return node
+        if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
+            continue
+        if (node.decorator_list[0] if node.decorator_list else node).lineno == code.co_firstlineno:
+            return node
     return None
 
 
@@ -241,6 +242,8 @@ def _rewritten_code(code: types.CodeType, file: str) -> types.CodeType | None:
     if definition is None:
         return None
     definition.decorator_list = []
+    if sys.version_info >= (3, 12):
+        definition.type_params = []
     _Rewriter(definition)
     itself: list[ast.stmt] = [] if code.co_name in code.co_freevars else [ast.Global([code.co_name])]
     outer = ast.copy_location(
@@ -248,10 +251,7 @@ def _rewritten_code(code: types.CodeType, file: str) -> types.CodeType | None:
     )
     module = ast.fix_missing_locations(ast.Module([outer], []))
     found = compile(module, file, "exec", code.co_flags & __future__.annotations.compiler_flag, dont_inherit=True)
-    while (
-        found.co_name != code.co_name
-        or found.co_argcount + found.co_kwonlyargcount != code.co_argcount + code.co_kwonlyargcount
-    ):
+    for _ in ("outer", "definition"):  # the code of any lambda among the defaults comes earlier
         found = [each for each in found.co_consts if isinstance(each, types.CodeType)][-1]
     return _renamed(found, code.co_name)
 

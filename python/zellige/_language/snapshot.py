@@ -1,7 +1,7 @@
 """The Python state that a function can reach, so that a change to it is noticed.
 
 It follows closures, the globals and attributes that the code names, containers, and the functions among all those.
-It stops at the modules, classes and functions of libraries.
+It stops at the modules, classes and functions of libraries: Python's own, and the installed packages but its own.
 """
 
 import collections
@@ -20,7 +20,7 @@ from zellige import _arrays
 
 MISSING: Any = object()
 
-_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"jax", "jaxlib", "ml_dtypes", "numpy", "torch", "zellige"}
+_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"zellige"}
 _ATOMS = frozenset((int, float, bool, complex, str, bytes, type(None), range, slice))
 _GLOBAL_OPS = {dis.opmap["LOAD_GLOBAL"]: 1, dis.opmap["STORE_GLOBAL"]: 0}  # how far each shifts its name's number
 
@@ -57,8 +57,15 @@ def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(used), frozenset(attributes)
 
 
-def _is_library(module: Any) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    module = sys.modules.get(package)
+    place = str(vars(module).get("__file__") or vars(module).get("__path__")) if module else ""
+    return package in _LIBRARIES or "/site-packages/" in place or "/dist-packages/" in place
 
 
 def _items(container: Any) -> tuple[Any, ...]:
@@ -80,13 +87,14 @@ def _progress(iterator: Any) -> Any:
 
 
 class Snapshot:
-    def __init__(self, *roots: Any, ignored: Sequence[types.CellType] = ()) -> None:
+    def __init__(self, function: Any, *others: Any, ignored: Sequence[types.CellType] = ()) -> None:
+        self._package = _package(function.__globals__.get("__name__"))
         self._checks: list[tuple[Callable[[], Any], Any, str]] = []
         self._seen: dict[int, Any] = {}
         self._ignored = {id(cell) for cell in ignored}
         self._attributes: set[str] = set()
         self._owners: list[tuple[Any, str, set[str]]] = []  # each with the attributes already watched
-        for root in roots:
+        for root in (function, *others):
             self._visit(root, "an argument")
         # A function that an attribute holds may name further attributes.
         while any([self._watch_attributes(*owner) for owner in self._owners]):  # noqa: C419 (all must run)
@@ -100,6 +108,9 @@ class Snapshot:
                 return label
         return None
 
+    def _is_library(self, module: Any) -> bool:
+        return (package := _package(module)) != self._package and _is_installed(package)
+
     def _watch(self, read: Callable[[], Any], label: str) -> Any:
         value = read()
         self._checks.append((read, value, label))
@@ -112,7 +123,7 @@ class Snapshot:
         if isinstance(value, types.FunctionType):
             self._visit_function(value, name)
         elif isinstance(value, types.ModuleType | type):
-            if not _is_library(value.__name__ if isinstance(value, types.ModuleType) else value.__module__):
+            if not self._is_library(value.__name__ if isinstance(value, types.ModuleType) else value.__module__):
                 self._owners.append((value, name, set()))
                 for base in getattr(value, "__bases__", ()):
                     self._visit(base, name)
@@ -131,7 +142,7 @@ class Snapshot:
         elif _arrays.find_library(value):
             if not _arrays.is_jax(value):
                 self._watch(lambda: tuple(value.flatten().tolist()), f"the tensor `{name}`")
-        elif isinstance(value, Iterator) and _is_library(type(value).__module__):
+        elif isinstance(value, Iterator) and self._is_library(type(value).__module__):
             self._watch(functools.partial(_progress, value), f"the iterator `{name}`")
         elif type(value).__module__.startswith("zellige."):
             self._visit(getattr(value, "__dict__", {}).get("__wrapped__"), name)
@@ -145,7 +156,7 @@ class Snapshot:
 
     def _visit_function(self, function: types.FunctionType, name: str) -> None:
         code, scope = function.__code__, function.__globals__
-        is_ours = not _is_library(scope.get("__name__"))
+        is_ours = not self._is_library(scope.get("__name__"))
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) in self._ignored:
                 self._visit(cell_value(cell), variable)

@@ -21,7 +21,7 @@ SCALARS = {bool: DType.bool, int: DType.int64, float: DType.float64}
 
 
 def _pinned_shape(array: Array) -> list[int]:
-    sizes = (size.known and size.known.pinned if isinstance(size, Value) else size for size in array.shape)
+    sizes: Any = (size.known and size.known.pinned if isinstance(size, Value) else size for size in array.shape)
     return [-1 if size is None else size for size in sizes]
 
 

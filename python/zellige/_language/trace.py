@@ -23,10 +23,13 @@ class Trace:
     file: str
     default_tiles: DefaultTiles
     in_grid: bool = False
+    open_branches: int = 0
     guards: list[tuple[Formula, Any]] = dataclasses.field(default_factory=list)
     unbound: dict[str, str] = dataclasses.field(default_factory=dict)  # why each name has no value
     observed: list[tuple[str, str, int]] = dataclasses.field(default_factory=list)  # action, name, rank
-    hints: list[Any] = dataclasses.field(default_factory=list)  # the tile sizes and schedule hints as they were given
+    hints: list[tuple[str, Any]] = dataclasses.field(default_factory=list)  # each `tile=` and the like, for tuning
+    firm_reasons: set[str] = dataclasses.field(default_factory=set)  # the names whose reason a vaguer one leaves
+    checked: dict[Any, Any] = dataclasses.field(default_factory=dict)  # so that a call checks two sizes only once
     visits: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)  # a plan's number, and a block shape
     ends: dict[int, Any] = dataclasses.field(default_factory=dict)  # of the loop that gives each plain index, by its id
 

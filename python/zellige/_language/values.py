@@ -17,8 +17,8 @@ COLUMN, ROW = 0, 1  # the IR's axis along which a vector runs
 
 NEEDS_A_VALUE = (
     "Python needs this value now, but it is known only when the kernel runs. A `@zl.kernel` or `@zl.function` may use "
-    "it in `if`, `and`, `or`, `not` and `range`. In place of `while`, write a `for` with an `if`; in place of `min` and "
-    "`max`, `zl.minimum` and `zl.maximum`; and in place of the `math` module, `zl.exp` and the like"
+    "it in `if`, `and`, `or`, `not` and `range`. In place of `while`, write a `for` with an `if`; in place of `min` "
+    "and `max`, `zl.minimum` and `zl.maximum`; and in place of the `math` module, `zl.exp` and the like"
 )
 
 
@@ -51,6 +51,8 @@ class Value(_tracing.Traced):
         return ((), (rows * cols,), (rows, cols))[self.ndim]
 
     def __repr__(self) -> str:
+        if self.known and (state := trace.active.get()):
+            return f"<{self.known.formula(state.arguments)} in this call>"
         return f"<{self.dtype} tile of shape {self.sides}>" if self.ndim else f"<traced {self.dtype}>"
 
     def along(self, axis: int) -> Expr:
