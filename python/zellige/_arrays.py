@@ -166,8 +166,8 @@ def is_symbolic(value: object) -> bool:
 
 def pinned(value: Any) -> Any:
     """With torch.compile's symbolic numbers, alone or in tuples, fixed to their present values."""
-    if type(value) is tuple:
-        return tuple(map(pinned, value))
+    if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
+        return getattr(value, "_make", tuple)(map(pinned, value))
     return (
         {"SymBool": bool, "SymInt": int, "SymFloat": float}[type(value).__name__](value)
         if is_symbolic(value)

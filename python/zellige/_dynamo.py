@@ -24,20 +24,21 @@ def _token_of(value: Any, identity: int) -> str:
 
 
 def _pack(value: Any) -> tuple[str, Any]:
-    if value is None or isinstance(value, torch.Tensor | int | float | str | torch.dtype):
+    """A kind, and contents that a graph can hold. The kind of a tuple or a list is its type's token."""
+    if value is None or type(value) in (bool, int, float, str) or isinstance(value, torch.Tensor | torch.dtype):
         return "plain", value
     if isinstance(value, tuple | list):
-        return "tuple" if isinstance(value, tuple) else "list", [_pack(item) for item in value]
+        return _token_of(type(value), id(type(value))), [_pack(item) for item in value]
     if isinstance(value, np.ndarray):
         raise TypeError("zellige takes no NumPy arrays under torch.compile; convert them with torch.from_numpy")
     return "token", _token_of(value, id(value))
 
 
 def _unpack(kind: str, value: Any) -> Any:
-    if kind in ("tuple", "list"):
-        items = [_unpack(*item) for item in value]
-        return tuple(items) if kind == "tuple" else items
-    return _objects[value] if kind == "token" else value
+    if kind in ("plain", "token"):
+        return _objects[value] if kind == "token" else value
+    container = _objects[kind]
+    return getattr(container, "_make", container)([_unpack(*item) for item in value])
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

@@ -87,7 +87,7 @@ def _call_operator(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) 
     if not op.written:
         return list(torch.ops.zellige.run.default(*common, [size for shape, _ in types for size in shape]))
     # An operator that writes may not also return a list.
-    results = _torch_op.allocate(types, arguments, op.written)
+    results = _torch_op.allocate(types, arguments[op.written[0]])
     torch.ops.zellige.write.default(*common, [*results, *(arguments[number] for number in op.written)])
     return results
 
@@ -115,7 +115,7 @@ def dispatch(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -> Seq
 
 
 def _allocate(key: str, tensors: Any, integers: Any, reals: Any, sizes: Any) -> list[Any]:
-    return _torch_op.allocate(_layout_of(key).types(sizes), tensors, range(len(tensors)))
+    return _torch_op.allocate(_layout_of(key).types(sizes), tensors[0])
 
 
 def _run(key: str, tensors: Any, integers: Any, reals: Any, sizes: Any) -> list[Any]:
@@ -131,7 +131,7 @@ def _run_with_autograd(key: str, tensors: Any, integers: Any, reals: Any, sizes:
 
     layout = _layout_of(key)
     arguments = layout.arguments(tensors, integers, reals)
-    if not _torch_op.needs_gradient(arguments, layout.places):
+    if not _torch_op.needs_gradient(layout.op, arguments, layout.places):
         return below()
     return list(_torch_op.Node.apply(layout.op, layout.places, below, *arguments))
 
@@ -140,6 +140,14 @@ def _write(key: str, tensors: Any, integers: Any, reals: Any, written: Any) -> N
     layout = _layout_of(key)
     arguments = layout.arguments(tensors, integers, reals, written)
     _torch_op.run(layout.op, written[: len(layout.results)], arguments, layout.places)
+
+
+def _write_with_autograd(key: str, tensors: Any, integers: Any, reals: Any, written: Any) -> None:
+    # Under vmap, only here does it show that a tensor requires a gradient.
+    layout = _layout_of(key)
+    _torch_op.needs_gradient(layout.op, layout.arguments(tensors, integers, reals, written), layout.places)
+    with torch._C._AutoDispatchBelowAutograd():
+        torch.ops.zellige.write.default(key, tensors, integers, reals, written)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,6 +210,7 @@ def _map_write(info: Any, dims: Any, key: str, tensors: Any, integers: Any, real
 _library.impl("run", _run, "CompositeExplicitAutograd")
 _library.impl("run", _run_with_autograd, "Autograd")
 _library.impl("write", _write, "CompositeExplicitAutograd")
+_library.impl("write", _write_with_autograd, "Autograd")
 torch.library.register_fake("zellige::run", _allocate, lib=_library)
 torch.library.register_fake("zellige::write", lambda *arguments: None, lib=_library)
 torch.library.register_vmap("zellige::run", _map_run, lib=_library)

@@ -15,17 +15,14 @@ _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 def call_on_torch(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -> list[Any]:
-    if forward_ad._current_level >= 0:
-        for number in places:
-            refuse_tangent(arguments[number], op.label(number))
     if op.autocast and torch._C._is_any_autocast_enabled():
         arguments = [_narrowed(x) if n in op.autocast and n in places else x for n, x in enumerate(arguments)]
-    differentiates = needs_gradient(arguments, places)
-    if differentiates and op.written:
-        raise NotImplementedError(
-            f"{op.label(op.written[0])} is written in place, so the call has no gradient; "
-            "make it under torch.no_grad(), or detach its arguments"
-        )
+    for number in places:
+        # As in PyTorch's own ops, a tensor of no axes on the host may join those on a GPU.
+        if not arguments[number].ndim and arguments[number].is_cpu and number not in op.written:
+            device = next((arguments[n].device for n in places if not arguments[n].is_cpu), "cpu")
+            arguments = _op.with_arrays(arguments, [number], [arguments[number].to(device)])
+    differentiates = needs_gradient(op, arguments, places)
     if _is_watched(arguments, places):
         from zellige._torch_dispatch import dispatch
 
@@ -34,7 +31,7 @@ def call_on_torch(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -
         results = _op.without_residuals(op, Node.apply(op, places, _run_directly, *arguments))
     else:
         types = _op.without_residuals(op, _op.result_types(op, TORCH, arguments, places))
-        results = allocate(types, arguments, places)
+        results = allocate(types, arguments[places[0]])
         run(op, results, arguments, places)
     return results + [arguments[number] for number in op.written] if op.written else results
 
@@ -46,10 +43,19 @@ def _narrowed(tensor: Any) -> Any:
     return tensor
 
 
-def needs_gradient(arguments: Sequence[Any], places: Sequence[int]) -> bool:
+def needs_gradient(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -> bool:
+    """Raises where a derivative would be lost."""
+    if forward_ad._current_level >= 0:
+        for number in places:
+            refuse_tangent(arguments[number], op.label(number))
     for number in places:
-        if arguments[number].requires_grad:
-            return bool(torch.is_grad_enabled())
+        if arguments[number].requires_grad and torch.is_grad_enabled():
+            if op.written:
+                raise NotImplementedError(
+                    f"{op.label(op.written[0])} is written in place, so the call has no gradient; "
+                    "make it under torch.no_grad(), or detach its arguments"
+                )
+            return True
     return False
 
 
@@ -63,38 +69,29 @@ def _is_watched(arguments: Sequence[Any], places: Sequence[int]) -> bool:
     return bool(arguments[places[0]].is_meta)
 
 
-def allocate(types: Sequence[_op.Type], arguments: Sequence[Any], places: Sequence[int]) -> list[Any]:
-    like = arguments[places[0]]
-    if not like.ndim:  # PyTorch lets a number on the host join tensors on a GPU
-        like = next((arguments[number] for number in places if not arguments[number].is_cpu), like)
+def allocate(types: Sequence[_op.Type], like: Any) -> list[Any]:
     # PyTorch parses sizes sooner than a tuple of them.
     return [like.new_empty(*shape or [()], dtype=TORCH_DTYPES[dtype]) for shape, dtype in types]
 
 
 def run(op: _op.Op, results: Sequence[Any], arguments: Sequence[Any], places: Sequence[int]) -> None:
-    views, index = list(arguments), -1
+    views = list(arguments)
     for number in places:
-        views[number] = view = TORCH.view_primal(arguments[number], op.label(number))
-        index = max(index, view.cuda_index)
+        views[number] = TORCH.view_primal(arguments[number], op.label(number))
     for number in op.written:
         if _core.from_tensor(arguments[number], TORCH.dtype(arguments[number], "")) is None:
             raise ValueError(f"{op.label(number)} is written in place, but is misaligned or lazily negated; clone it")
     outputs = [TORCH.view_primal(result, "a result") for result in results]
-    if index < 0:
-        for output in outputs:
-            _core.ask_for_huge_pages(output)
-        op.run(outputs, views, _op.HOST)
-    else:
-        for number in places:
-            if views[number].cuda_index < 0 and not arguments[number].ndim and number not in op.written:
-                views[number] = arguments[number].item()
-        op.run(outputs, views, current_stream(index))
+    for output in outputs:
+        _core.ask_for_huge_pages(output)
+    index = views[places[0]].cuda_index
+    op.run(outputs, views, _op.HOST if index < 0 else current_stream(index))
     for number in op.written:
         torch.autograd.graph.increment_version(arguments[number])
 
 
 def _run_directly(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -> list[Any]:
-    results = allocate(_op.result_types(op, TORCH, arguments, places), arguments, places)
+    results = allocate(_op.result_types(op, TORCH, arguments, places), arguments[places[0]])
     run(op, results, arguments, places)
     return results
 

@@ -1,13 +1,15 @@
 """Users' kernels on each framework's arrays: their scalars, their writes and their backward passes."""
 
 import copy
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from frameworks import Operators, all_frameworks, differentiable_frameworks, jax_must_not_lower
+from emulator import on_emulator
+from frameworks import NumPy, Operators, all_frameworks, differentiable_frameworks, jax_must_not_lower
 from reference import assert_close, compiles
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -202,6 +204,8 @@ def test_torch_vmap_writes_in_place():
     assert_close(sums.numpy(), np.stack([X.sum(1)] * 3))
     with pytest.raises(ValueError, match="vmap must map it too"):
         torch.vmap(accumulate, in_dims=(None, 1))(x, totals)
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        torch.vmap(accumulate, in_dims=1)(totals, torch.ones_like(totals, requires_grad=True))
 
 
 def test_opcheck_of_a_kernel_that_writes():
@@ -232,6 +236,25 @@ def test_a_compiled_kernel_trains_and_notices_new_widths_options_and_kernels():
     assert_close(compiled(statistics, torch.tensor(X))[0].numpy(), X.sum(1))
 
 
+def test_compile_time_values_of_any_type_cross_a_compiled_graph():
+    class Shape(NamedTuple):
+        tile: int
+        gain: float
+
+    @zl.kernel
+    def apply(x, *, function, shape, dtype):
+        out = zl.empty(x.shape, dtype)
+        for rows in zl.grid(x.shape[0], tile=shape.tile):
+            out[rows, :] = function(x[rows, :] - 3) * shape.gain
+        return out, None
+
+    compiled = compile_whole(lambda x, f: apply(x, function=f, shape=Shape(x.shape[1], 2.0), dtype=np.float16)[0])
+    for function, exact in (zl.abs, np.abs), (zl.tanh, np.tanh):
+        out = compiled(torch.tensor(X), function).numpy()
+        assert out.dtype == np.float16
+        assert_close(out, 2 * exact(X - 3))
+
+
 def test_maps_and_traced_scalars():
     scales, xs = np.float32([0.5, 1, 2]), np.stack([X, X[::-1]])
     expected = np.stack([[exact_softmax(x, scale) for scale in scales.tolist()] for x in xs])
@@ -246,6 +269,33 @@ def test_maps_and_traced_scalars():
 def test_arithmetic_on_an_array_of_no_axes_may_stand_outside_the_grid(framework):
     scalars = np.array(4, np.float32), np.array(10, np.int32), np.array(True)
     assert_close(framework.call(shifted, X[:, 0], *scalars), np.pad(X[3:, 0], (0, 3)) / -4)
+
+
+def check_scalars_in_memory():
+    test_arithmetic_on_an_array_of_no_axes_may_stand_outside_the_grid(NumPy())
+    # What an eager JAX call launches in place of Python's numbers.
+    scalars = np.array(4.0), np.array(2**40 + 1), np.array(True)
+    assert_close(shifted(X[:, 0], *scalars), np.pad(X[3:, 0], (0, 3)) / -4)
+
+
+def test_a_gpu_reads_scalars_in_its_memory():
+    on_emulator(check_scalars_in_memory)
+
+
+def test_each_grid_reads_a_scalar_but_not_one_that_the_kernel_writes():
+    @zl.kernel
+    def twice(x, scale, *, clears=False):
+        inverse = 1 / scale
+        for _ in range(2):
+            for rows in zl.grid(x.shape[0], tile=16):
+                x[rows] = x[rows] * inverse
+                if clears:
+                    scale[()] = 0.0
+        return x
+
+    assert_close(twice(X[:, 0].copy(), np.array(2, np.float32)), X[:, 0] / 4)
+    with pytest.raises(zl.CompileError, match="writes can be read only inside a grid"):
+        twice(X[:, 0].copy(), np.array(2, np.float32), clears=True)
 
 
 def test_traced_scalars_serve_in_loops_conditions_and_indices():
@@ -314,6 +364,10 @@ def test_jax_writes_under_scan_and_vmap():
     np.testing.assert_array_equal(nested(xs + 1, xs)[0], (xs + 1)[:, None] + xs)
     nested = jax.vmap(jax.vmap(accumulate, (0, None)), (None, 0))
     np.testing.assert_array_equal(nested(xs + 1, xs)[0], (xs + 1) + xs[:, None])
+
+
+def test_a_write_lowers_to_an_alias_for_a_gpu():
+    assert "output_operand_alias" in jax.jit(accumulate).trace(X, X).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_jax_never_loses_a_write():

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from frameworks import Operators
+from reference import finish
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils import checkpoint
 
@@ -156,11 +157,23 @@ def test_other_derivatives_are_refused(normal):
 
 
 def test_meta_tensors_and_inference_mode():
-    out = zl.matmul(torch.empty(3, 6, 20, device="meta"), torch.empty(20, 7, device="meta"))
+    out = zl.matmul(torch.empty(3, 6, 20, device="meta"), torch.empty(20, 7, device="meta"), torch.ones(()))
     assert (out.shape, out.device.type) == ((3, 6, 7), "meta")
     with torch.inference_mode():
         x = torch.randn(6, 20)
         assert_same(zl.rms_norm(x), F.rms_norm(x, [20], eps=1e-6))
+
+
+def test_an_eager_call_imports_neither_dynamo_nor_jax(python):
+    source = """
+        import sys, zellige as zl
+        assert "torch" not in sys.modules
+        import torch
+        x = torch.ones(2, 3, requires_grad=True)
+        zl.matmul(x, x.T).sum().backward()
+        assert not {"torch._dynamo", "jax"} & sys.modules.keys()
+    """
+    finish(python(source))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
