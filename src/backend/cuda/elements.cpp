@@ -102,9 +102,10 @@ std::string ElementLoop::compute(Value tile) {
 std::string ElementLoop::unpack_bit(const Op& op) {
   const int axis = op.attributes.axis;
   const std::vector<std::string> words = operands(op);
-  const bool apart = layout_.extent(axis) > 1 && layout_.starts_within_word(axis);
+  const bool several = emitter_.facts.extents(op.result())[axis] > 1;
+  const bool apart = several && layout_.starts_within_word(axis);
   const std::string bit = emitter_.name(op.result()) + "_bit";
-  line("const u32 ", bit, " = ", apart ? layout_.offset(axis, slot(axis)) : position(axis), ";");
+  line("const u32 ", bit, " = ", apart ? layout_.offset(axis, slot(axis)) : several ? position(axis) : "0", ";");
   std::string word;
   for (int i = 0; i + 1 < words.size(); ++i) word += concat(bit, " < ", 32 * (i + 1), " ? ", words[i], " : ");
   const std::string start = apart ? emitter_.thread_constant("first", layout_.start(axis)) : "0";
@@ -129,7 +130,8 @@ std::string ElementLoop::load(const Op& load) {
   if (run == 1) return emitter_.read(array, address, live);
 
   const std::string held = window.name() + "_run", element = concat(held, ".at[i % ", run, "]");
-  const int period = layout_.distribution().fragment && one_row ? 4 : run;  // a fragment's two rows take turns
+  const bool rows_take_turns = layout_.distribution().fragment && one_row && layout_.extent(0) > 1;
+  const int period = rows_take_turns ? 2 * run : run;
   conditions_.push_back(window.has_whole_runs(run));
   before_.push_back(concat("Vector<", type_name(emitter_.facts.type(array).dtype), ", ", run, "> ", held, ";"));
   body_.push_back(concat(element, " = ", emitter_.read(array, address, live), ";"));

@@ -66,13 +66,10 @@ class Fuser {
       const bool carried = !use.op->blocks.empty();
       const bool changes_layout = use.op->kind == OpKind::Transpose || (use.op->kind == OpKind::Dot && use.index < 2);
       if (user == stretch.end() || changes_layout) return {};
-      bool crowded = user->second.crowded;
-      if (!carried && facts_.domain(*use.op) != facts_.domain(op)) {
-        const RegisterLayout layout(placement_.distributions.at(use.op), facts_.domain(*use.op));
-        crowded = layout.distribution().fragment && layout.size() > kCrowdedFragment;
-        if (facts_.domain(op)[1] == 1 || facts_.domain(op)[1] != layout.extent(1) || (layout.slots(0) > 1 && !crowded))
-          return {};
-      }
+      const RegisterLayout layout(home.distribution, facts_.domain(carried ? op : *use.op));
+      const bool crowded = user->second.crowded || (home.distribution.fragment && layout.size() > kCrowdedFragment);
+      const bool is_row = layout.extent(1) > 1 && facts_.domain(op)[1] == layout.extent(1);
+      if (layout.extents() != facts_.domain(op) && !(is_row && (layout.slots(0) == 1 || crowded))) return {};
       const Loop loop = user->second.loop.owner ? user->second.loop : Loop{user->first, carried ? use.index : 0};
       if (link.loop.owner && link.loop != loop) return {};
       link = {loop, std::max(link.depth, user->second.depth + 1), crowded};

@@ -130,13 +130,11 @@ class Placer {
     }
   }
 
-  // What a fragment loads or stores for itself is rare and small, unless it is loaded again for each row.
   void find_runs() {
     for (const Op* op : facts_.ops()) {
       if ((op->kind != OpKind::Load && op->kind != OpKind::Store) || !placement_.reasons.contains(op)) continue;
       const RegisterLayout layout(placement_.distributions.at(op), facts_.domain(*op));
-      const Home::Kind kind = op->kind == OpKind::Load ? placement_.home(op->result()).kind : Home::Kind::Registers;
-      if (kind == Home::Kind::OnlyShared || (layout.distribution().fragment && kind != Home::Kind::Fused)) continue;
+      if (op->kind == OpKind::Load && placement_.home(op->result()).kind == Home::Kind::OnlyShared) continue;
       if (const int run = run_of(facts_, *op, layout); run > 1) placement_.runs[op] = run;
     }
   }

@@ -33,6 +33,43 @@ TEST(Runs, AnyOriginAndExtentGiveTheSameAsSingleElements) {
   }
 }
 
+TEST(Runs, RowsAndTilesMeetAFragmentOfAnySize) {
+  for (const int width : {24, 144}) {
+    const Kernel kernel = trace_kernel("biased", [&] {
+      const Ref a = matrix_in(BF16), out = matrix_out(F32);
+      grid(1, [&](const Expr&) {
+        const Index all = cols(0, width);
+        const Expr product = dot(a.load({rows(0, 64), cols(0, 16)}), a.load({rows(0, 16), all}));
+        out.store({rows(0, 64), all}, product + a.load({5, all}) + a.load({rows(1, 64), all}));
+        out.store({64, all}, sum(product, 0) + a.load({6, all}));
+      });
+    });
+    const Array a = numbers(BF16, {70, 144}), out = numbers(F32, {65, 144});
+    EXPECT_THAT(expect_exact(kernel, {a, out}, {out}), ContainsRegex("store[^\n]*vectors of 8 bytes, fragment"));
+  }
+}
+
+// One row of bits, in a loop over several rows.
+TEST(Runs, ABroadcastRowKeepsItsOwnPosition) {
+  const Kernel kernel(ir::parse(R"(
+program bits(%0: array<int32, 4x128>, %1: array<int32, 4x128, writable>) {
+  %2: int32 = constant {value=0}
+  %3: int32 = constant {value=1}
+  %4: int32 = constant {value=128}
+  grid %3 (%5: int32) {
+    %6: int32[1x128] = load %0, %2, %2, %3, %4 {row_axis=0, col_axis=1}
+    %7: int32[4x128] = load %0, %2, %2, %4, %4 {row_axis=0, col_axis=1}
+    %8: bool[1x128] = unpack_bits %6 {axis=0}
+    %9: int32[4x128] = select %8, %7, %4
+    %10: int32[4x1] = reduce %7 {axis=1, reduction=sum}
+    %11: int32[4x128] = add %9, %10
+    store %1, %2, %2, %4, %4, %11 {row_axis=0, col_axis=1}
+  }
+})"));
+  const Array x = numbers(I32, {4, 128}), out = numbers(I32, {4, 128});
+  EXPECT_THAT(expect_exact(kernel, {x, out}, {out}), HasSubstr("4 x 32 threads"));
+}
+
 Kernel transposed_product(DType dtype, int m, int n, bool add, bool by_view) {
   return trace_kernel("turned", [=] {
     const Ref a = matrix_in(BF16), b = matrix_in(BF16), c = matrix_out(dtype);
