@@ -86,7 +86,7 @@ bool makes_left_operand(const Facts& facts, const Placement& placement, const Op
 double cost_of_access(const Facts& facts, const Op& op, const RegisterLayout& layout) {
   const ir::Type& array = facts.type(op.operands[0]);
   const bool tiled = op.kind == OpKind::Load || op.kind == OpKind::Store || op.kind == OpKind::AtomicAdd;
-  const int run = tiled ? run_of(facts, op, layout) : 1, bytes = bytes_of(array.dtype);
+  const int run = tiled ? run_of(facts, op, layout.run()) : 1, bytes = bytes_of(array.dtype);
   const int across = std::min(layout.distribution().split[1], kWarp), down = kWarp / across;
   const int rows = std::min(down, layout.extent(0)), cols = std::min(across * layout.run(), layout.extent(1));
   const bool by_columns = tiled && op.attributes.row_axis == array.unit_axis && layout.extent(0) > 1;

@@ -129,7 +129,8 @@ std::string ElementLoop::load(const Op& load) {
   const int run = emitter_.placement.run(load);
   if (run == 1) return emitter_.read(array, address, live);
 
-  const std::string held = window.name() + "_run", element = concat(held, ".at[i % ", run, "]");
+  const std::string held = window.name() + "_run";
+  std::string element = concat(held, ".at[i % ", run, "]");
   const bool rows_take_turns = layout_.distribution().fragment && one_row && layout_.extent(0) > 1;
   const int period = rows_take_turns ? 2 * run : run;
   conditions_.push_back(window.has_whole_runs(run));

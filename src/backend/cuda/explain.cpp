@@ -51,9 +51,8 @@ std::string describe_own_access(const Facts& facts, const Placement& placement, 
   const ir::Type& array = facts.type(op.operands[0]);
   const bool to_shared = op.kind == ir::OpKind::Load && placement.home(op.result()).kind == Home::Kind::OnlyShared;
   const std::string& no_tma = placement.reasons.at(&op);
-  if (to_shared) return concat("element by element into shared memory, because ", no_tma);
   const bool tma_in_reach = distribution.fragment || (op.kind == ir::OpKind::Load && !placement.tensor_dots.empty());
-  const std::string layout = describe(distribution);
+  const std::string layout = to_shared ? "into shared memory" : describe(distribution);
   if (const int run = placement.run(op); run > 1) {
     return concat("vectors of ", run * bytes_of(array.dtype), " bytes", array.aligned ? "" : " where aligned", ", ",
                   layout, tma_in_reach ? concat("; no TMA, because ", no_tma) : "");

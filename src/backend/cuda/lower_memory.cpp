@@ -13,6 +13,7 @@ using Kind = low::Statement::Kind;
 namespace {
 
 constexpr int kLoadsInFlight = 8;
+constexpr int kRunsInFlight = 4;
 
 Extents written_extents(const Emitter& emitter, Value tile) {
   const Extents extents = emitter.facts.extents(tile);
@@ -31,16 +32,42 @@ void publish(Emitter& emitter, int buffer, std::string summary) {
   if (emitter.kernel.buffers[buffer].layout.swizzle) emitter.add(Kind::ProxyFence);
 }
 
+// Only a swizzled buffer keeps runs aligned.
+void copy_runs(Emitter& emitter, const Op& load, const Window& window, int buffer, int run) {
+  const auto [rows, cols] = written_extents(emitter, load.result());
+  const std::string col = concat("col * ", run);
+  open_box_loop(emitter, "thread", emitter.placement.threads, {rows, cols / run}, 1, kRunsInFlight);
+  emitter.line("const auto run = ",
+               emitter.read(load.operands[0], concat("as_run<", run, ">(", window.address("row", col), ")"),
+                            window.is_live("row", col)),
+               ";");
+  if (emitter.kernel.buffers[buffer].layout.swizzle) {
+    emitter.line("store_shared(", emitter.address(buffer, "row", col), ", run);");
+  } else {
+    emitter.line("#pragma unroll");
+    emitter.line("for (u32 j = 0; j < ", run, "; ++j) store_shared(", emitter.address(buffer, "row", col + " + j"),
+                 ", run.at[j]);");
+  }
+  emitter.line("}");
+}
+
 void load_into_shared(Emitter& emitter, const Op& load) {
   const int buffer = allocate(emitter, load.result());
   const Window window(emitter, load);
   const int unit_axis = emitter.facts.type(load.operands[0]).unit_axis;
   const int inner = unit_axis != ir::kNoAxis && load.attributes.row_axis == unit_axis ? 0 : 1;
+  const int run = emitter.placement.run(load);
+  if (run > 1) {
+    emitter.line("if (", window.has_whole_runs(run), ") {");
+    copy_runs(emitter, load, window, buffer, run);
+    emitter.line("} else {");
+  }
   open_box_loop(emitter, "thread", emitter.placement.threads, written_extents(emitter, load.result()), inner,
                 kLoadsInFlight);
   emitter.line("store_shared(", emitter.address(buffer, "row", "col"), ", ",
                emitter.read(load.operands[0], window.address("row", "col"), window.is_live("row", "col")), ");");
   emitter.line("}");
+  if (run > 1) emitter.line("}");
   publish(emitter, buffer, emitter.facts.describe(load));
 }
 

@@ -134,8 +134,8 @@ class Placer {
     for (const Op* op : facts_.ops()) {
       if ((op->kind != OpKind::Load && op->kind != OpKind::Store) || !placement_.reasons.contains(op)) continue;
       const RegisterLayout layout(placement_.distributions.at(op), facts_.domain(*op));
-      if (op->kind == OpKind::Load && placement_.home(op->result()).kind == Home::Kind::OnlyShared) continue;
-      if (const int run = run_of(facts_, *op, layout); run > 1) placement_.runs[op] = run;
+      const bool to_shared = op->kind == OpKind::Load && placement_.home(op->result()).kind == Home::Kind::OnlyShared;
+      if (const int run = run_of(facts_, *op, to_shared ? kMaxRun : layout.run()); run > 1) placement_.runs[op] = run;
     }
   }
 

@@ -34,9 +34,9 @@ std::string why_no_runs(const Facts& facts, const ir::Op& access) {
   return examined && !array.aligned ? "the array's base or strides are no multiples of 16 bytes" : "";
 }
 
-int run_of(const Facts& facts, const ir::Op& access, const RegisterLayout& layout) {
-  if (layout.run() == 1 || !why_no_runs(facts, access).empty()) return 1;
-  int run = std::min(layout.run(), kWidestAccess / bytes_of(facts.type(access.operands[0]).dtype));
+int run_of(const Facts& facts, const ir::Op& access, int held) {
+  if (held == 1 || !why_no_runs(facts, access).empty()) return 1;
+  int run = std::min(held, kWidestAccess / bytes_of(facts.type(access.operands[0]).dtype));
   while (facts.domain(access)[1] % run || known_origin(facts, access) % run) run /= 2;
   return run;
 }

@@ -13,7 +13,7 @@ inline constexpr int kMaxRun = 8;
 // Empty if the access can move two or more elements at once.
 std::string why_no_runs(const Facts& facts, const ir::Op& access);
 
-// How many elements it moves at once, if threads hold them in `layout`.
-int run_of(const Facts& facts, const ir::Op& access, const RegisterLayout& layout);
+// How many elements it moves at once, if a thread has `held` neighbours.
+int run_of(const Facts& facts, const ir::Op& access, int held);
 
 }  // namespace zellige::cuda
