@@ -29,8 +29,6 @@ def _pack(value: Any) -> tuple[str, Any]:
         return "plain", value
     if isinstance(value, tuple | list):
         return _token_of(type(value), id(type(value))), [_pack(item) for item in value]
-    if isinstance(value, np.ndarray):
-        raise TypeError("zellige takes no NumPy arrays under torch.compile; convert them with torch.from_numpy")
     return "token", _token_of(value, id(value))
 
 
@@ -44,9 +42,14 @@ def _unpack(kind: str, value: Any) -> Any:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _call(packed: tuple[str, Any]) -> Any:
     function, args, kwargs = _unpack(*packed)
-    return function(*args, **dict(kwargs))
+    # After a graph break this runs with Dynamo still on, which would go on to read each function that it calls.
+    return torch.compiler.disable(function)(*args, **dict(kwargs))
 
 
 def call_unseen(function: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
-    result: R = _call(_pack((function, args, list(kwargs.items()))))
+    result: R
+    if any(isinstance(value, (np.ndarray, np.generic)) for value in (*args, *kwargs.values())):
+        result = torch.compiler.disable(function)(*args, **kwargs)  # a graph would turn it into a tensor
+    else:
+        result = _call(_pack((function, args, list(kwargs.items()))))
     return result

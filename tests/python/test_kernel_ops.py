@@ -255,6 +255,18 @@ def test_compile_time_values_of_any_type_cross_a_compiled_graph():
         assert_close(out, 2 * exact(X - 3))
 
 
+@pytest.mark.filterwarnings("error:Dynamo")  # it warns once it starts to read zellige's own code
+def test_what_a_graph_cannot_hold_breaks_it_and_still_runs():
+    @zl.kernel
+    def named(x, scale):
+        return {"softmax": softmax(x, scale)}
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, scale: named(x + 1, scale)["softmax"] * 2, backend="aot_eager")
+    for x, scale in (torch.tensor(X), 0.5), (torch.tensor(X), np.float32(0.5)), (X, 0.5):
+        assert_close(np.asarray(compiled(x, scale)), 2 * exact_softmax(X, 0.5))
+
+
 def test_maps_and_traced_scalars():
     scales, xs = np.float32([0.5, 1, 2]), np.stack([X, X[::-1]])
     expected = np.stack([[exact_softmax(x, scale) for scale in scales.tolist()] for x in xs])
