@@ -104,6 +104,7 @@ ON_A_TILE = {
     "mean of rows": lambda t: t.mean(-1, keepdims=True),
     "variance": lambda t: ((t - t.mean()) ** 2).mean(),
     "sum over the shape": lambda t: t.sum(0) / t.shape[0] + t.size,
+    "numpy's functions": lambda t: np.mean(t, axis=1) + np.max(t),
     "max": lambda t: (-t).max(axis=(0, 1), keepdims=True),
     "min": lambda t: t.min(1),
     "argmax": lambda t: (-t).argmax(),

@@ -16,7 +16,7 @@ import zellige as zl
 @zl.kernel
 def affine(x, scale, count, *, block=8, activation=None):
     out = zl.empty((x.shape[0], x.shape[1]))
-    for rows in zl.grid(x.shape[0], tile=block):
+    for rows in zl.grid(len(x), tile=block):
         tile = x[rows, :] * scale + count
         out[rows, :] = tile if activation is None else activation(tile)
     return out

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from emulator import on_emulator
 from tile_reference import check, data, small_integers
 
 import zellige as zl
@@ -75,7 +76,7 @@ def test_two_product_loops_in_a_row(stages):
             out[:, :] = acc
         return out
 
-    a, b, c, d = small_integers(64, 100), small_integers(100, 64), small_integers(64, 40), small_integers(40, 64)
+    a, b, c, d = small_integers(64, 104), small_integers(104, 64), small_integers(64, 40), small_integers(40, 64)
     check(two_loops, [x.astype(BF16) for x in (a, b, c, d)], a @ b + c @ d, 0)
 
 
@@ -101,16 +102,17 @@ def test_a_tile_feeds_a_transposed_product_and_its_column_sums(sums_first):
     assert "= transpose" not in gradients.ir(a, b)
 
 
-def test_a_transposed_product_feeds_a_product():
+@pytest.mark.parametrize("dtype", [np.float32, BF16])
+def test_a_transposed_product_feeds_a_product(dtype):
     @zl.kernel
     def chain(a, b, c):
         out = zl.empty((64, 64))
         for _ in zl.grid(1):
-            out[:, :] = (a[:, :] @ b[:, :]).T @ c[:, :]
+            out[:, :] = (a[:, :] @ b[:, :]).astype(c.dtype).T @ c[:, :]
         return out
 
     a, b, c = (small_integers(64, 64, seed=seed) for seed in range(3))
-    check(chain, (a, b, c), (a @ b).T @ c, 0)
+    check(chain, [x.astype(dtype) for x in (a, b, c)], (a @ b).T @ c, 0)
 
 
 def test_two_products_add_into_one_accumulator():
@@ -125,5 +127,20 @@ def test_two_products_add_into_one_accumulator():
             out[:, :] = acc
         return out
 
-    a, b = small_integers(2, 64, 50), small_integers(2, 50, 64)
+    a, b = small_integers(2, 64, 56), small_integers(2, 56, 64)
     check(pair, (a.astype(BF16), b.astype(BF16)), (a @ b).sum(0), 0)
+
+
+def run_cases():
+    test_variance_after_centring()
+    test_a_vector_broadcasts_down_a_tile(48)
+    test_one_is_added_to_one_row(229)
+    test_the_last_tile_loaded_outlives_its_loop(2)
+    test_two_product_loops_in_a_row(4)
+    test_a_tile_feeds_a_transposed_product_and_its_column_sums(False)
+    test_a_transposed_product_feeds_a_product(BF16)
+    test_two_products_add_into_one_accumulator()
+
+
+def test_the_cases_hold_on_the_emulator():
+    on_emulator(run_cases)

@@ -210,6 +210,16 @@ def test_a_grid_has_any_number_of_axes():
     check(number, (-2, -3, 5), -np.ones((1, 1, 5)), 0)
 
 
+def test_a_grid_too_large_is_refused_and_does_not_wrap():
+    @zl.kernel
+    def huge(x, n):
+        for _ in zl.grid(n, n, tile=None):
+            x[0] = 1
+
+    with pytest.raises(ValueError, match="a grid may have at most"):
+        huge(data(1), 2**32)
+
+
 def test_a_kernel_given_with_dash_c_finds_its_source(python):
     program = python("""
         import zellige as zl

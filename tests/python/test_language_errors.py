@@ -54,6 +54,12 @@ def test_python_state_cannot_follow_a_traced_body():
         for _ in zl.grid(4):  # here
             COUNT += 1
 
+    @refused("changes the random generator `random`")
+    def draws(x):
+        random = np.random.default_rng(0)
+        for i in zl.grid(4, tile=None):  # here
+            x[i, 0] = random.random()
+
     @refused("changes the iterator `scales`")
     def advances(x):
         scales = iter([1, 2, 3])

@@ -214,6 +214,13 @@ def call_range(function: Any, *bounds: Any) -> Any:
     return function(*bounds)
 
 
+def call_len(function: Any, x: Any) -> Any:
+    """Python's own would need an int, and so pin the size."""
+    if function is len and isinstance(x, ranges.TileRange):
+        return x.size
+    return x.shape[0] if function is len and isinstance(x, Array | Tile) and x.ndim else function(x)
+
+
 def untraced_loop(iterable: Any, statement: str) -> Any:
     if isinstance(iterable, ranges.Loop):
         raise CompileError(

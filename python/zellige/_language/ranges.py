@@ -110,6 +110,11 @@ class _Axis:
         return TileRange(Tile(start), self.tile, extent, self.end, self.site, not self.is_shifted)
 
 
+def _capped(count: Expr) -> Expr:
+    """Just past what a grid may have, so that a product of two cannot wrap."""
+    return _apply("minimum", count, 1 << 31)
+
+
 def _site() -> Hashable:
     caller = sys._getframe(2)
     return caller.f_code, caller.f_lasti
@@ -131,10 +136,7 @@ def grid(*sizes: Any, tile: Any = DEFAULT, dynamic: bool = False, warpgroups: in
     state.hints += [("warpgroups", warpgroups), ("stages", stages)]
     axes = [_Axis(0, size, tiles[i], (site, i), len(sizes)) for i, size in enumerate(sizes)]
     counts = [axes[0].count] if len(axes) == 1 else [_apply("maximum", axis.count, 0) for axis in axes]
-    if len(axes) > 2:  # so that the product cannot wrap
-        total = functools.reduce(lambda a, b: _apply("minimum", _apply("multiply", a, b), 1 << 31), counts)
-    else:
-        total = functools.reduce(functools.partial(_apply, "multiply"), counts)
+    total = functools.reduce(lambda a, b: _apply("multiply", _capped(a), _capped(b)), counts)
 
     def item(number: Expr) -> Any:
         numbers: list[Expr] = []

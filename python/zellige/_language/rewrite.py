@@ -169,6 +169,11 @@ class _Rewriter(ast.NodeTransformer):
         call = _call("branch", node.test, test, _name("_zl_then"), _name("_zl_else"), self._names(names))
         return [ast.copy_location(each, node.test) for each in (*sides, ast.Expr(call))]
 
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        is_len = getattr(node.func, "id", "") == "len" and len(node.args) == 1 and not node.keywords
+        return _call("call_len", node, node.func, *node.args) if is_len else node
+
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         self.generic_visit(node)
         if not _can_defer(node.body, node.orelse):

@@ -139,6 +139,8 @@ class Snapshot:
             self._visit_all([getattr(value, part, None) for part in ("fget", "func", "__func__")], name)
         elif isinstance(value, np.ndarray):
             self._watch(value.tobytes, f"the array `{name}`")
+        elif hasattr(type(value), "bit_generator"):
+            self._watch(lambda: repr(value.bit_generator.state), f"the random generator `{name}`")
         elif _arrays.find_library(value):
             if not _arrays.is_jax(value):
                 self._watch(lambda: tuple(value.flatten().tolist()), f"the tensor `{name}`")

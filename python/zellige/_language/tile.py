@@ -72,6 +72,11 @@ class Tile(Value):
     def __iter__(self) -> NoReturn:
         raise CompileError("a tile cannot be iterated over; use a reduction, or index it")
 
+    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function.__name__ in ("all", "any", "argmax", "argmin", "cumsum", "max", "mean", "min", "reshape", "sum"):
+            return getattr(self, function.__name__)(*args[1:], **kwargs)
+        return super().__array_function__(function, types, args, kwargs)
+
     def __matmul__(self, other: Any) -> "Tile":
         return dot(self, other)
 
