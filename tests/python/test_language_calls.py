@@ -1,7 +1,9 @@
 """When a kernel is traced and compiled, and the tools for looking at one."""
 
 import concurrent.futures
+import copy
 import functools
+import pickle
 import types
 
 import jax.numpy as jnp
@@ -108,6 +110,10 @@ def test_equal_options_of_other_types_are_other_kernels():
         return zl.full((), value[0])
 
     assert [repr(constant.interpret(value=(x,)).item()) for x in (1, 1.0, True, 0.0)] == ["1", "1.0", "True", "0.0"]
+
+
+def test_a_kernel_is_pickled_and_copied_as_a_function_is():
+    assert pickle.loads(pickle.dumps(affine)) is copy.deepcopy(affine) is affine
 
 
 def test_threads_trace_at_once():

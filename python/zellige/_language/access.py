@@ -9,7 +9,7 @@ from zellige import _core
 from zellige._core import CompileError, DType, Expr
 from zellige._language import launch, trace
 from zellige._language.ranges import TileRange
-from zellige._language.tile import Length, Tile, is_whole, positions
+from zellige._language.tile import Length, Tile, is_whole, positions, spelled_out
 from zellige._language.values import (
     COLUMN,
     ROW,
@@ -89,7 +89,7 @@ def run_of_range(span: TileRange, length: Any, where: str) -> Run:
         is_inside, is_all = True, _axis_name(length) is not None
         problem = f"a range over {name}, which is {{}}, indexes {where}, which has size {{}}"
         if is_all:
-            require(operator.eq, end, length, problem + "; they must be equal")
+            require(operator.eq, end, length, problem + "; they must be equal (`x.at[:n]` takes part of an array)")
         else:
             require(operator.le, end, length, problem + "; it would run past the end")
     return Run(span.start, span.capacity, span.extent, is_inside, is_all, site=span.site)
@@ -181,12 +181,7 @@ def _is_gather(index: Any) -> bool:
 
 def numbered_keys(array: "Array", key: Any) -> list[tuple[int, Any]]:
     """An index for each of the array's axes and a None for each new one, with the number of the axis at hand."""
-    keys = list(key) if isinstance(key, tuple) else [key]
-    taken = sum(index is not None and index is not ... for index in keys)
-    if taken > array.ndim:
-        raise CompileError(f"{array.storage.name} has {array.ndim} axes, but is given {taken} indices")
-    at = next((i for i, index in enumerate(keys) if index is ...), len(keys))
-    keys[at : at + 1] = [slice(None)] * (array.ndim - taken)
+    keys = spelled_out(key, array.ndim, array.storage.name)
     return [(sum(index is not None for index in keys[:i]), index) for i, index in enumerate(keys)]
 
 

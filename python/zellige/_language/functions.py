@@ -44,7 +44,7 @@ def _allocate(shape: Any, dtype: Any, what: str) -> Array:
     state = trace.current(what)
     name = f"the array made on line {state.mark_line()}"
     if state.in_grid:
-        sizes = [side_of(size) for size in _sizes(shape)]
+        sizes: list[Any] = [side_of(size) for size in _sizes(shape)]
     else:
         sizes = [integer(size, "an array's size") for size in _sizes(shape)]
     for size in sizes:

@@ -71,11 +71,12 @@ def _stack(values: Sequence[np.ndarray]) -> np.ndarray:
         return np.stack(values) if values else np.zeros(0, np.float32)
     if len({value.ndim for value in values}) > 1:
         raise ValueError("values of different ranks are recorded under one name; give each its own")
-    stacked: Any = np.ma.zeros((len(values), *np.max([value.shape for value in values], axis=0)), values[0].dtype)
+    stacked = np.ma.zeros((len(values), *np.max([value.shape for value in values], axis=0)), values[0].dtype)
     stacked.mask = True
     for number, value in enumerate(values):
-        stacked[(number, *map(slice, value.shape))] = value
-    return np.asanyarray(stacked)
+        place: Any = (number, *map(slice, value.shape))
+        stacked[place] = value
+    return stacked
 
 
 class _Interpretation(_op.Op):

@@ -45,6 +45,10 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<zellige kernel {self.__name__}{self._signature}>"
 
+    def __reduce__(self) -> str:
+        """As a function is, it is pickled by name and never copied."""
+        return self._function.__qualname__
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _call(self, *args, **kwargs)
 

@@ -12,6 +12,8 @@ from typing import Any
 
 from zellige._language.trace import Formula
 
+Table = dict[str, Callable[..., Any]]  # by the op's name
+
 
 @dataclasses.dataclass(slots=True)
 class Known:
@@ -38,24 +40,28 @@ def _remainder(a: Any, b: Any) -> Any:
     return a % b if b != 0 else 0
 
 
-_ON_ANY: dict[str, Callable[..., Any]] = {
+_ON_ANY: Table = {
     "absolute": abs, "add": operator.add, "divide": _divide, "equal": operator.eq, "greater": operator.gt,
     "greater_equal": operator.ge, "less": operator.lt, "less_equal": operator.le, "multiply": operator.mul,
     "negative": operator.neg, "not_equal": operator.ne, "subtract": operator.sub,
     "where": lambda condition, a, b: a if condition else b,
 }  # fmt: skip
-_ON_INTEGERS = _ON_ANY | {
+_ON_INTEGERS: Table = _ON_ANY | {
     "bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor,
     "floor_divide": _floor_divide, "maximum": max, "minimum": min, "power": pow, "remainder": _remainder,
     "left_shift": lambda a, b: a << b if 0 <= b < 64 else 0, "right_shift": lambda a, b: a >> (b if b >= 0 else 64),
 }  # fmt: skip
-_ON_BOOLS = {name: _ON_INTEGERS[name] for name in _ON_INTEGERS if name.startswith("bitwise") or "equal" in name} | {
+_ON_BOOLS: Table = {
+    name: _ON_INTEGERS[name] for name in _ON_INTEGERS if name.startswith("bitwise") or "equal" in name
+} | {
     "bool": lambda x: x != 0,
+    "greater": operator.gt,
+    "less": operator.lt,
     "invert": lambda x: x ^ True,
     "where": _ON_ANY["where"],
 }
-_BY_RESULT: dict[str, dict[str, Callable[..., Any]]] = {
-    "bool": _ON_BOOLS | {"greater": operator.gt, "less": operator.lt},
+_BY_RESULT: dict[str, Table] = {
+    "bool": _ON_BOOLS,
     "int64": _ON_INTEGERS,
     "float64": _ON_ANY,
 }

@@ -50,12 +50,7 @@ class Tile(Value):
         return Tile.vector({COLUMN: self.expr} if elements == self.expr.rows > 1 else {ROW: self.reshape(1, -1).expr})
 
     def __getitem__(self, key: Any) -> "Tile":
-        keys = list(key) if isinstance(key, tuple) else [key]
-        taken = sum(index is not None and index is not ... for index in keys)
-        if taken > self.ndim:
-            raise CompileError(f"a tile of shape {self.sides} is given {taken} indices")
-        at = next((i for i, index in enumerate(keys) if index is ...), len(keys))
-        keys[at : at + 1] = [slice(None)] * (self.ndim - taken)
+        keys = spelled_out(key, self.ndim, f"a tile of shape {self.sides}")
         if all(index is None or is_whole(index) for index in keys):
             sides = iter(self.sides)
             return self.reshape([1 if index is None else next(sides) for index in keys])
@@ -171,6 +166,17 @@ class Length(Tile):
 
 def _at_least_zero(extent: Expr) -> Expr:
     return _core.apply("maximum", [extent, Expr(0)])
+
+
+def spelled_out(key: Any, ndim: int, what: str) -> list[Any]:
+    """An index for each axis, among the key's Nones."""
+    keys = list(key) if isinstance(key, tuple) else [key]
+    taken = sum(index is not None and index is not ... for index in keys)
+    if taken > ndim:
+        raise CompileError(f"{what} has {ndim} axes, but is given {taken} indices")
+    at = next((i for i, index in enumerate(keys) if index is ...), len(keys))
+    keys[at : at + 1] = [slice(None)] * (ndim - taken)
+    return keys
 
 
 def is_whole(index: Any) -> bool:
