@@ -133,7 +133,7 @@ def test_a_view_of_a_short_range_is_short():
             block = rows.start // 8
             out[block, 0] = x.at[rows].T[:, :].mean(axis=1)
             out[block, 1] = x.at[rows.start : rows.start + 8][:, :].mean(axis=0)
-            out[block, 2, :3] = x.at[rows].reshape(rows, 2, 3)[:, 0, :].mean(axis=0)
+            out[block, 2, :3] = x.at[rows.start : rows.stop].reshape(rows, 2, 3)[:, 0, :].mean(axis=0)
             out[block, 2, 3:] = x.at[rows].reshape(rows, 2, 3)[:, 1, :].mean(axis=0)
             out[block, 3] = x.at[rows].tile(4, 6)[1, 0].sum(axis=0)
         return out

@@ -9,7 +9,7 @@ import numpy as np
 def tile(x, sizes):
     first = x.ndim - len(sizes)
     split = x.reshape(
-        *x.shape[:first], *(n for size, a in zip(x.shape[first:], sizes, strict=False) for n in (size // a, a))
+        *x.shape[:first], *(n for size, a in zip(x.shape[first:], sizes, strict=True) for n in (size // a, a))
     )
     return split.transpose(*range(first), *range(first, split.ndim, 2), *range(first + 1, split.ndim, 2))
 
@@ -17,7 +17,7 @@ def tile(x, sizes):
 def untile(x, sizes):
     first = x.ndim - 2 * len(sizes)
     result = np.empty(
-        (*x.shape[:first], *(count * a for count, a in zip(x.shape[first:], sizes, strict=False))), x.dtype
+        (*x.shape[:first], *(count * a for count, a in zip(x.shape[first : -len(sizes)], sizes, strict=True))), x.dtype
     )
     tile(result, sizes)[...] = x
     return result

@@ -84,8 +84,8 @@ def _span(part: slice, length: Any) -> tuple[Any, Any, int]:
     distance = access.distance(start, stop)
     if distance is None:
         return start, _minimum(_count(stop - start, step), room), step
-    capacity = _count(distance, step)
-    return start, _length(_minimum(room, capacity), capacity) if capacity else 0, step
+    capacity = _count(getattr(distance, "capacity", distance), step)
+    return start, _length(_minimum(_count(distance, step), room), capacity) if capacity else 0, step
 
 
 def _over(array: "Array", ref: _core.Ref, shape: Sequence[Any]) -> "Array":
@@ -177,9 +177,10 @@ def reshape(array: "Array", shape: Sequence[Any]) -> "Array":
 def _tile_sizes(array: "Array", sizes: Sequence[Any], axes_each: int) -> list[int]:
     numbers = [operator.index(integer(size, "a tile's size")) for size in sizes]
     if not numbers or not all(0 < number <= MAX_STEP for number in numbers) or axes_each * len(numbers) > array.ndim:
+        more = "" if axes_each == 1 else ", which come after as many counts of tiles"
         raise CompileError(
             f"tiles of {tuple(numbers)} do not suit {array.storage.name}, which has {array.ndim} axes; give a size "
-            f"of at least 1 for each of its last axes{'' if axes_each == 1 else ', which come after as many counts of tiles'}"
+            f"of at least 1 for each of its last axes{more}"
         )
     return numbers
 
