@@ -135,7 +135,7 @@ def test_a_view_of_a_short_range_is_short():
             out[block, 1] = x.at[rows.start : rows.start + 8][:, :].mean(axis=0)
             out[block, 2, :3] = x.at[rows.start : rows.stop].reshape(rows, 2, 3)[:, 0, :].mean(axis=0)
             out[block, 2, 3:] = x.at[rows].reshape(rows, 2, 3)[:, 1, :].mean(axis=0)
-            out[block, 3] = x.at[rows].tile(4, 6)[1, 0].sum(axis=0)
+            out[block, 3] = x.at[rows].at[2:].tile(2, 6).at[1:].reshape(4, 6)[:, :].sum(axis=0)
         return out
 
     x = np.random.default_rng(0).normal(10, 1, (22, 6)).astype(np.float32)

@@ -76,10 +76,15 @@ def _factors(random, size, count):
     return [int(size) for size in random.permutation([*sizes, size])]
 
 
-def _slice(random, size):
+def _slice(random, size, moves):
     step = int(random.choice([1, 1, 1, 2, 3, -1, -2]))
     while True:
         low, high = (None if random.random() < 0.4 else int(random.integers(-size - 2, size + 3)) for _ in range(2))
+        # On an axis that may be short, such a slice has no greatest length for a reshape to take.
+        if moves and None not in (low, high) and low < 0 <= high:
+            continue
+        if step < 0:
+            low, high = high, low
         if 3 * len(range(size)[low:high:step]) >= size:
             return slice(low, high, step)
 
@@ -91,7 +96,7 @@ def _step(random, shape, itemsize, moves):
         ["slice", "slice", "pick", "moving", "cycle", "transpose", "reshape", "tile", "untile", "swizzle"]
     )
     if kind == "slice":
-        return [("at", tuple(_slice(random, size) if random.random() < 0.6 else slice(None) for size in shape))]
+        return [("at", tuple(_slice(random, size, moves) if random.random() < 0.6 else slice(None) for size in shape))]
     if kind == "pick" and rank > 1:
         return [("at", (*[slice(None)] * axis, int(random.integers(-shape[axis], shape[axis]))))]
     if kind == "moving" and moves and shape[axis] >= 6:

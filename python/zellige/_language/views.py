@@ -62,6 +62,18 @@ def _as_numpy_does(bound: Any, length: Any, step: int) -> Any:
     return _minimum(_maximum(bound, 0), length) if step > 0 else _minimum(_maximum(bound, -1), length - 1)
 
 
+def _capacity(length: Any, start: Any, stop: Any, step: int) -> int | None:
+    """The size of a slice of an axis that may be short, if a shorter axis cannot give it more."""
+    if not isinstance(length, Length) or isinstance(start, Value) or isinstance(stop, Value):
+        return None
+    low, high = (start, stop) if step > 0 else (stop, start)
+    return (
+        None
+        if low is not None and high is not None and low < 0 <= high
+        else len(range(length.capacity)[start:stop:step])
+    )
+
+
 def _span(part: slice, length: Any) -> tuple[Any, Any, int]:
     """The start, count and step of a slice."""
     start, stop = (x if x is None else integer(x, "a slice's bound") for x in (part.start, part.stop))
@@ -70,11 +82,13 @@ def _span(part: slice, length: Any) -> tuple[Any, Any, int]:
         raise CompileError(f"a slice's step must be from -{MAX_STEP} to {MAX_STEP} and not 0, but is {step}")
     first, end = (0, length) if step > 0 else (length - 1, -1)
     if all(map(access.is_known, (start, stop))):
+        capacity = _capacity(length, start, stop, step)
         stop = end if stop is None else _as_numpy_does(stop, length, step)
         # A start past the end gives no elements anyway, and a back end can see whether a plain one is aligned.
         is_plain = step > 0 and isinstance(start, int) and start >= 0
         start = first if start is None else start if is_plain else _as_numpy_does(start, length, step)
-        return start, _count(stop - start, step), step
+        count = _count(stop - start, step)
+        return start, _length(count, capacity) if capacity else count, step
 
     start, stop = (x + length if isinstance(x, int) and x < 0 else x for x in (start, stop))
     start = first if start is None else start
