@@ -47,6 +47,11 @@ std::vector<Argument> arguments_of(Inputs& inputs) {
   return arguments;
 }
 
+RandomProgram compiled_briefly(RandomProgram random, bool brief) {
+  for (ir::Op& op : random.program.body.ops) op.attributes.schedule.brief = op.kind == ir::OpKind::Grid && brief;
+  return random;
+}
+
 Inputs run(const RandomProgram& random, const Backend& backend) {
   Inputs outputs = random.inputs;
   backend(Kernel(random.program), arguments_of(outputs));
@@ -193,14 +198,23 @@ TEST_F(RandomPrograms, OftenTakeHoppersFastPaths) {
 
 TEST_F(RandomPrograms, MatchOnEachCpuTarget) {
   for (const uint64_t seed : seeds(20)) {
-    RandomProgram random = Generator::generate(seed);
-    for (ir::Op& op : random.program.body.ops)
-      op.attributes.schedule.brief = op.kind == ir::OpKind::Grid && seed % 3 == 0;
+    const RandomProgram random = compiled_briefly(Generator::generate(seed), seed % 3 == 0);
     const Inputs expected = interpret(random);
     for (const std::string& target : runtime::cpu_targets()) {
       check(seed, target, random, expected,
             [&](const Kernel& kernel, Arguments arguments) { kernel.run_on(target, arguments); });
     }
+  }
+}
+
+// For long runs, in which nearly all the time is LLVM's: one target for each program, and LLVM optimises one in five.
+TEST_F(RandomPrograms, MatchOnOneCpuTarget) {
+  const std::vector<std::string> targets = runtime::cpu_targets();
+  for (const uint64_t seed : seeds(8)) {
+    const RandomProgram random = compiled_briefly(Generator::generate(seed), seed % 5 != 0);
+    const std::string& target = targets[seed % 3 == 2 ? seed / 3 % targets.size() : 0];
+    check(seed, target, random, interpret(random),
+          [&](const Kernel& kernel, Arguments arguments) { kernel.run_on(target, arguments); });
   }
 }
 
