@@ -47,6 +47,10 @@ class Ref {
   Expr load(const std::vector<Index>& indices) const;
   void store(const std::vector<Index>& indices, const Expr& tile) const;
   void atomic_add(const std::vector<Index>& indices, const Expr& tile) const;
+  // A load through pages, from an array [pages, S, ...] whose S is pinned. `positions` is `rows` or `cols`: position p
+  // is slot p % S of page table[p / S], in a one-dimensional table of int32 or int64. `rest` indexes the other axes.
+  // Positions past the table are padding. Negative ones, and pages that the array does not have, read as zero.
+  Expr load_pages(const Ref& table, const Index& positions, const std::vector<Index>& rest) const;
 
   // Element by element: the indices are scalars or tiles, and broadcast.
   Expr at(const std::vector<Expr>& indices) const;

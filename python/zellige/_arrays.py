@@ -11,7 +11,7 @@ import numpy as np
 
 from zellige import _core
 
-DTYPES = {np.dtype(ml_dtypes.bfloat16 if code.name == "bfloat16" else code.name): code for code in _core.DType}
+DTYPES = {np.dtype(getattr(ml_dtypes, code.name, code.name)): code for code in _core.DType}
 NUMPY_DTYPES = {code: dtype for dtype, code in DTYPES.items()}
 
 

@@ -22,10 +22,12 @@ class DType(enum.Enum):
     int32 = 5
     uint32 = 6
     int64 = 7
-    float16 = 8
-    bfloat16 = 9
-    float32 = 10
-    float64 = 11
+    float8_e4m3fn = 8
+    float8_e5m2 = 9
+    float16 = 10
+    bfloat16 = 11
+    float32 = 12
+    float64 = 13
 
 class Array:
     @property

@@ -19,28 +19,31 @@ uint16_t to_bfloat16(float value) {
 
 float from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
-uint16_t to_float16(float value) {
-  if (std::isnan(value)) return 0x7E00;
-  const int sign = std::signbit(value) ? 0x8000 : 0;
-  const float size = std::abs(value);
-  if (size >= 65520.f) return sign | 0x7C00;
+uint16_t to_small_float(DType dtype, float value) {
+  const SmallFloat format = small_float(dtype);
+  const int sign = std::signbit(value) << format.sign_bit, lowest = 1 - format.bias;
+  if (!std::isfinite(value)) return sign | (std::isnan(value) ? format.nan : format.overflow);
   // The significand's leading 1, or its carry from rounding, adds itself to the exponent field.
-  const int exponent = size < 0x1p-14f ? -14 : std::ilogb(size);
-  return sign | (((exponent + 14) << 10) + static_cast<int>(std::nearbyint(std::ldexp(size, 10 - exponent))));
+  const int exponent = value == 0 ? lowest : std::max(std::ilogb(value), lowest);
+  const auto significand =
+      static_cast<int>(std::nearbyint(std::ldexp(std::abs(value), format.fraction_bits - exponent)));
+  return sign | std::min(((exponent - lowest) << format.fraction_bits) + significand, format.overflow);
 }
 
-float from_float16(uint16_t bits) {
-  const int exponent = bits >> 10 & 31;
-  const int fraction = bits & 1023;
-  float size = std::ldexp(static_cast<float>(exponent == 0 ? 2 * fraction : fraction + 1024), exponent - 25);
-  if (exponent == 31) size = fraction == 0 ? INFINITY : NAN;
-  return bits & 0x8000 ? -size : size;
+float from_small_float(DType dtype, uint16_t bits) {
+  const SmallFloat format = small_float(dtype);
+  const int magnitude = bits & ((1 << format.sign_bit) - 1), one = 1 << format.fraction_bits;
+  const int exponent = magnitude / one, fraction = magnitude % one;
+  float size = std::ldexp(static_cast<float>(exponent == 0 ? 2 * fraction : fraction + one),
+                          exponent - format.bias - format.fraction_bits);
+  if (magnitude >= format.overflow) size = fraction == 0 ? INFINITY : NAN;
+  return bits == magnitude ? size : -size;
 }
 
 double round_to(DType dtype, double value) {
   if (dtype == DType::F64) return value;
   const auto single = static_cast<float>(value);
-  if (dtype == DType::F16) return from_float16(to_float16(single));
+  if (dtype == DType::F16 || is_float8(dtype)) return from_small_float(dtype, to_small_float(dtype, single));
   return dtype == DType::BF16 ? from_bfloat16(to_bfloat16(single)) : single;
 }
 
@@ -216,8 +219,11 @@ Scalar read_element(const void* address, DType dtype) {
       return Scalar::from_int(read_as<uint32_t>(address));
     case DType::I64:
       return Scalar::from_int(read_as<int64_t>(address));
+    case DType::F8E4M3:
+    case DType::F8E5M2:
+      return Scalar::from_float(from_small_float(dtype, read_as<uint8_t>(address)));
     case DType::F16:
-      return Scalar::from_float(from_float16(read_as<uint16_t>(address)));
+      return Scalar::from_float(from_small_float(dtype, read_as<uint16_t>(address)));
     case DType::BF16:
       return Scalar::from_float(from_bfloat16(read_as<uint16_t>(address)));
     case DType::F32:
@@ -229,7 +235,8 @@ Scalar read_element(const void* address, DType dtype) {
 }
 
 void write_element(void* address, DType dtype, Scalar value) {
-  if (dtype == DType::F16) return write_as(address, to_float16(static_cast<float>(value.as_float())));
+  if (dtype == DType::F16 || is_float8(dtype))
+    value = Scalar::from_int(to_small_float(dtype, static_cast<float>(value.as_float())));
   if (dtype == DType::BF16) return write_as(address, to_bfloat16(static_cast<float>(value.as_float())));
   if (dtype == DType::F32) return write_as(address, static_cast<float>(value.as_float()));
   switch (bytes_of(dtype)) {

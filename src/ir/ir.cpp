@@ -22,6 +22,21 @@ TileAccess::TileAccess(const Op& op) : array(op.operands.front()) {
   tile = loads ? op.result() : op.operands.back();
 }
 
+PagedAccess::PagedAccess(const Op& op)
+    : array(op.operands.front()),
+      page_axis(op.attributes.axis),
+      slot_axis(page_axis + 1),
+      side(op.attributes.row_axis == slot_axis ? 0 : 1),
+      table_indices(std::span(op.operands).last(op.attributes.span)),
+      tile(op.result()) {
+  const auto at_table = op.operands.end() - op.attributes.span - 1;
+  table = *at_table;
+  valid_rows = at_table[-2];
+  valid_cols = at_table[-1];
+  origin.assign(op.operands.begin() + 1, at_table - 2);
+  origin.insert(origin.begin() + page_axis, Value{});
+}
+
 ElementAccess::ElementAccess(const Op& op) : array(op.operands.front()) {
   const bool loads = op.kind == OpKind::Gather;
   const size_t rank = op.operands.size() - (loads ? 1 : 3);
@@ -32,14 +47,14 @@ ElementAccess::ElementAccess(const Op& op) : array(op.operands.front()) {
 
 std::string_view name_of(OpKind kind) {
   constexpr static std::string_view kNames[] = {
-      "constant",     "size",    "iota",    "broadcast", "transpose",  "reshape",   "extract",      "cast",
-      "neg",          "abs",     "not",     "floor",     "sqrt",       "exp2",      "log2",         "tanh",
-      "erf",          "add",     "sub",     "mul",       "div",        "floor_div", "mod",          "trunc_div",
-      "rem",          "min",     "max",     "and",       "or",         "xor",       "shl",          "shr",
-      "eq",           "ne",      "lt",      "le",        "fma",        "select",    "unpack_bits",  "scan",
-      "reduce",       "dot",     "load",    "store",     "atomic_add", "gather",    "scatter",      "scatter_add",
-      "for",          "if",      "observe", "require",   "view_slice", "view_pick", "view_permute", "view_reshape",
-      "view_swizzle", "scratch", "alloc",   "grid"};
+      "constant",     "size",         "iota",    "broadcast", "transpose",  "reshape",    "extract",     "cast",
+      "neg",          "abs",          "not",     "floor",     "sqrt",       "exp2",       "log2",        "tanh",
+      "erf",          "add",          "sub",     "mul",       "div",        "floor_div",  "mod",         "trunc_div",
+      "rem",          "min",          "max",     "and",       "or",         "xor",        "shl",         "shr",
+      "eq",           "ne",           "lt",      "le",        "fma",        "select",     "unpack_bits", "scan",
+      "reduce",       "dot",          "load",    "store",     "atomic_add", "load_pages", "gather",      "scatter",
+      "scatter_add",  "for",          "if",      "observe",   "require",    "view_slice", "view_pick",   "view_permute",
+      "view_reshape", "view_swizzle", "scratch", "alloc",     "grid"};
   static_assert(std::size(kNames) == static_cast<size_t>(OpKind::Grid) + 1);
   return kNames[static_cast<int>(kind)];
 }

@@ -47,6 +47,8 @@ constexpr bool is_arithmetic(DType dtype) {
   return dtype == Bool || dtype == I32 || dtype == I64 || dtype == F32 || dtype == F64;
 }
 
+constexpr bool feeds_dot(DType dtype) { return dtype == DType::F32 || dtype == DType::BF16 || dtype == DType::F16; }
+
 // The arithmetic dtype that holds every value of `dtype`.
 constexpr DType computed_as(DType dtype) {
   if (is_arithmetic(dtype)) return dtype;
@@ -115,7 +117,7 @@ enum class OpKind : uint8_t {
 
   // Elementwise. Operands broadcast against each other (scalar, 1 x 1, m x 1, 1 x n, m x n) and share one dtype, but
   // for the condition of Select. The result is a scalar only if all of them are.
-  // Any dtype to any other. Floats round to nearest even, the 16-bit ones by way of float32. Integers wrap; a float
+  // Any dtype to any other. Floats round to nearest even, narrower ones by way of float32. Integers wrap; a float
   // becomes an integer by truncating and saturating, with NaN as 0; and anything but zero becomes true.
   Cast,
   // 0
@@ -170,6 +172,12 @@ enum class OpKind : uint8_t {
   Load,       // (array, origin indices..., valid_rows, valid_cols) -> tile
   Store,      // (array, origin indices..., valid_rows, valid_cols, tile)
   AtomicAdd,  // as Store, but adds, atomically for each element; float32 or int32
+  // (array, indices..., valid_rows, valid_cols, table, table indices...) -> tile; see PagedAccess. A Load of which one
+  // side runs through pages. attributes.axis numbers the pages and takes no index. The next axis, of pinned size S,
+  // holds a page's slots and is row_axis or col_axis; its index is the first position. Position p is slot p % S of the
+  // page that a Gather finds in the table (int32 or int64) at its attributes.span indices and p / S. It is live only if
+  // p / S is inside the table's last axis. No back end sees one whose grid writes its array or its table.
+  LoadPages,
 
   // Element accesses; see ElementAccess. The operands after the array broadcast as those of an elementwise op do, so
   // with scalars these are the scalar load and store. Elements outside the array load as zero and are not stored.
@@ -283,6 +291,19 @@ struct TileAccess {
   Value tile;  // what is loaded or stored
 };
 
+// The operands of LoadPages by name.
+struct PagedAccess {
+  explicit PagedAccess(const Op& op);
+  Value array;
+  int page_axis, slot_axis;
+  int side;                   // of the tile, that runs through pages: 0 for its rows
+  std::vector<Value> origin;  // for each axis of the array: none for the pages, and the first position for the slots
+  Value valid_rows, valid_cols;
+  Value table;
+  std::span<const Value> table_indices;  // for all its axes but the last
+  Value tile;
+};
+
 // The operands of Gather, Scatter and ScatterAdd by name.
 struct ElementAccess {
   explicit ElementAccess(const Op& op);
@@ -298,7 +319,8 @@ std::string_view name_of(Reduction reduction);
 constexpr bool is_elementwise(OpKind kind) { return kind >= OpKind::Cast && kind <= OpKind::Select; }
 constexpr bool is_comparison(OpKind kind) { return kind >= OpKind::Eq && kind <= OpKind::Le; }
 constexpr bool is_view(OpKind kind) { return kind >= OpKind::ViewSlice && kind <= OpKind::ViewSwizzle; }
-constexpr bool reads_memory(OpKind kind) { return kind == OpKind::Load || kind == OpKind::Gather; }
+constexpr bool loads_tile(OpKind kind) { return kind == OpKind::Load || kind == OpKind::LoadPages; }
+constexpr bool reads_memory(OpKind kind) { return loads_tile(kind) || kind == OpKind::Gather; }
 constexpr bool writes_memory(OpKind kind) {
   using enum OpKind;
   return kind == Store || kind == AtomicAdd || kind == Scatter || kind == ScatterAdd;

@@ -165,6 +165,8 @@ class OpVerifier {
       case Store:
       case AtomicAdd:
         return check_tile_access();
+      case LoadPages:
+        return check_paged_access();
       case Gather:
       case Scatter:
       case ScatterAdd:
@@ -223,8 +225,7 @@ class OpVerifier {
     require(op_.operands.size() == 2 || op_.operands.size() == 3, "has the wrong operand count");
     const Type &a = operand(0), &b = operand(1);
     for (const Type* side : {&a, &b})
-      require(side->is_tile() && is_float(side->dtype) && side->dtype != DType::F64,
-              "needs tiles of float32, bfloat16 or float16");
+      require(side->is_tile() && feeds_dot(side->dtype), "needs tiles of float32, bfloat16 or float16");
     used_.transpose_a = op_.attributes.transpose_a;
     used_.transpose_b = op_.attributes.transpose_b;
     require(a.extent(!used_.transpose_a) == b.extent(used_.transpose_b), "contracts axes of different sizes");
@@ -235,7 +236,29 @@ class OpVerifier {
   void check_tile_access() {
     const Type& array = accessed_array(op_.kind == Load ? 2 : 3);
     require_indices(std::span(op_.operands).subspan(1, array.rank() + 2));
-    const Type& tile = type(TileAccess(op_).tile);
+    check_sides(array, type(TileAccess(op_).tile));
+  }
+
+  void check_paged_access() {
+    const int pages = used_.axis = op_.attributes.axis;
+    used_.span = op_.attributes.span;
+    require(used_.span >= 0 && used_.span < kMaxRank, "needs the count of the table's indices");
+    const Type& array = accessed_array(2 + used_.span);
+    require(pages >= 0 && pages < array.rank() - 1 && array.shape[pages + 1] >= 1,
+            "needs an axis of pages, and then one of slots whose size is pinned");
+    check_sides(array, result());
+    require((used_.row_axis == pages + 1 || used_.col_axis == pages + 1) && used_.row_axis != pages &&
+                used_.col_axis != pages,
+            "needs one side of the tile along the slots, and none along the pages");
+    const PagedAccess access(op_);
+    const Type& table = type(access.table);
+    require(table.is_array() && is_index(table.dtype) && table.rank() == used_.span + 1,
+            "needs a table of int32 or int64, and an index for each of its axes but the last");
+    require_indices(std::span(op_.operands).subspan(1, array.rank() + 1));
+    require_indices(access.table_indices);
+  }
+
+  void check_sides(const Type& array, const Type& tile) {
     require(tile.is_tile() && tile.dtype == array.dtype, "needs a tile of the array's dtype");
     used_.row_axis = op_.attributes.row_axis;
     used_.col_axis = op_.attributes.col_axis;

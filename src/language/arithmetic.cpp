@@ -17,7 +17,7 @@ bool holds(DType dtype, int64_t low, int64_t high) { return ir::lowest(dtype) <=
 
 DType promote(DType a, DType b) {
   if (a > b) std::swap(a, b);
-  if (a == F16 && b == BF16) return F32;
+  if ((a == F16 && b == BF16) || (a == F8E4M3 && b == F8E5M2)) return F32;
   if (is_float(b)) return b;
   while (!holds(b, ir::lowest(a), ir::highest(a))) b = static_cast<DType>(static_cast<int>(b) + 1);
   return b;

@@ -41,6 +41,16 @@ struct Window {
 
   ir::Attributes attributes() const { return {.row_axis = axes[0], .col_axis = axes[1]}; }
 
+  // A loaded tile, marked as padding past the valid extents and past the end of each axis.
+  Expr padded(Expr tile, const std::vector<Index>& indices, const std::function<Expr(int)>& size_of) const {
+    for (const int side : {0, 1}) {
+      if (axes[side] == ir::kNoAxis) continue;
+      const Expr left = size_of(axes[side]) - indices[axes[side]].start;
+      tile = Tracer::current().with_valid(tile, side, minimum(valid[side], left));
+    }
+    return Tracer::with_zero_padding(tile);
+  }
+
   std::vector<Value> operands;  // the array and the origin
   int axes[2] = {ir::kNoAxis, ir::kNoAxis};
   int sizes[2] = {1, 1};
@@ -105,13 +115,34 @@ Expr Ref::load(const std::vector<Index>& indices) const {
   Window window(*this, indices);
   for (const Expr& limit : window.valid) window.operands.push_back(tracer.value_of(limit));
   const ir::Type type = ir::Type::tile(dtype_, window.sizes[0], window.sizes[1]);
-  Expr tile = tracer.expr_of(tracer.emit(OpKind::Load, window.operands, type, window.attributes()));
-  for (const int side : {0, 1}) {
-    const int axis = window.axes[side];
-    if (axis != ir::kNoAxis)
-      tile = tracer.with_valid(tile, side, minimum(window.valid[side], size(axis) - indices[axis].start));
+  const Expr tile = tracer.expr_of(tracer.emit(OpKind::Load, window.operands, type, window.attributes()));
+  return window.padded(tile, indices, [&](int axis) { return size(axis); });
+}
+
+Expr Ref::load_pages(const Ref& table, const Index& positions, const std::vector<Index>& rest) const {
+  Tracer& tracer = Tracer::current();
+  if (rest.size() + 2 != rank_) {
+    fail<CompileError>(
+        "a load through pages takes an array [pages, slots, ...] and an index for each further axis, not ", rank_,
+        " axes and ", rest.size(), " indices");
   }
-  return Tracer::with_zero_padding(tile);
+  const int64_t slots = tracer.program().type(tracer.value_of(*this)).shape[1];
+  if (slots < 1) fail<CompileError>("the size of a page (axis 1) must be known while tracing, and at least 1");
+  if (table.rank() != 1 || (table.dtype() != DType::I32 && table.dtype() != DType::I64)) {
+    fail<CompileError>("a table of pages has one axis of int32 or int64, not ", table.rank(), " of ",
+                       name_of(table.dtype()), "; pick a row of it, or convert it");
+  }
+  if (positions.tile_axis < 0) fail<CompileError>("the positions in pages must be a run of them: `rows` or `cols`");
+
+  std::vector<Index> indices{0, positions};
+  indices.insert(indices.end(), rest.begin(), rest.end());
+  Window window(*this, indices);
+  window.operands.erase(window.operands.begin() + 1);
+  for (const Expr& limit : window.valid) window.operands.push_back(tracer.value_of(limit));
+  window.operands.push_back(tracer.value_of(table));
+  const ir::Type type = ir::Type::tile(dtype_, window.sizes[0], window.sizes[1]);
+  const Expr tile = tracer.expr_of(tracer.emit(OpKind::LoadPages, window.operands, type, window.attributes()));
+  return window.padded(tile, indices, [&](int axis) { return axis == 1 ? table.size(0) * slots : size(axis); });
 }
 
 void Ref::store(const std::vector<Index>& indices, const Expr& tile) const {

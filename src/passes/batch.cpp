@@ -61,6 +61,7 @@ class Batcher : public Rewriter {
       levels_of_[array] = all_levels_;
       return {array};
     }
+    if (op.kind == LoadPages) return rewrite_pages(op, std::move(operands));
     if (operands.empty() || !levels_of_.contains(operands[0])) return copy(op, std::move(operands));
     if (ir::is_view(op.kind)) {
       const uint32_t levels = levels_of_[operands[0]];
@@ -70,14 +71,24 @@ class Batcher : public Rewriter {
       levels_of_[view] = levels;
       return {view};
     }
-    Op shifted = op;
-    if (op.kind == Size) {
-      ++shifted.attributes.axis;
-    } else {
-      operands.insert(operands.begin() + 1, places_.at(levels_of_[operands[0]]));
-      for (int* axis : {&shifted.attributes.row_axis, &shifted.attributes.col_axis}) *axis += *axis != ir::kNoAxis;
+    return shift(op, std::move(operands));
+  }
+
+  // For an op whose array has gained an axis.
+  std::vector<Value> shift(Op op, std::vector<Value> operands) {
+    if (op.kind == Size || op.kind == LoadPages) ++op.attributes.axis;
+    if (op.kind != Size) operands.insert(operands.begin() + 1, places_.at(levels_of_[operands[0]]));
+    for (int* axis : {&op.attributes.row_axis, &op.attributes.col_axis}) *axis += *axis != ir::kNoAxis;
+    return copy(op, std::move(operands));
+  }
+
+  std::vector<Value> rewrite_pages(Op op, std::vector<Value> operands) {
+    const auto table = operands.end() - op.attributes.span - 1;
+    if (levels_of_.contains(*table)) {
+      operands.insert(table + 1, places_.at(levels_of_[*table]));
+      ++op.attributes.span;
     }
-    return copy(shifted, std::move(operands));
+    return levels_of_.contains(operands[0]) ? shift(op, std::move(operands)) : copy(op, std::move(operands));
   }
 
   std::vector<Value> rewrite_grid(const Op& op, Value count) {

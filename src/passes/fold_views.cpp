@@ -58,9 +58,12 @@ class Folder : public ViewRewriter {
  private:
   std::vector<Value> rewrite_access(const Op& op, std::vector<Value> operands, int number) override {
     const bool is_tile_access = op.kind == Load || op.kind == Store || op.kind == AtomicAdd;
-    const Value data = is_tile_access ? ir::TileAccess(op).tile : ir::ElementAccess(op).value;
+    const Value data = ir::reads_memory(op.kind) ? op.result()
+                       : is_tile_access          ? ir::TileAccess(op).tile
+                                                 : ir::ElementAccess(op).value;
     notes.push_back({number, concat(op.line > 0 ? concat("line ", op.line, ": ") : "", ir::name_of(op.kind), " of ",
                                     ir::print(source_.type(data)))});
+    if (op.kind == LoadPages) return fold_pages(op, std::move(operands));
     if (!is_tile_access) return copy(op, std::move(operands));
 
     Window window = window_of(op, operands);
@@ -73,6 +76,26 @@ class Folder : public ViewRewriter {
     all.insert(all.end(), {window.sides[0].valid, window.sides[1].valid});
     if (op.kind != Load) all.push_back(operands.back());
     return copy(folded, std::move(all));
+  }
+
+  // Pages are no rectangle, so the views of the array and of the table can only go to the top level.
+  std::vector<Value> fold_pages(Op op, std::vector<Value> operands) {
+    const auto at_table = operands.end() - op.attributes.span - 1;
+    Hoisted array, table;
+    Obstacle obstacle = hoist(operands[0], array);
+    if (obstacle == nullptr) obstacle = hoist(*at_table, table);
+    if (obstacle != nullptr) {
+      notes.back().obstacle = obstacle;
+      return copy(op, std::move(operands));
+    }
+    operands[0] = array.array;
+    *at_table = table.array;
+    operands.insert(at_table + 1, table.picks.begin(), table.picks.end());
+    operands.insert(operands.begin() + 1, array.picks.begin(), array.picks.end());
+    op.attributes.span += static_cast<int>(table.picks.size());
+    for (int* axis : {&op.attributes.axis, &op.attributes.row_axis, &op.attributes.col_axis})
+      if (*axis != ir::kNoAxis) *axis += static_cast<int>(array.picks.size());
+    return copy(op, std::move(operands));
   }
 
   Window window_of(const Op& op, const std::vector<Value>& operands) {

@@ -24,11 +24,7 @@ struct Access {
 // All memory ops, in order. A back end keeps accesses in order only within one array value.
 std::vector<Access> route_accesses(const ir::Program& program) {
   const std::vector<const Op*> definitions = ir::definitions(program);
-  const auto root_of = [&](Value array) {
-    while (definitions[array.id] != nullptr && ir::is_view(definitions[array.id]->kind))
-      array = definitions[array.id]->operands[0];
-    return array;
-  };
+  const auto root_of = [&](Value array) { return passes::root_of(definitions, array); };
   std::vector<Access> accesses;
   for (const Op* grid : ir::grids(program)) {
     const size_t first = accesses.size();
@@ -41,6 +37,10 @@ std::vector<Access> route_accesses(const ir::Program& program) {
                           : program.type(array).strided ? Route::Strided
                                                         : Route::NotStrided;
       accesses.push_back({&op, route});
+      if (op.kind == LoadPages) {
+        const Value table = ir::PagedAccess(op).table;
+        if (table != root_of(table) && !program.type(table).strided) accesses.back().route = Route::NotStrided;
+      }
       ways[root].insert(array);
       if (ir::writes_memory(op.kind)) written.insert(root);
     });
@@ -65,7 +65,7 @@ class Gatherer : public ViewRewriter {
 
  private:
   std::vector<Value> rewrite_access(const Op& op, std::vector<Value> operands, int number) override {
-    if (accesses_[number].route == Route::Strided) return copy(op, std::move(operands));
+    if (accesses_[number].route <= Route::Strided) return copy(op, std::move(operands));
     const int rank = result_.type(operands[0]).rank();
     Elements elements{operands[0], {}, {}};
     for (int axis = 0; axis < rank; ++axis) elements.indices.push_back(cast(operands[1 + axis]));
@@ -169,14 +169,21 @@ std::string outcome_of(const Access& access, const std::string& obstacle) {
   const ir::OpKind kind = access.op->kind;
   if (access.route == Route::Plain) return "simplified to an access of the array itself";
   if (access.route == Route::Strided) return "simplified to strides";
-  if (kind != Load && kind != Store && kind != AtomicAdd) return "its indices are mapped one by one";
-  const std::string fallback = concat("not simplified, so it ", kind == Load ? "gathers" : "scatters", ", because ");
+  if (!ir::loads_tile(kind) && kind != Store && kind != AtomicAdd) return "its indices are mapped one by one";
+  const std::string fallback =
+      concat("not simplified, so it ", ir::loads_tile(kind) ? "gathers" : "scatters", ", because ");
   if (access.route == Route::Aliased) return fallback + "the grid writes this memory and reaches it in another way too";
   if (!obstacle.empty()) return fallback + obstacle;
   return fallback + "a reshape joins axes that do not follow each other in memory, or a slice leaves its array";
 }
 
 }  // namespace
+
+Value root_of(const std::vector<const Op*>& definitions, Value array) {
+  while (definitions[array.id] != nullptr && ir::is_view(definitions[array.id]->kind))
+    array = definitions[array.id]->operands[0];
+  return array;
+}
 
 ir::Program gather_views(const ir::Program& program) { return Gatherer(program).run(); }
 

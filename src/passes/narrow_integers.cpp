@@ -26,9 +26,11 @@ class Narrower : public Rewriter {
       return narrow_loop(op, std::move(operands));
     if (ir::reads_memory(op.kind) || ir::writes_memory(op.kind)) {
       const bool whole_tile = op.kind == Load || op.kind == Store || op.kind == AtomicAdd;
-      const int indices = source_.type(op.operands[0]).rank() + (whole_tile ? 2 : 0);
+      const int indices = op.kind == LoadPages ? static_cast<int>(operands.size()) - 1
+                                               : source_.type(op.operands[0]).rank() + (whole_tile ? 2 : 0);
       for (int i = 1; i <= indices; ++i)
-        if (can_narrow(op.operands[i])) operands[i] = cast(operands[i], DType::I32);
+        if (!source_.type(op.operands[i]).is_array() && can_narrow(op.operands[i]))
+          operands[i] = cast(operands[i], DType::I32);
     }
     if (!can_narrow(op)) return copy(op, std::move(operands));
 

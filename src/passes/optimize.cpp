@@ -5,10 +5,10 @@
 
 namespace zellige::passes {
 
-ir::Program optimize(const ir::Program& program, const Observer& observe) {
+ir::Program optimize(const ir::Program& program, const Observer& observe, const TakesPages& takes_pages) {
   ir::Program current = program;
   if (observe) observe("input", current);
-  const auto run = [&](std::string_view name, ir::Program (*pass)(const ir::Program&)) {
+  const auto run = [&](std::string_view name, const auto& pass) {
     current = remove_dead_code(pass(current));
     if (observe) observe(name, current);
     try {
@@ -17,6 +17,9 @@ ir::Program optimize(const ir::Program& program, const Observer& observe) {
       ZL_UNREACHABLE(name, " broke the IR: ", error.what());
     }
   };
+  bool has_pages = false;
+  ir::walk(current.body, [&](const ir::Op& op) { has_pages |= op.kind == ir::OpKind::LoadPages; });
+  if (has_pages) run("gather_pages", [&](const ir::Program& before) { return gather_pages(before, takes_pages); });
   if (has_views(current)) run("gather_views", gather_views);
   run("expand", expand);
   run("simplify", simplify);

@@ -12,6 +12,13 @@ namespace zellige::passes {
 // `observe`.
 ir::Program expand(const ir::Program& program);
 
+// Whether a back end takes this `load_pages` as it is.
+using TakesPages = std::function<bool(const ir::Program&, const ir::Op&)>;
+
+// Writes as two gathers each `load_pages` that `takes` refuses, or whose array or table is scratch, a view that is no
+// strides, or written by its grid.
+ir::Program gather_pages(const ir::Program& program, const TakesPages& takes);
+
 // Folds constants, identities, and whatever value ranges decide. Turns flooring divisions of non-negative values into
 // truncating ones or shifts, and transposed operands of a dot into its flags.
 ir::Program simplify(const ir::Program& program);
@@ -28,8 +35,8 @@ ir::Program share_and_hoist(const ir::Program& program);
 // Drops the ops, and the carried values, that nothing needs.
 ir::Program remove_dead_code(const ir::Program& program);
 
-// Runs all of them. `observe` sees the program after each.
+// Runs all of them. `observe` sees the program after each. Without `takes_pages`, no `load_pages` is left.
 using Observer = std::function<void(std::string_view pass, const ir::Program&)>;
-ir::Program optimize(const ir::Program& program, const Observer& observe = {});
+ir::Program optimize(const ir::Program& program, const Observer& observe = {}, const TakesPages& takes_pages = {});
 
 }  // namespace zellige::passes

@@ -38,7 +38,8 @@ std::vector<Value> ViewRewriter::rewrite(const Op& op, std::vector<Value> operan
   }
   if (ir::reads_memory(op.kind) || ir::writes_memory(op.kind)) {
     const int number = accesses_++;
-    if (view_of(operands[0]) != nullptr) return rewrite_access(op, std::move(operands), number);
+    if (std::ranges::any_of(operands, [&](Value operand) { return view_of(operand) != nullptr; }))
+      return rewrite_access(op, std::move(operands), number);
   }
   if (op.kind == Size) return {cast(size_of(operands[0], op.attributes.axis), DType::I32)};
   if (op.kind == Constant || ir::is_elementwise(op.kind) || ir::is_view(op.kind))

@@ -15,7 +15,7 @@ class ViewRewriter : public Rewriter {
   explicit ViewRewriter(const ir::Program& source);
 
  protected:
-  // Emits what stands for a memory op whose array is a view. `number` counts all memory ops, in program order.
+  // Emits what stands for a memory op whose array or table is a view. `number` counts all memory ops, in program order.
   virtual std::vector<ir::Value> rewrite_access(const ir::Op& op, std::vector<ir::Value> operands, int number) = 0;
 
   // What is known of a value of the new program.

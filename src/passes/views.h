@@ -27,12 +27,15 @@ struct FoldedViews {
 FoldedViews fold_views(const ir::Program& program);
 
 // Turns each access through a view into a gather or a scatter on the array at the bottom of the stack, unless the view
-// is `strided` and is either never written in that grid or the grid's only way to its memory.
+// is `strided` and is either never written in that grid or the grid's only way to its memory. `gather_pages`
+// runs first.
 ir::Program gather_views(const ir::Program& program);
 
 // A line in plain words for each note. `classed` is the folded program with its classes filled in.
 std::string explain_views(const ir::Program& classed, const std::vector<FoldedViews::Note>& notes);
 
 bool has_views(const ir::Program& program);
+// The array at the bottom of a stack of views.
+ir::Value root_of(const std::vector<const ir::Op*>& definitions, ir::Value array);
 
 }  // namespace zellige::passes

@@ -115,7 +115,7 @@ std::vector<bool> tiled_arrays(const ir::Program& program) {
     const std::vector<ir::Op>& body = op.blocks[0].ops;
     if (std::ranges::find(body, ir::OpKind::Dot, &ir::Op::kind) == body.end()) return;
     for (const ir::Op& inner : body)
-      if (inner.kind == ir::OpKind::Load) mark(inner);
+      if (ir::loads_tile(inner.kind)) mark(inner);
   });
   return tiled;
 }

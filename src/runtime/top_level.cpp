@@ -121,6 +121,7 @@ DerivedArrays::DerivedArrays(const ir::Program& program) {
   std::set<Value> accessed;
   ir::walk(program.body, [&](const Op& op) {
     if (ir::reads_memory(op.kind) || ir::writes_memory(op.kind)) accessed.insert(op.operands[0]);
+    if (op.kind == LoadPages) accessed.insert(ir::PagedAccess(op).table);
   });
   for (const Op& op : program.body.ops) {
     if (ir::is_view(op.kind) ? accessed.contains(op.result()) : op.kind == Alloc && tiled[op.result().id])

@@ -141,6 +141,7 @@ Generator::Values Generator::any_indices(const ArrayInfo& array, const Type& typ
 }
 
 ir::Value Generator::load(const Type& type) {
+  if (dice_.percent(12)) return load_pages(type);
   const ArrayInfo array = array_for(type, Role::Read, false);
   const ir::Op op = tile_access(Load, array, type);
   return emit(Load, op.operands, type, bound(array.value), op.attributes);

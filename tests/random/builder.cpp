@@ -105,7 +105,9 @@ Value Builder::with_number(ir::OpKind kind, Value value, int64_t operand) {
 Value Builder::cast(Value value, DType dtype) {
   if (type(value).dtype == dtype) return value;
   double result = bound(value);
-  if (dtype == DType::F16 || dtype == DType::BF16) {
+  if (is_float8(dtype)) {
+    if (result > 8) result = result > 448 ? kWild : result * 1.125;
+  } else if (dtype == DType::F16 || dtype == DType::BF16) {
     if (result > 256) result *= 1.01;  // it may round up
     if (dtype == DType::F16 && result > 65504) result = kWild;
   } else if (!is_float(dtype) && (ir::lowest(dtype) == 0 || result > static_cast<double>(ir::highest(dtype)))) {

@@ -93,6 +93,9 @@ class Generator : Builder {
   void scatter(const ArrayInfo& array, Value value, bool adds);
   void fill_scratch();
 
+  // pages.cpp.
+  Value load_pages(const Type& type);
+
   // rearrangements.cpp.
   Value rearrangement(const Type& type);
   Value reshape(const Type& type);

@@ -52,7 +52,7 @@ def to_numpy(array: Any) -> np.ndarray:
         return np.asarray(array)
     torch, dtype = sys.modules["torch"], _arrays.NUMPY_DTYPES[_op.type_of(array, "an array").dtype]
     array = array.detach().cpu()
-    return np.asarray((array.view(torch.int16) if array.dtype is torch.bfloat16 else array).numpy().view(dtype))
+    return np.asarray(array.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype))
 
 
 def _from_numpy(array: np.ndarray, like: Any) -> Any:
@@ -61,7 +61,7 @@ def _from_numpy(array: np.ndarray, like: Any) -> Any:
     if like is None or isinstance(like, np.ndarray):
         return array
     torch = sys.modules["torch"]
-    bits = array.view(np.int16) if array.dtype.name == "bfloat16" else array
+    bits = array.view(f"i{array.itemsize}")
     return torch.from_numpy(bits).view(getattr(torch, array.dtype.name)).to(like.device)
 
 

@@ -215,7 +215,7 @@ def dot(a: Any, b: Any, acc: Any = None) -> Tile:
     for x in (a, b):
         if not isinstance(x, Tile) or x.ndim == 0:
             raise CompileError("`@` needs tiles; to scale one, use `*`")
-        if not is_float(x) or x.expr.dtype is DType.float64:
+        if x.expr.dtype not in (DType.float32, DType.bfloat16, DType.float16):
             raise CompileError(f"`@` takes float32, bfloat16 or float16, not {x.dtype}; convert it with `.astype`")
     if a.sides[-1] != b.sides[0]:
         raise CompileError(f"`@` cannot multiply tiles of shapes {a.sides} and {b.sides}: the inner sizes differ")

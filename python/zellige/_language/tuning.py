@@ -18,7 +18,14 @@ MOST_COMBINATIONS = 64  # a larger space is searched one parameter at a time
 SECONDS_EACH = 0.05
 HINTS = {"warpgroups": [1, 2], "stages": [2, 3, 4]}
 # As a share of the largest value, by the narrowest float among the arguments and results.
-TOLERANCES = {"bfloat16": 2e-2, "float16": 4e-3, "float32": 1e-4, "float64": 1e-9}
+TOLERANCES = {
+    "float8_e5m2": 0.25,
+    "float8_e4m3fn": 0.125,
+    "bfloat16": 2e-2,
+    "float16": 4e-3,
+    "float32": 1e-4,
+    "float64": 1e-9,
+}
 
 Specializer = Callable[[dict[str, Any]], tuple[Specialization, list[Any]]]
 

@@ -179,7 +179,7 @@ def formula_of(x: Any) -> trace.Formula:
 
 
 def is_float(x: Any) -> bool:
-    return x.expr.dtype.value >= DType.float16.value if isinstance(x, Value) else isinstance(x, float)
+    return x.expr.dtype.value >= DType.float8_e4m3fn.value if isinstance(x, Value) else isinstance(x, float)
 
 
 def is_weak(x: Any) -> bool:

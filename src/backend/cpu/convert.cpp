@@ -28,19 +28,32 @@ Expr widen_float16(const Target& target, Expr value) {
   return builder.bit_cast(select(magnitude < 0x400, subnormal, normal) | ((bits & 0x8000) << 16), F32);
 }
 
+// Both go by way of float16, of which e5m2 is the upper byte.
+Expr widen_float8(const Target& target, Expr value, DType from) {
+  const Expr bits = value.builder->resize(value, I16, true);
+  if (from == F8E5M2) return widen_float16(target, bits << 8);
+  // These bits are 256 times too small. Only those of a NaN carry into the top of the exponent.
+  const Expr moved = (bits << 7) & ~0x4000;
+  return widen_float16(target, moved | ((moved + 0x80) & 0x4000)) * 256.0;
+}
+
 // Drops the lowest `count` bits, rounding to nearest even.
 Expr round_off(Expr bits, int count) { return (bits + ((1 << (count - 1)) - 1) + ((bits >> count) & 1)) >> count; }
 
-Expr narrow_to_float16(const Target& target, Expr value) {
+Expr narrow_to_small_float(const Target& target, Expr value, DType to) {
   Builder& builder = *value.builder;
-  if (target.has_float16) return builder.bit_cast(builder.cast(LLVMFPTrunc, value, builder.half_type()), F16);
+  if (to == F16 && target.has_float16)
+    return builder.bit_cast(builder.cast(LLVMFPTrunc, value, builder.half_type()), F16);
+  const ir::SmallFloat format = ir::small_float(to);
+  const int dropped = 23 - format.fraction_bits;
   const Expr magnitude = emit_abs(value);
-  const Expr normal = round_off(builder.bit_cast(magnitude, I32) - kExtraBias, kExtraMantissaBits);
-  // The last place of 0.5 is worth as much as that of a subnormal float16, so the addition does the rounding.
-  const Expr subnormal = builder.bit_cast(magnitude + 0.5, I32) - std::bit_cast<int32_t>(0.5F);
-  const Expr number = select(magnitude < 0x1p-14, subnormal, at_most(normal, kFloat16Infinity));
-  const Expr sign = (builder.bit_cast(value, I32) >> 16) & 0x8000;
-  return builder.resize(select(is_nan(value), number.like(0x7e00), number) | sign, F16);
+  const Expr normal = round_off(builder.bit_cast(magnitude, I32) - ((127 - format.bias) << 23), dropped);
+  // The last place of `step` is worth as much as that of a subnormal, so the addition does the rounding.
+  const float smallest_normal = std::ldexp(1.0F, 1 - format.bias), step = std::ldexp(smallest_normal, dropped);
+  const Expr subnormal = builder.bit_cast(magnitude + double{step}, I32) - std::bit_cast<int32_t>(step);
+  const Expr number = select(magnitude < double{smallest_normal}, subnormal, at_most(normal, format.overflow));
+  const Expr sign = (builder.bit_cast(value, I32) >> (31 - format.sign_bit)) & (1 << format.sign_bit);
+  return builder.resize(select(is_nan(value), number.like(format.nan), number) | sign, to);
 }
 
 Expr narrow_to_bfloat16(Expr value) {
@@ -70,12 +83,13 @@ Expr integer_to_float(Expr value, DType from, DType to) {
 Expr emit_cast(const Target& target, Expr value, DType from, DType to) {
   Builder& builder = *value.builder;
   if (from == to) return value;
+  if (is_float8(from)) return emit_cast(target, widen_float8(target, value, from), F32, to);
   if (from == F16) return emit_cast(target, widen_float16(target, value), F32, to);
   if (from == BF16) return emit_cast(target, builder.bit_cast(builder.resize(value, I32, false) << 16, F32), F32, to);
   if (to == Bool) return unequal(value, 0);
-  if (to == F16 || to == BF16) {
+  if (is_float(to) && !ir::is_arithmetic(to)) {
     const Expr single = emit_cast(target, value, from, F32);
-    return to == F16 ? narrow_to_float16(target, single) : narrow_to_bfloat16(single);
+    return to == BF16 ? narrow_to_bfloat16(single) : narrow_to_small_float(target, single, to);
   }
   if (!is_float(from))
     return is_float(to) ? integer_to_float(value, from, to) : builder.resize(value, to, is_signed(from));

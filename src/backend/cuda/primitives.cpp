@@ -18,6 +18,8 @@ using f32 = float;
 using f64 = double;
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
+struct e4m3 { u8 bits; };
+struct e5m2 { u8 bits; };
 template <class T, int N> struct alignas(sizeof(T) * N) Vector { T at[N]; };
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
@@ -179,10 +181,26 @@ template <class T> DEVICE u32 pack(T low, T high) { return low.bits | u32(high.b
 template <class T> DEVICE T low_half(u32 pair) { return {u16(pair)}; }
 template <class T> DEVICE T high_half(u32 pair) { return {u16(pair >> 16)}; }
 DEVICE f32 widen(bf16 x) { return bit_cast<f32>(u32(x.bits) << 16); }
+DEVICE f32 widen(e5m2 x) { return widen(f16{u16(x.bits << 8)}); }
+// As a float16 these bits are 256 times too small. Only those of a NaN carry into the top of its exponent.
+DEVICE f32 widen(e4m3 x) {
+  const u32 moved = (x.bits & 0x80) << 8 | (x.bits & 0x7F) << 7;
+  return widen(f16{u16(moved | ((moved + 0x80) & 0x4000))}) * 256.0f;
+}
+// The instruction for this saturates, where NumPy overflows. `step`'s last place is a subnormal's, so adding it rounds.
+template <int Fraction, int Bias, u32 Overflow, u32 NaN> DEVICE u8 round_f8(f32 x) {
+  constexpr u32 dropped = 23 - Fraction, step = (128 - Bias + dropped) << 23;
+  const u32 size = bit_cast<u32>(x) & 0x7FFFFFFF;
+  const u32 normal = (size - ((127 - Bias) << 23) + (1 << (dropped - 1)) - 1 + (size >> dropped & 1)) >> dropped;
+  const u32 subnormal = bit_cast<u32>(bit_cast<f32>(size) + bit_cast<f32>(step)) - step;
+  return (x != x ? NaN : size < (128 - Bias) << 23 ? subnormal : normal < Overflow ? normal : Overflow) | bit_cast<u32>(x) >> 31 << 7;
+}
 
 template <class To, class From> DEVICE To cast(From x) {
   if constexpr (kSame<To, From>) return x;
-  else if constexpr (kHalf<From>) return cast<To>(widen(x));
+  else if constexpr (kHalf<From> || kSame<From, e4m3> || kSame<From, e5m2>) return cast<To>(widen(x));
+  else if constexpr (kSame<To, e4m3>) return {round_f8<3, 7, 0x7F, 0x7F>(f32(x))};
+  else if constexpr (kSame<To, e5m2>) return {round_f8<2, 15, 0x7C, 0x7E>(f32(x))};
   else if constexpr (kSame<To, f16>) return round_f16(f32(x));
   else if constexpr (kSame<To, bf16>) return round_bf16(f32(x));
   else if constexpr (kFloat<From> && !kFloat<To> && !kSame<To, bool>) {
@@ -375,8 +393,8 @@ std::string prelude(const Target& target, const std::set<WgmmaShape>& products) 
 }
 
 std::string_view type_name(DType dtype) {
-  constexpr std::string_view kNames[] = {"bool", "i8",  "u8",  "i16",  "u16", "i32",
-                                         "u32",  "i64", "f16", "bf16", "f32", "f64"};
+  constexpr std::string_view kNames[] = {"bool", "i8",   "u8",   "i16", "u16",  "i32", "u32",
+                                         "i64",  "e4m3", "e5m2", "f16", "bf16", "f32", "f64"};
   return kNames[static_cast<int>(dtype)];
 }
 

@@ -1,7 +1,7 @@
 // The prelude of generated CUDA. Kernels touch the hardware only through what it defines, so that the emulator can run
 // them on host twins of its instructions. It includes no header. Shared memory is named by 32-bit addresses.
 //
-// Types       bool i8 u8 i16 u16 i32 u32 i64 u64 f32 f64; f16 and bf16, which only hold `.bits`; Vector<T, N>, `.at[i]`
+// Types       bool i8 u8 i16 u16 i32 u32 i64 u64 f32 f64; f16 bf16 e4m3 e5m2, with only `.bits`; Vector<T, N>, `.at[i]`
 // Values      cast<To>(x), bit_cast<To>(x), and op_NAME for every other elementwise op of the IR (op_add, op_floor_div,
 //             op_select, ...) and op_nan_max. They mean what the IR says; C++'s own signed arithmetic may not wrap
 // Pairs       pack_bf16(low, high) and pack_f16 from f32; pack(low, high), low_half<T>(u32), high_half<T>(u32)

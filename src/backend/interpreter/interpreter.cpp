@@ -182,8 +182,9 @@ class Interpreter {
       case OpKind::Dot:
         return dot(op, row, col);
       case OpKind::Load:
+      case OpKind::LoadPages:
       case OpKind::Gather: {
-        const void* address = locate(op, row, col);
+        const void* address = op.kind == OpKind::LoadPages ? locate_in_pages(op, row, col) : locate(op, row, col);
         return address == nullptr ? Scalar{} : ir::read_element(address, dtype(op.result()));
       }
       default: {
@@ -235,6 +236,24 @@ class Interpreter {
     for (const auto& [axis, step] : {std::pair(op.attributes.row_axis, row), std::pair(op.attributes.col_axis, col)})
       if (axis != ir::kNoAxis) position[axis] = std::min(position[axis], kMaxAxisSize) + step;
     return find(array, std::move(position));
+  }
+
+  const void* locate_in_pages(const Op& op, int row, int col) const {
+    const ir::PagedAccess access(op);
+    if (row >= integer(access.valid_rows) || col >= integer(access.valid_cols)) return nullptr;
+    Position position, entry;
+    for (const Value index : access.origin) position.push_back(index ? integer(index) : 0);
+    for (const auto& [axis, step] : {std::pair(op.attributes.row_axis, row), std::pair(op.attributes.col_axis, col)})
+      if (axis != ir::kNoAxis) position[axis] = std::min(position[axis], INT64_MAX - step) + step;
+
+    const int64_t slots = program_.type(access.array).shape[access.slot_axis], place = position[access.slot_axis];
+    if (place < 0 || place / slots >= shape_of(access.table).back()) return nullptr;
+    for (const Value index : access.table_indices) entry.push_back(integer(index));
+    entry.push_back(place / slots);
+    const void* page = find(access.table, std::move(entry));
+    position[access.page_axis] = page == nullptr ? 0 : ir::read_element(page, dtype(access.table)).as_int();
+    position[access.slot_axis] = place % slots;
+    return find(access.array, std::move(position));
   }
 
   void write(const Op& op) const {

@@ -69,7 +69,7 @@ Inputs::Inputs(const ArrayView& given_q, const ArrayView& given_k, const ArrayVi
   q = canonical(given_q);
   k = canonical(given_k);
   v = canonical(given_v);
-  if (!is_float(q.dtype) || q.dtype == DType::F64 || k.dtype != q.dtype || v.dtype != q.dtype)
+  if (!is_float(q.dtype) || is_float8(q.dtype) || q.dtype == DType::F64 || k.dtype != q.dtype || v.dtype != q.dtype)
     refuse<TypeError>("q, k and v must share one dtype of float32, bfloat16 and float16, but ", all());
   require_device("k", k, q.device);
   require_device("v", v, q.device);

@@ -23,6 +23,8 @@ MapElement map_element(DType dtype) {
     case DType::Bool:
     case DType::I8:
     case DType::U8:
+    case DType::F8E4M3:
+    case DType::F8E5M2:
       return MapElement::U8;
     case DType::I16:
     case DType::U16:

@@ -32,6 +32,8 @@ enum class ElementType : int32_t {  // NOLINT(performance-enum-size): XLA's is t
   F32 = 11,
   F64 = 12,
   BF16 = 16,
+  F8E5M2 = 19,
+  F8E4M3FN = 20,
 };
 
 struct Error;

@@ -23,7 +23,7 @@ int64_t bytes_in(const Buffer& buffer) {
   };
   using enum ElementType;
   const ElementType type = buffer.type;
-  if (type == Pred || type == S8 || type == U8) return times(1);
+  if (type == Pred || type == S8 || type == U8 || type == F8E4M3FN || type == F8E5M2) return times(1);
   if (type == S16 || type == U16 || type == F16 || type == BF16) return times(2);
   if (type == S32 || type == U32 || type == F32) return times(4);
   if (type == S64 || type == F64) return times(8);

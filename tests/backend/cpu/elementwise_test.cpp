@@ -6,7 +6,7 @@ namespace {
 
 using enum DType;
 
-constexpr DType kAllDTypes[] = {Bool, I8, U8, I16, U16, I32, U32, I64, F16, BF16, F32, F64};
+constexpr DType kAllDTypes[] = {Bool, I8, U8, I16, U16, I32, U32, I64, F8E4M3, F8E5M2, F16, BF16, F32, F64};
 
 // Values at which ops change their behaviour, each with both signs.
 Array edge_cases(DType dtype) {
