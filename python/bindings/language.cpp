@@ -207,6 +207,7 @@ void bind_memory(nb::module_& module) {
       .def("untile", &Ref::untile)
       .def("swizzle", &Ref::swizzle)
       .def("load", &Ref::load)
+      .def("load_pages", &Ref::load_pages)
       .def("store", &Ref::store)
       .def("atomic_add", &Ref::atomic_add)
       .def("at", &Ref::at)

@@ -66,6 +66,7 @@ from zellige._language.functions import (
     zeros,
 )
 from zellige._language.kernel import Kernel, kernel
+from zellige._language.pages import pages
 from zellige._language.ranges import grid, tiles
 from zellige._language.rewrite import function
 from zellige._language.tile import dot
@@ -127,6 +128,7 @@ __all__ = [
     "mean",
     "min",
     "minimum",
+    "pages",
     "plan",
     "print",
     "record",

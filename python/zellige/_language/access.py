@@ -220,6 +220,9 @@ class Access:
         sites = [x.site if isinstance(x, Run) else None for x in self.axes]
         trace.current().default_tiles.note(list(zip(sites, self.sides, strict=True)))
 
+    def read(self, indices: Sequence[_core.Index]) -> Expr:
+        return self.ref.load(indices)
+
     def load(self) -> Tile:
         ref = self.ref
         if not self.is_block:
@@ -227,9 +230,9 @@ class Access:
             tile = Tile.combine(elements, ref.at) if elements else Tile(ref.at([]))
             return tile if tile.sides == self.sides else tile.reshape(self.sides)
         if len(self.axes) == 2:
-            tile = Tile(ref.load(self._block((COLUMN, ROW))), 2)
+            tile = Tile(self.read(self._block((COLUMN, ROW))), 2)
         else:
-            tile = Tile.vector({axis: ref.load(self._block((axis,))) for axis in (COLUMN, ROW)})
+            tile = Tile.vector({axis: self.read(self._block((axis,))) for axis in (COLUMN, ROW)})
         # Tiles of one range then share one extent, whatever arrays they come from.
         pairs = zip(self.axes, tile.extents(), strict=True)
         return tile.with_extents([run.extent if run and run.is_inside else extent for run, extent in pairs])

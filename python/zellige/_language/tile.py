@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from zellige import _core, _functions
 from zellige._core import CompileError, DType, Expr
 from zellige._language import trace
-from zellige._language.values import COLUMN, ROW, Value, expr_of, is_float, operand
+from zellige._language.values import COLUMN, ROW, Value, expr_of, operand
 
 
 class Tile(Value):
