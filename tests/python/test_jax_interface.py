@@ -33,7 +33,22 @@ STRUCTURES = [
     ("Api", "Api", "allocate=XLA_FFI_DeviceMemory_Allocate free=XLA_FFI_DeviceMemory_Free"),
     ("Api", "Api", "schedule=XLA_FFI_ThreadPool_Schedule count_threads=XLA_FFI_ThreadPool_NumThreads"),
 ]
-ELEMENT_TYPES = ("Pred", "S8", "S16", "S32", "S64", "U8", "U16", "U32", "F16", "F32", "F64", "BF16", "F8E5M2", "F8E4M3FN")
+ELEMENT_TYPES = (
+    "Pred",
+    "S8",
+    "S16",
+    "S32",
+    "S64",
+    "U8",
+    "U16",
+    "U32",
+    "F16",
+    "F32",
+    "F64",
+    "BF16",
+    "F8E5M2",
+    "F8E4M3FN",
+)
 CONSTANTS = {
     "kMajorVersion": "API_MAJOR",
     "kMetadataExtension": "Extension_Metadata",
