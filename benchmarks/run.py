@@ -13,6 +13,8 @@ SECTIONS = {
     "all-cores": "cpu",
     "training": "training",
     "training-all-cores": "training",
+    "linear": "linear",
+    "linear-all-cores": "linear",
     "language": "language",
     "latency": "latency",
     "jax": "jax_cpu",
@@ -53,7 +55,7 @@ def main():
 
     # Each section has a process of its own, since thread pools take their size when their library loads.
     if options.child:
-        if options.child in ("one-core", "training"):
+        if options.child in ("one-core", "training", "linear"):
             os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy only checks results; its threads must not spin meanwhile

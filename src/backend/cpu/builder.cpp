@@ -245,6 +245,15 @@ void Builder::store(Expr address, Expr value) {
                    bits_in_element(value.type()) / 8);
 }
 
+void Builder::stream(Expr address, Expr vector) {
+  constexpr std::string_view kNonTemporal = "nontemporal";
+  LLVMValueRef store = LLVMBuildStore(raw(), vector.ref, pointer_to(vector.type(), address));
+  LLVMSetAlignment(store, vector.lanes() * bits_in_element(vector.type()) / 8);
+  LLVMMetadataRef one = LLVMValueAsMetadata(constant(int_type(32), 1).ref);
+  LLVMSetMetadata(store, LLVMGetMDKindIDInContext(context_, kNonTemporal.data(), kNonTemporal.size()),
+                  LLVMMetadataAsValue(context_, LLVMMDNodeInContext2(context_, &one, 1)));
+}
+
 void Builder::atomic_add(Expr address, Expr value) {
   LLVMBuildAtomicRMW(raw(), value.is_float() ? LLVMAtomicRMWBinOpFAdd : LLVMAtomicRMWBinOpAdd,
                      pointer_to(value.type(), address), value.ref, LLVMAtomicOrderingMonotonic, false);
@@ -252,8 +261,8 @@ void Builder::atomic_add(Expr address, Expr value) {
 
 void Builder::copy_bytes(Expr to, Expr from, Expr count) { LLVMBuildMemCpy(raw(), to.ref, 1, from.ref, 1, count.ref); }
 
-void Builder::clear_bytes(Expr address, int64_t count) {
-  LLVMBuildMemSet(raw(), address.ref, zero(DType::U8).ref, int64(count).ref, 1);
+void Builder::clear_bytes(Expr address, Expr count) {
+  LLVMBuildMemSet(raw(), address.ref, zero(DType::U8).ref, count.ref, 1);
 }
 
 void Builder::prefetch(Expr address) {
@@ -325,6 +334,15 @@ void Builder::repeat(int64_t end, int64_t step, const std::function<void(Expr)>&
   repeat(end, step, {}, carrying_nothing(body));
 }
 
+Exprs Builder::repeat(Expr end, int64_t step, const Exprs& initial, const LoopBody& body) {
+  if (end.is_constant()) return repeat(LLVMConstIntGetSExtValue(end.ref), step, initial, body);
+  return do_while(int64(0), end, step, initial, body);
+}
+
+void Builder::repeat(Expr end, int64_t step, const std::function<void(Expr)>& body) {
+  repeat(end, step, {}, carrying_nothing(body));
+}
+
 Exprs Builder::branch(Expr condition, const std::function<Exprs()>& if_true, const std::function<Exprs()>& if_false) {
   if (LLVMIsAConstantInt(condition.ref)) return LLVMIsNull(condition.ref) ? if_false() : if_true();
   LLVMBasicBlockRef true_block = new_block(), false_block = new_block(), after = new_block();
@@ -346,12 +364,18 @@ Exprs Builder::branch(Expr condition, const std::function<Exprs()>& if_true, con
   return results;
 }
 
-void Builder::when(Expr condition, const std::function<void()>& body) {
-  const auto if_true = [&] {
-    body();
-    return Exprs{};
+void Builder::either(Expr condition, const std::function<void()>& if_true, const std::function<void()>& if_false) {
+  const auto yielding_nothing = [](const std::function<void()>& arm) {
+    return [&arm] {
+      arm();
+      return Exprs{};
+    };
   };
-  branch(condition, if_true, [] { return Exprs{}; });
+  branch(condition, yielding_nothing(if_true), yielding_nothing(if_false));
+}
+
+void Builder::when(Expr condition, const std::function<void()>& body) {
+  either(condition, body, [] {});
 }
 
 void Builder::while_locked(Expr lock, const std::function<void()>& body) {

@@ -30,6 +30,7 @@ struct Expr {
   LLVMTypeRef element_type() const;
   int lanes() const;  // 1 for a scalar
   bool is_float() const;
+  bool is_constant() const { return LLVMIsConstant(ref); }
   // A constant of this one's type.
   Expr like(int64_t value) const;
   Expr like(int value) const { return like(int64_t{value}); }
@@ -92,9 +93,10 @@ class Builder {
   Expr load_invariant(Expr address, LLVMTypeRef type);              // of memory that no one changes during the call
   Expr gather(Expr address, Expr offsets, Expr mask, DType dtype);  // zero where `mask` is false
   void store(Expr address, Expr value);
+  void stream(Expr address, Expr vector);  // a store past the caches, to a multiple of the vector's size
   void atomic_add(Expr address, Expr value);
   void copy_bytes(Expr to, Expr from, Expr count);
-  void clear_bytes(Expr address, int64_t count);
+  void clear_bytes(Expr address, Expr count);
   void prefetch(Expr address);
   Expr stack_slot(int bytes);
 
@@ -106,7 +108,11 @@ class Builder {
   // Counts 0, step, ... below `end`, a multiple of `step`. With fewer than two trips it emits no loop.
   Exprs repeat(int64_t end, int64_t step, const Exprs& initial, const LoopBody& body);
   void repeat(int64_t end, int64_t step, const std::function<void(Expr counter)>& body);
+  // The same for an int64 `end`, which is positive unless it is a constant.
+  Exprs repeat(Expr end, int64_t step, const Exprs& initial, const LoopBody& body);
+  void repeat(Expr end, int64_t step, const std::function<void(Expr counter)>& body);
   Exprs branch(Expr condition, const std::function<Exprs()>& if_true, const std::function<Exprs()>& if_false);
+  void either(Expr condition, const std::function<void()>& if_true, const std::function<void()>& if_false);
   void when(Expr condition, const std::function<void()>& body);
   void while_locked(Expr lock, const std::function<void()>& body);  // spins on an int32 that is 0 when free
 

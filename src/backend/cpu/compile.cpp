@@ -90,18 +90,6 @@ class Module {
   Owned<LLVMModuleRef, LLVMDisposeModule> module_;
 };
 
-std::string explain_dot(const GridPlan& plan, const ir::Op& dot) {
-  const Layout result(plan.oriented.program.type(dot.result()), plan.target);
-  const RegisterTile tile = choose_register_tile(result, plan.target);
-  const auto source = [&](int operand) {
-    const ir::Op* op = plan.fusion.definitions[dot.operands[operand].id];
-    return op && op->kind == ir::OpKind::Load ? "straight from a load" : "from the arena";
-  };
-  return concat("  A dot gives ", result.rows, " x ", result.cols, ", ", tile.rows, " x ", tile.vectors * result.lanes,
-                " at a time in registers. It takes its broadcast operand ", source(0), " and its vectors ", source(1),
-                ".\n");
-}
-
 }  // namespace
 
 std::string function_symbol(int grid) { return concat("zellige_grid_", grid); }
@@ -110,23 +98,6 @@ std::vector<ir::Value> parameters_of(const ir::Op& grid) { return ir::free_value
 
 std::string compile(const ir::Program& program, const Target& target) { return Module(program, target).object_file(); }
 std::string llvm_ir(const ir::Program& program, const Target& target) { return Module(program, target).text(); }
-
-std::string explain(const ir::Program& program, const Target& target) {
-  std::string text =
-      concat("Target ", target.name, ": ", target.registers, " vector registers of ", target.lanes, " lanes.\n");
-  int number = 0;
-  for (const ir::Op* grid : ir::grids(program)) {
-    const GridPlan plan(program, *grid, target);
-    text += concat("Grid ", number++, ": lanes run ",
-                   plan.oriented.transposed ? "down the columns of its tiles, which are kept transposed"
-                                            : "along the rows of its tiles",
-                   ". Each thread needs ", ceil_div(plan.buffers.arena_bytes, 1024), " KiB of arena.\n");
-    ir::walk(plan.oriented.program.body, [&](const ir::Op& op) {
-      if (op.kind == ir::OpKind::Dot) text += explain_dot(plan, op);
-    });
-  }
-  return text;
-}
 
 std::string toolchain() { return concat("LLVM ", LLVM_VERSION_STRING, " ", host_triple()); }
 

@@ -18,7 +18,7 @@ inline constexpr int kLocks = 1024;
 //
 // `arguments` holds the grid's parameters in order. A scalar takes one slot, and lies at its start in its own dtype.
 // An array takes its address, then its sizes, then its strides in bytes. All threads of a launch share kLocks `locks`,
-// which start as zeros.
+// which start as zeros. It may store past the caches, so a thread needs a full fence before it says that it is done.
 using GridFunction = void(const int64_t* arguments, void* arena, int32_t* locks, int32_t index);
 std::string function_symbol(int grid);
 std::string arena_symbol(int grid);
@@ -29,7 +29,7 @@ inline int slots_of(const ir::Type& type) { return type.is_array() ? 1 + 2 * typ
 std::string compile(const ir::Program& program, const Target& target);
 
 std::string llvm_ir(const ir::Program& program, const Target& target);
-std::string explain(const ir::Program& program, const Target& target);
+std::string explain(const ir::Program& program, const Target& target);  // in explain.cpp
 
 // Names all that `compile` depends on, besides its arguments and zellige's own build.
 std::string toolchain();

@@ -1,5 +1,7 @@
 #include "backend/cpu/context.h"
 
+#include <utility>
+
 #include "backend/cpu/compile.h"
 #include "backend/cpu/elementwise.h"
 #include "backend/cpu/steps.h"
@@ -24,6 +26,7 @@ GridPlan::GridPlan(const ir::Program& program, const Op& grid, const Target& tar
     : target(target),
       parameters(parameters_of(grid)),
       oriented(orient(program, grid, target)),
+      demands(find_demands(oriented.program, target)),
       fusion(fuse(oriented.program)),
       buffers(assign_buffers(oriented.program, fusion, target)),
       prefetches(plan_prefetches(oriented.program, fusion, buffers)) {
@@ -36,8 +39,10 @@ GridPlan::GridPlan(const ir::Program& program, const Op& grid, const Target& tar
 
 Context::Context(Builder& builder, const GridPlan& plan, Expr arguments, Expr arena, Expr locks)
     : builder(builder),
+      plan(plan),
       target(plan.target),
       program(plan.oriented.program),
+      demands(plan.demands),
       fusion(plan.fusion),
       prefetches(plan.prefetches),
       locks(locks),
@@ -79,6 +84,20 @@ Expr Context::stride(Value array, int axis) const {
   return argument(array, 1 + type(array).rank() + axis, builder.int_type(64));
 }
 
+Expr Context::reach(const Edges& edges, int extent, int granule) const {
+  if (edges.empty()) return builder.int64(extent);
+  Expr furthest = builder.int64(1);
+  for (const Edge& edge : edges) {
+    const Expr origin = at_least(builder.resize(scalar(edge.origin), DType::I64), -extent);
+    furthest = at_least(furthest, size(edge.array, edge.axis) - origin);
+  }
+  return at_most((furthest + (granule - 1)) / granule * granule, extent);
+}
+
+Expr Context::demanded(Value tile, int side, int granule) const {
+  return reach(demands.of_tiles[tile.id][side].edges, type(tile).extent(side), granule);
+}
+
 View Context::in_arena(int64_t offset, const Layout& layout) const {
   return {arena(offset), builder.int64(layout.pitch()), layout.element_bytes};
 }
@@ -93,13 +112,16 @@ View Context::view(Value tile) const {
   return loaded == views_.end() ? buffer(tile) : loaded->second;
 }
 
-bool Context::shares_bytes(Value written, Value read) const {
-  return fusion.in_memory[read.id] && !views_.contains(read) &&
-         buffers_.offsets[written.id] == buffers_.offsets[read.id];
+bool Context::shares_buffer(Value written, Value read) const {
+  return fusion.in_memory[read.id] && buffers_.offsets[written.id] == buffers_.offsets[read.id];
 }
 
-Point::Point(const Context& context, const Step& step, Expr row, Expr col)
-    : context(context), domain(context.domain(step)), row(row), col(col) {
+bool Context::shares_bytes(Value written, Value read) const {
+  return shares_buffer(written, read) && !views_.contains(read);
+}
+
+Point::Point(const Context& context, const Step& step, Expr row, Expr col, Known known)
+    : context(context), domain(context.domain(step)), row(row), col(col), known_(std::move(known)) {
   for (const Op* op : step.fused) known_[op->result()] = compute(*op);
 }
 

@@ -6,6 +6,7 @@
 
 #include "backend/cpu/buffers.h"
 #include "backend/cpu/builder.h"
+#include "backend/cpu/demand.h"
 #include "backend/cpu/fusion.h"
 #include "backend/cpu/layout.h"
 #include "backend/cpu/orient.h"
@@ -21,6 +22,7 @@ struct GridPlan {
   const Target& target;
   std::vector<ir::Value> parameters;
   OrientedGrid oriented;
+  Demands demands;
   Fusion fusion;
   Buffers buffers;
   Prefetches prefetches;
@@ -50,7 +52,8 @@ class Context {
   View buffer(ir::Value tile) const { return in_arena(buffers_.offsets[tile.id], layout(tile)); }
   View view(ir::Value tile) const;
   void set_view(ir::Value tile, const View& view) { views_[tile] = view; }
-  bool shares_bytes(ir::Value written, ir::Value read) const;
+  bool shares_buffer(ir::Value written, ir::Value read) const;  // so they may share bytes
+  bool shares_bytes(ir::Value written, ir::Value read) const;   // for certain
   View staging(const Layout& layout) const { return in_arena(buffers_.staging, layout); }
   Expr arena(int64_t offset) const { return builder.advance(arena_, offset); }
 
@@ -58,9 +61,15 @@ class Context {
   Expr size(ir::Value array, int axis) const;    // int64
   Expr stride(ir::Value array, int axis) const;  // in bytes
 
+  // The furthest of the edges, rounded up to the granule, as an int64 from 1 to `extent`.
+  Expr reach(const Edges& edges, int extent, int granule = 1) const;
+  Expr demanded(ir::Value tile, int side, int granule = 1) const;
+
   Builder& builder;
+  const GridPlan& plan;
   const Target& target;
   const ir::Program& program;
+  const Demands& demands;
   const Fusion& fusion;
   const Prefetches& prefetches;
   const Expr locks;
@@ -80,7 +89,8 @@ class Context {
 // A value that is the same in every lane stays a scalar.
 class Point {
  public:
-  Point(const Context& context, const Step& step, Expr row, Expr col);
+  using Known = std::map<ir::Value, Expr>;
+  Point(const Context& context, const Step& step, Expr row, Expr col, Known known = {});
 
   Expr read(ir::Value value);
   Expr read_lanes(ir::Value value) { return context.builder.splat(read(value), domain.lanes); }
@@ -96,7 +106,7 @@ class Point {
   Expr read_tile(ir::Value tile);
   Expr unpack_bits(const ir::Op& op);
 
-  std::map<ir::Value, Expr> known_;
+  Known known_;
 };
 
 }  // namespace zellige::cpu

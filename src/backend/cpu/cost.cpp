@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "backend/cpu/dot_shape.h"
 #include "backend/cpu/fusion.h"
 #include "backend/cpu/layout.h"
 #include "backend/cpu/orient.h"
@@ -30,15 +31,6 @@ class CostModel {
     return static_cast<double>(layout.rows) * layout.vectors();
   }
 
-  // Lanes read one vector only if they differ in nothing but the index on the unit axis.
-  bool is_scattered(const Op& op) const {
-    const ir::ElementAccess access(op);
-    for (int axis = 0; axis < access.indices.size(); ++axis) {
-      if (program_.type(access.indices[axis]).cols() > 1 && axis != program_.type(access.array).unit_axis) return true;
-    }
-    return false;
-  }
-
   double of(const Op& op) const {
     if (op.kind == OpKind::For) return kAssumedTrips * of(op.blocks[0]);
     if (op.kind == OpKind::Scratch) return 0;
@@ -51,9 +43,11 @@ class CostModel {
       case OpKind::Reduce:
         return vectors + (op.attributes.axis == 1 ? kCyclesToCombineLanes * domain.rows() : 0);
       case OpKind::Dot:
-        return vectors * program_.type(op.operands[1]).rows() / 2;
+        return vectors * DotShape(program_, op, target_).depth / 2;
+      case kPack:
+        return (op.attributes.transpose_a ? kCyclesToTransposeVector : 0.5) * vectors;
       case OpKind::Gather:
-        return is_scattered(op) ? vectors * target_.lanes : vectors;
+        return is_scattered(program_, op) ? vectors * target_.lanes : vectors;
       default:
         return is_copy(program_, op) ? 0 : vectors / 2;
     }
@@ -64,6 +58,14 @@ class CostModel {
 };
 
 }  // namespace
+
+bool is_scattered(const ir::Program& program, const Op& gather) {
+  const ir::ElementAccess access(gather);
+  for (int axis = 0; axis < access.indices.size(); ++axis) {
+    if (program.type(access.indices[axis]).cols() > 1 && axis != program.type(access.array).unit_axis) return true;
+  }
+  return false;
+}
 
 double estimate_cost(const ir::Program& program, const Target& target) {
   return CostModel(program, target).of(program.body);

@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include "backend/cpu/dot_shape.h"
 #include "backend/cpu/orient.h"
 
 namespace zellige::cpu {
@@ -26,7 +27,8 @@ bool is_single_instruction(OpKind kind) {
 // Works backwards, so that all the readers of a value have their steps before the value gets its own.
 class Fuser {
  public:
-  explicit Fuser(const ir::Program& program) : program_(program), uses_(program.types.size()) {
+  explicit Fuser(const ir::Program& program)
+      : program_(program), has_dot_(has_dot(program)), uses_(program.types.size()) {
     fusion_.definitions = ir::definitions(program);
     fusion_.in_memory.resize(program.types.size());
     fusion_.read_as_vectors.resize(program.types.size());
@@ -35,7 +37,7 @@ class Fuser {
     fusion_.outlasts_a_write.resize(program.types.size());
     ir::walk(program.body, [&](const Op& op) {
       if (writes_memory(op.kind)) fusion_.written[op.operands[0].id] = true;
-      if (op.attributes.transpose_a) fusion_.read_by_columns[op.operands[0].id] = true;
+      if (op.kind == OpKind::Dot && op.attributes.transpose_a) fusion_.read_by_columns[op.operands[0].id] = true;
       for (size_t i = op.kind == OpKind::Dot ? 1 : 0; i < op.operands.size(); ++i) {
         fusion_.read_as_vectors[op.operands[i].id] = true;
       }
@@ -83,6 +85,8 @@ class Fuser {
     // Anything smaller would be computed again for each row or column.
     if (domain_of(program_, *reader.op).shape != program_.type(op.result()).shape) return false;
     if (reader.op->kind == OpKind::Dot) return is_single_instruction(op.kind) && reader.fused.size() < kMaxFusedIntoDot;
+    // At the end of a loop's body it would be a pass of its own; where it stands, it may share one.
+    if (!has_dot_ && is_copy(program_, *reader.op)) return false;
     if (reader.fused.size() >= kMaxFused || is_copy(program_, op)) return false;
     if (op.kind == OpKind::Gather) return !fusion_.written[op.operands[0].id];
     return is_elementwise(op.kind) || op.kind == OpKind::UnpackBits;
@@ -169,6 +173,7 @@ class Fuser {
   }
 
   const ir::Program& program_;
+  const bool has_dot_;
   std::vector<Uses> uses_;
   std::vector<std::unique_ptr<Steps>> lists_;
   Fusion fusion_;
@@ -181,6 +186,14 @@ std::vector<const Op*> Step::ops() const {
   all.push_back(op);
   return all;
 }
+
+bool Step::is_map_or_reduction() const {
+  using enum OpKind;
+  const OpKind kind = op->kind;
+  return reduce || is_elementwise(kind) || kind == Iota || kind == Broadcast || kind == UnpackBits || kind == Gather;
+}
+
+bool Fusion::is_packed(Value tile) const { return definitions[tile.id] && definitions[tile.id]->kind == kPack; }
 
 Value Fusion::source_of(Value value) const {
   while (!in_memory[value.id]) {
@@ -212,7 +225,7 @@ bool is_alias(const ir::Program& program, const Op& op) {
 bool reads_pointwise(const Op& op, size_t operand) {
   using enum OpKind;
   if (op.kind == Dot) return operand == 2;
-  return op.kind != Transpose && op.kind != UnpackBits && op.kind != For;
+  return op.kind != Transpose && op.kind != kPack && op.kind != UnpackBits && op.kind != For;
 }
 
 }  // namespace zellige::cpu

@@ -27,6 +27,7 @@ struct Step {
   std::vector<Steps> blocks;
 
   std::vector<const ir::Op*> ops() const;  // those that are fused, then `op`
+  bool is_map_or_reduction() const;
 };
 
 struct Fusion {
@@ -39,6 +40,7 @@ struct Fusion {
   std::vector<bool> outlasts_a_write;      // by value: the loads that are still read once their array has changed
 
   bool is_scratch(ir::Value array) const { return definitions[array.id] != nullptr; }  // others come from outside
+  bool is_packed(ir::Value tile) const;
   // What a reader of `value` really reads: it looks through broadcasts and transposed vectors.
   ir::Value source_of(ir::Value value) const;
 };

@@ -2,6 +2,7 @@
 // instructions overlap.
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "backend/cpu/elementwise.h"
 #include "backend/cpu/steps.h"
@@ -15,6 +16,7 @@ using ir::OpKind;
 using ir::Reduction;
 
 constexpr int kMaxUnroll = 4;
+constexpr int kMaxTotals = 8, kMaxKeptInRow = 4;  // in registers
 constexpr int kMaxUnrolledInstructions = 64;
 
 int instructions_in(const Context& context, const Op& op) {
@@ -39,135 +41,192 @@ int instructions_in(const Context& context, const Op& op) {
   }
 }
 
-// It divides the row, so that no loop needs a remainder. A vector is too little work to be worth the compile time.
-int vectors_per_trip(const Context& context, const std::vector<const Step*>& steps) {
-  const Layout domain = context.domain(*steps[0]);
-  if (domain.rows * domain.vectors() <= 16) return 1;
-  int instructions = 0;
-  for (const Step* step : steps) {
-    instructions += instructions_in(context, *step->op);
-    for (const Op* op : step->fused) instructions += instructions_in(context, *op);
-  }
-  int count = std::clamp(kMaxUnrolledInstructions / instructions, 1, kMaxUnroll);
-  while (domain.vectors() % count != 0) --count;
-  return count;
-}
-
-void visit_all(const Context& context, const std::vector<const Step*>& steps,
-               const std::function<void(Point&, const Op&)>& visit) {
-  const Layout domain = context.domain(*steps[0]);
-  const int unroll = vectors_per_trip(context, steps);
-  context.builder.repeat(domain.rows, 1, [&](Expr row) {
-    context.builder.repeat(domain.padded_cols(), unroll * domain.lanes, [&](Expr col) {
-      for (const Step* step : steps) {
-        for (int i = 0; i < unroll; ++i) {
-          Point point(context, *step, row, col + i * domain.lanes);
-          visit(point, *step->op);
-        }
-      }
-    });
-  });
-}
-
-Expr compute_and_keep(Point& point, const Op& op) {
-  Builder& builder = point.context.builder;
-  const Expr value = builder.splat(point.compute(op), point.domain.lanes);
-  builder.store(point.context.buffer(op.result()).at(point.row, point.col), value);
-  return value;
-}
-
+// How a step's reduction starts and goes on.
 class Reducer {
  public:
-  Reducer(const Context& context, const Step& step)
+  Reducer(const Context& context, const Op& reduce, int lanes)
       : context_(context),
-        builder_(context.builder),
-        step_(step),
-        domain_(context.domain(step)),
-        unroll_(vectors_per_trip(context, {&step})) {}
-
-  void reduce_down_columns() const {
-    builder_.repeat(domain_.padded_cols(), unroll_ * domain_.lanes, [&](Expr col) {
-      const Exprs totals = builder_.repeat(domain_.rows, 1, Exprs(unroll_, identity()),
-                                           [&](Expr row, const Exprs& so_far) { return accumulate(row, col, so_far); });
-      for (int i = 0; i < unroll_; ++i) store_total(col.like(0), col + i * domain_.lanes, totals[i]);
-    });
-  }
-
-  void reduce_along_rows() const {
-    builder_.repeat(domain_.rows, 1, [&](Expr row) {
-      const Exprs totals = builder_.repeat(domain_.padded_cols(), unroll_ * domain_.lanes, Exprs(unroll_, identity()),
-                                           [&](Expr col, const Exprs& so_far) { return accumulate(row, col, so_far); });
-      Expr total = totals[0];
-      for (int i = 1; i < unroll_; ++i) total = combine(total, totals[i]);
-      store_total(row, row.like(0), combine_lanes(total));
-    });
-  }
-
- private:
-  DType reduced_dtype() const { return context_.type(step_.reduce->result()).dtype; }
+        dtype_(context.type(reduce.result()).dtype),
+        reduction_(reduce.attributes.reduction),
+        lanes_(lanes) {}
 
   Expr identity() const {
-    const DType dtype = reduced_dtype();
-    const Reduction reduction = step_.reduce->attributes.reduction;
-    const Expr zero = builder_.zero(dtype, domain_.lanes);
-    if (reduction == Reduction::Sum) return zero;
-    if (is_float(dtype)) return zero.like(reduction == Reduction::Min ? HUGE_VAL : -HUGE_VAL);
-    return zero.like(reduction == Reduction::Min ? ir::highest(dtype) : ir::lowest(dtype));
+    const Expr zero = context_.builder.zero(dtype_, lanes_);
+    if (reduction_ == Reduction::Sum) return zero;
+    if (is_float(dtype_)) return zero.like(reduction_ == Reduction::Min ? HUGE_VAL : -HUGE_VAL);
+    return zero.like(reduction_ == Reduction::Min ? ir::highest(dtype_) : ir::lowest(dtype_));
   }
 
   Expr combine(Expr total, Expr value) const {
-    const Reduction reduction = step_.reduce->attributes.reduction;
-    if (reduction == Reduction::Sum) return total + value;
-    if (reduction == Reduction::NanMax) return at_least(total, value);
-    const OpKind kind = reduction == Reduction::Min ? OpKind::Min : OpKind::Max;
-    return emit_elementwise(context_.target, kind, reduced_dtype(), reduced_dtype(), {total, value});
+    if (reduction_ == Reduction::Sum) return total + value;
+    if (reduction_ == Reduction::NanMax) return at_least(total, value);
+    const OpKind kind = reduction_ == Reduction::Min ? OpKind::Min : OpKind::Max;
+    return emit_elementwise(context_.target, kind, dtype_, dtype_, {total, value});
   }
 
   Expr combine_lanes(Expr vector) const {
     for (int half = vector.lanes() / 2; half > 0; half /= 2) {
       std::vector<int> partners(vector.lanes());
       for (int lane = 0; lane < partners.size(); ++lane) partners[lane] = lane ^ half;
-      vector = combine(vector, builder_.shuffle(vector, vector, partners));
+      vector = combine(vector, context_.builder.shuffle(vector, vector, partners));
     }
-    return builder_.lane(vector, 0);
+    return context_.builder.lane(vector, 0);
   }
 
-  Exprs accumulate(Expr row, Expr col, Exprs totals) const {
-    for (int i = 0; i < unroll_; ++i) {
-      const Op& op = *step_.op;
-      Point point(context_, step_, row, col + i * domain_.lanes);
-      Expr value = op.kind == OpKind::Reduce ? point.read_lanes(op.operands[0]) : compute_and_keep(point, op);
-      const bool may_hold_padding = domain_.is_padded() && i == unroll_ - 1;
-      if (may_hold_padding && step_.reduce->attributes.axis == 1) value = select(point.is_live(), value, identity());
-      totals[i] = combine(totals[i], value);
+ private:
+  const Context& context_;
+  DType dtype_;
+  Reduction reduction_;
+  int lanes_;
+};
+
+class Nest {
+ public:
+  using Visitor = std::function<Expr(Point&, const Op&)>;  // gives what a step's reduction takes in
+
+  Nest(const Context& context, const std::vector<const Step*>& steps, Visitor visit)
+      : context_(context),
+        builder_(context.builder),
+        steps_(steps),
+        visit_(std::move(visit)),
+        domain_(context.domain(*steps[0])) {
+    for (const Step* step : steps) {
+      if (step->reduce) reductions_.push_back(step->reduce);
+      if (const auto found = context.prefetches.find(step->op); found != context.prefetches.end()) {
+        for (const WatchedLoad& load : found->second) prefetchers_.emplace_back(context, load);
+      }
+    }
+    goes_down_ = !reductions_.empty() && reductions_[0]->attributes.axis == 0;
+    unroll_ = vectors_per_trip();
+    for (const Op* reduce : reductions_) identities_.insert(identities_.end(), unroll_, reducer(*reduce).identity());
+  }
+
+  void emit() const { goes_down_ ? go_down_columns() : go_along_rows(); }
+
+ private:
+  Reducer reducer(const Op& reduce) const { return {context_, reduce, domain_.lanes}; }
+
+  // It divides the row, so that no loop needs a remainder, unless a long reduction would then wait on its own total. A
+  // vector is too little work to be worth the compile time.
+  int vectors_per_trip() const {
+    if (domain_.rows * domain_.vectors() <= 16) return 1;
+    int instructions = 0;
+    for (const Step* step : steps_) {
+      for (const Op* op : step->ops()) instructions += instructions_in(context_, *op);
+    }
+    const int most = kMaxTotals / std::max<int>(reductions_.size(), 1);
+    int count = std::clamp(std::min(kMaxUnrolledInstructions / instructions, most), 1, kMaxUnroll);
+    if (!reductions_.empty() && !goes_down_ && domain_.vectors() > 16) return count;
+    while (domain_.vectors() % count != 0) --count;
+    return count;
+  }
+
+  Edges rows_that_matter(const Op& op) const {
+    if (op.kind == OpKind::Store || op.kind == OpKind::AtomicAdd) return edges_of(context_.program, op, 0);
+    return op.results.empty() ? Edges() : context_.demands.of_tiles[op.result().id][0].edges;
+  }
+
+  Expr rows_to_visit() const {
+    const Edges edges = rows_that_matter(*steps_[0]->op);
+    const bool agree =
+        std::ranges::all_of(steps_, [&](const Step* step) { return rows_that_matter(*step->op) == edges; });
+    return context_.reach(agree ? edges : Edges(), domain_.rows, kDepthGranule);
+  }
+
+  // What is the same along a row stays in registers. LLVM cannot tell that the loop's stores leave it alone.
+  Point::Known read_columns(Expr row) const {
+    Point::Known known;
+    for (const Step* step : steps_) {
+      for (const Op* op : step->ops()) {
+        for (const ir::Value operand : op->operands) {
+          const ir::Type& type = context_.type(operand);
+          if (!context_.fusion.in_memory[operand.id] || type.cols() > 1 || domain_.cols == 1) continue;
+          if (known.size() == kMaxKeptInRow) return known;
+          const Expr element =
+              builder_.load(context_.view(operand).at(type.rows() > 1 ? row : row.like(0), row.like(0)), type.dtype);
+          known[operand] = is_float(type.dtype) ? builder_.splat(element, domain_.lanes) : element;
+        }
+      }
+    }
+    return known;
+  }
+
+  // Each reduction has `unroll_` totals.
+  Exprs visit(Expr row, Expr col, int vectors, bool may_end_row, const Point::Known& known, Exprs totals) const {
+    for (const NestPrefetcher& prefetcher : prefetchers_) prefetcher.emit(row, col, vectors * domain_.lanes);
+    auto total = totals.begin();
+    for (const Step* step : steps_) {
+      for (int i = 0; i < vectors; ++i) {
+        Point point(context_, *step, row, col + i * domain_.lanes, known);
+        Expr value = visit_(point, *step->op);
+        if (!step->reduce) continue;
+        const Reducer own = reducer(*step->reduce);
+        if (may_end_row && domain_.is_padded() && i == vectors - 1)
+          value = select(point.is_live(), value, own.identity());
+        total[i] = own.combine(total[i], value);
+      }
+      if (step->reduce) total += unroll_;
     }
     return totals;
   }
 
-  void store_total(Expr row, Expr col, Expr total) const {
-    builder_.store(context_.buffer(step_.reduce->result()).at(row, col), total);
+  void go_down_columns() const {
+    builder_.repeat(domain_.padded_cols(), unroll_ * domain_.lanes, [&](Expr col) {
+      const Exprs totals = builder_.repeat(domain_.rows, 1, identities_, [&](Expr row, const Exprs& so_far) {
+        return visit(row, col, unroll_, false, {}, so_far);
+      });
+      for (int i = 0; i < totals.size(); ++i) {
+        const View result = context_.buffer(reductions_[i / unroll_]->result());
+        builder_.store(result.at(col.like(0), col + i % unroll_ * domain_.lanes), totals[i]);
+      }
+    });
+  }
+
+  void go_along_rows() const {
+    const int rest = domain_.vectors() % unroll_, in_loop = (domain_.vectors() - rest) * domain_.lanes;
+    builder_.repeat(rows_to_visit(), 1, [&](Expr row) {
+      const Point::Known known = read_columns(row);
+      Exprs totals = builder_.repeat(in_loop, unroll_ * domain_.lanes, identities_, [&](Expr col, const Exprs& so_far) {
+        return visit(row, col, unroll_, rest == 0, known, so_far);
+      });
+      if (rest > 0) totals = visit(row, row.like(in_loop), rest, true, known, totals);
+      auto next = totals.begin();
+      for (const Op* reduce : reductions_) {
+        Expr total = *next++;
+        for (int i = 1; i < unroll_; ++i) total = reducer(*reduce).combine(total, *next++);
+        builder_.store(context_.buffer(reduce->result()).at(row, row.like(0)), reducer(*reduce).combine_lanes(total));
+      }
+    });
   }
 
   const Context& context_;
   Builder& builder_;
-  const Step& step_;
+  const std::vector<const Step*> steps_;
+  const Visitor visit_;
   const Layout domain_;
-  const int unroll_;
+  std::vector<const Op*> reductions_;
+  std::vector<NestPrefetcher> prefetchers_;
+  bool goes_down_ = false;
+  int unroll_ = 1;
+  Exprs identities_;
 };
 
 }  // namespace
 
 void for_each_point(const Context& context, const Step& step, const std::function<void(Point&)>& visit) {
-  visit_all(context, {&step}, [&](Point& point, const Op&) { visit(point); });
+  Nest(context, {&step}, [&](Point& point, const Op&) {
+    visit(point);
+    return Expr();
+  }).emit();
 }
 
-void emit_maps(const Context& context, const std::vector<const Step*>& steps) {
-  visit_all(context, steps, compute_and_keep);
-}
-
-void emit_reduction(const Context& context, const Step& step) {
-  const Reducer reducer(context, step);
-  step.reduce->attributes.axis == 0 ? reducer.reduce_down_columns() : reducer.reduce_along_rows();
+void emit_nest(const Context& context, const std::vector<const Step*>& steps) {
+  Nest(context, steps, [&](Point& point, const Op& op) {
+    if (op.kind == OpKind::Reduce) return point.read_lanes(op.operands[0]);
+    const Expr value = context.builder.splat(point.compute(op), point.domain.lanes);
+    context.builder.store(context.buffer(op.result()).at(point.row, point.col), value);
+    return value;
+  }).emit();
 }
 
 }  // namespace zellige::cpu

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 #include <utility>
 
+#include "backend/cpu/dot_shape.h"
 #include "support/check.h"
 
 namespace zellige::cpu {
@@ -17,6 +19,9 @@ using ir::Value;
 
 // A dot reads its right operand once for every few rows of the left. Up to this many, packing it does not pay.
 constexpr int kMaxRowsWithoutPacking = 12;
+// Nor does it for a tile that is in the arena already and fits the first-level cache.
+constexpr int kMaxElementsWithoutPacking = 8192;
+constexpr int kMinDepthForRowSums = 16;
 
 bool is_matrix(const Type& type) { return type.rows() > 1 && type.cols() > 1; }
 bool has_one_element(const Type& type) { return type.rows() == 1 && type.cols() == 1; }
@@ -27,7 +32,8 @@ Type transpose_if(bool transposed, const Type& type) {
 
 class Orienter {
  public:
-  Orienter(const ir::Program& source, bool transposed) : source_(source), transposed_(transposed) {
+  Orienter(const ir::Program& source, bool transposed, const Target& target)
+      : source_(source), transposed_(transposed), target_(target) {
     out_.name = source.name;
     out_.types = source.types;
     forms_.resize(source.types.size());
@@ -51,7 +57,7 @@ class Orienter {
     OpKind kind = OpKind::Constant;
   };
 
-  enum class Variant : uint8_t { Transposed, Widened, Packed };
+  enum class Variant : uint8_t { Transposed, Widened };
 
   bool prefers_transposed(const Type& type) const { return is_matrix(type) ? transposed_ : type.rows() > 1; }
   int innermost() const { return static_cast<int>(open_.size()) - 1; }
@@ -75,7 +81,7 @@ class Orienter {
     if (made) return made;
     const Definition definition = definitions_.at(value);
     const Type type = out_.type(value);
-    if (variant != Variant::Transposed) {
+    if (variant == Variant::Widened) {
       return made = append(definition.depth, {OpKind::Cast, {value}}, type.with_dtype(DType::F32));
     }
     // Every iota is first made as 1 x n.
@@ -150,19 +156,56 @@ class Orienter {
     rewrite_as(op, prefers_transposed(Type::tile(DType::Bool, rows, cols)));
   }
 
+  // Made once for each shape of panel, in the block that defines the tile.
+  Value packed(Form form, bool transposed, const DotShape& shape) {
+    const bool turns = form.transposed != transposed;
+    Value& made = packs_[{form.value, turns, shape.panel_cols()}];
+    if (made) return made;
+    return made = append(definitions_.at(form.value).depth, {kPack, {form.value}, {}, {.transpose_a = turns}},
+                         shape.packed_type());
+  }
+
+  Value right_operand(Value tile, bool transposed, const DotShape& shape) {
+    const Type& type = source_.type(tile);
+    const bool is_far = definitions_.at(forms_[tile.id].value).kind == OpKind::Load ||
+                        type.rows() * type.cols() > kMaxElementsWithoutPacking;
+    if (is_matrix(type) && is_far && shape.result.rows > kMaxRowsWithoutPacking)
+      return packed(forms_[tile.id], transposed, shape);
+    return turn(widened(tile), transposed);
+  }
+
+  // A matrix that meets a vector is read only once, so if the contracted axis lies along its lanes, it stays that way.
+  bool try_to_rewrite_as_row_sums(const Op& op) {
+    const Type& type = source_.type(op.result());
+    const int matrix = type.cols() == 1 ? 0 : 1;
+    // Whether each operand must be transposed for the contracted axis to be its columns.
+    const bool flags[] = {op.attributes.transpose_a, !op.attributes.transpose_b};
+    const Type shape = transpose_if(flags[matrix], source_.type(op.operands[matrix]).with_dtype(DType::F32));
+    if (is_matrix(type) || shape.cols() < kMinDepthForRowSums) return false;
+    if (is_matrix(shape) && forms_[op.operands[matrix].id].transposed != flags[matrix]) return false;
+    Op products = {OpKind::Mul};
+    for (const int i : {0, 1}) products.operands.push_back(turn(widened(op.operands[i]), flags[i]));
+    const Type column = Type::tile(DType::F32, shape.rows(), 1);
+    Op sums = {OpKind::Reduce, {append(innermost(), std::move(products), shape)}, {}, {.axis = 1, .text = kFromDot}, {},
+               op.line};
+    Form result = {append(innermost(), std::move(sums), column), matrix == 1};
+    if (op.operands.size() > 2)
+      result.value = append(innermost(), {OpKind::Add, {result.value, get(op.operands[2], result.transposed)}}, column);
+    forms_[op.result().id] = result;
+    return true;
+  }
+
   // (a b)' = b' a'.
   void rewrite_dot(Op op) {
+    if (try_to_rewrite_as_row_sums(op)) return;
     const Type& type = source_.type(op.result());
     const bool transposed = prefers_transposed(type);
     const bool flags[] = {op.attributes.transpose_a != transposed, op.attributes.transpose_b != transposed};
     const int left = transposed ? 1 : 0, right = 1 - left;
     const Form a = widened(op.operands[left]);
-    Value b = turn(widened(op.operands[right]), flags[right]);
-    if (definitions_.at(b).kind == OpKind::Load && type.extent(left) > kMaxRowsWithoutPacking) {
-      b = variant_of(b, Variant::Packed);
-    }
+    const int depth = source_.type(op.operands[0]).extent(op.attributes.transpose_a ? 0 : 1);
+    op.operands[1] = right_operand(op.operands[right], flags[right], {transpose_if(transposed, type), depth, target_});
     op.operands[0] = a.value;
-    op.operands[1] = b;
     if (op.operands.size() > 2) op.operands[2] = get(op.operands[2], transposed);
     op.attributes = {.transpose_a = flags[left] != a.transposed};
     define(std::move(op), transposed);
@@ -242,20 +285,29 @@ class Orienter {
 
   const ir::Program& source_;
   const bool transposed_;
+  const Target& target_;
   ir::Program out_;
   std::vector<Form> forms_;                  // by id in the source
   std::map<Value, Definition> definitions_;  // of the new tiles
   std::map<std::pair<Value, Variant>, Value> variants_;
+  std::map<std::tuple<Value, bool, int>, Value> packs_;
   std::vector<Block> open_;  // the blocks being built, outermost first
 };
 
 }  // namespace
 
 OrientedGrid orient(const ir::Program& program, const Op& grid, const Target& target) {
-  ir::Program as_written = Orienter(program, false).run(grid.blocks[0]);
-  ir::Program transposed = Orienter(program, true).run(grid.blocks[0]);
-  if (estimate_cost(transposed, target) < estimate_cost(as_written, target)) return {std::move(transposed), true};
-  return {std::move(as_written), false};
+  OrientedGrid best = {Orienter(program, false, target).run(grid.blocks[0]), false};
+  ir::Program transposed = Orienter(program, true, target).run(grid.blocks[0]);
+  if (estimate_cost(transposed, target) < estimate_cost(best.program, target)) best = {std::move(transposed), true};
+  recompute_cheap_tiles(best.program);
+  return best;
+}
+
+bool has_dot(const ir::Program& program) {
+  bool found = false;
+  ir::walk(program.body, [&](const Op& op) { found |= op.kind == OpKind::Dot; });
+  return found;
 }
 
 bool is_copy(const ir::Program& program, const Op& op) {

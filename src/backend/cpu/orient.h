@@ -13,7 +13,8 @@
 //
 // Both forms are built, and estimate_cost picks one. In either:
 //   - a tile is loaded and stored in the orientation that it has in memory, and a vector as 1 x n;
-//   - the operands of a dot are float32, and the right one is never flagged as transposed;
+//   - the operands of a dot are float32, and the right one is never flagged as transposed, but may be packed
+//     (dot_shape.h);
 //   - a conversion or transposition sits outside every loop that does not define its operand;
 //   - a cast to the same dtype is a copy. Each tile that enters or leaves a `for` or an `if` is copied on both sides,
 //     so all that meet in one carried value can always share a buffer. buffers.h makes most of the copies free.
@@ -24,6 +25,9 @@
 
 namespace zellige::cpu {
 
+// The text of a sum that stands for a dot with a vector.
+inline constexpr const char* kFromDot = "dot";
+
 struct OrientedGrid {
   // Its body is that of the grid. Top-level values keep the ids that they have in the source program.
   ir::Program program;
@@ -33,6 +37,17 @@ struct OrientedGrid {
 OrientedGrid orient(const ir::Program& program, const ir::Op& grid, const Target& target);
 
 bool is_copy(const ir::Program& program, const ir::Op& op);
+
+// Whether arithmetic bounds the grid's speed, as it is taken to if there is a dot, rather than memory.
+bool has_dot(const ir::Program& program);
+
+// Gives each reader its own copy of a large tile that is only an instruction or two away from a load, such as x - mean.
+// That fuses into the reader, and costs less than writing the tile and reading it back. In recompute.cpp.
+void recompute_cheap_tiles(ir::Program& program);
+
+// Whether a gather's lanes differ in more than the index on the unit axis, so that no one vector holds them. In
+// cost.cpp.
+bool is_scattered(const ir::Program& program, const ir::Op& gather);
 
 // Rough cycles for one index of an oriented grid. In cost.cpp.
 double estimate_cost(const ir::Program& program, const Target& target);

@@ -10,9 +10,13 @@ namespace {
 using ir::Op;
 using ir::OpKind;
 
-constexpr size_t kMaxLoadsPerDot = 2;
+constexpr size_t kMaxWatchedLoads = 2;
 constexpr int kMaxStripsPerPass = 2;
 constexpr int64_t kMinBytes = 16 * kCacheLine;
+// More would push out of the cache what is being worked on.
+constexpr int64_t kMaxBytesForDot = 64 << 10, kMaxBytesForPasses = 256 << 10;
+constexpr size_t kMaxShares = 4;
+constexpr int kStrideSlot = 2;  // of a history
 
 class Planner {
  public:
@@ -20,29 +24,61 @@ class Planner {
       : program_(program), fusion_(fusion), buffers_(buffers) {}
 
   Prefetches run(const Steps& steps) && {
-    scan(steps, {});
+    has_dot(program_) ? scan(steps, {}) : scan_passes(steps);
     return std::move(prefetches_);
   }
 
  private:
-  bool is_worth_watching(const Op& load) const {
+  bool is_worth_watching(const Op& load, int64_t most) const {
     if (fusion_.is_scratch(load.operands[0])) return false;
     const ir::Type& tile = program_.type(load.result());
-    return load.attributes.col_axis == program_.type(load.operands[0]).unit_axis && tile.rows() > 1 &&
-           int64_t{tile.rows()} * tile.cols() * bytes_of(tile.dtype) >= kMinBytes;
+    const int64_t bytes = int64_t{tile.rows()} * tile.cols() * bytes_of(tile.dtype);
+    return load.attributes.col_axis == program_.type(load.operands[0]).unit_axis && bytes >= kMinBytes && bytes <= most;
+  }
+
+  int64_t new_history() { return std::exchange(buffers_.arena_bytes, buffers_.arena_bytes + kCacheLine); }
+
+  // The steps after a load that read through a tile of its shape, one for each loop nest: a reduction or a store is
+  // what ends one.
+  std::vector<const Op*> passes_after(const Steps& steps, size_t load) const {
+    std::vector<const Op*> passes;
+    bool nest_has_one = false;
+    for (size_t i = load + 1; i < steps.size() && passes.size() < kMaxShares; ++i) {
+      const Op& op = *steps[i].op;
+      const bool is_pass = (steps[i].reduce || op.kind == OpKind::Store) &&
+                           domain_of(program_, op).shape == program_.type(steps[load].op->result()).shape;
+      if (is_pass && (!nest_has_one || op.kind == OpKind::Store)) passes.push_back(&op);
+      nest_has_one = is_pass;
+    }
+    return passes;
+  }
+
+  // With one pass over one row, the hardware does as well. An array of one axis is likely to stay in the cache.
+  void scan_passes(const Steps& steps) {
+    size_t watched = 0;
+    for (size_t i = 0; i < steps.size(); ++i) {
+      for (const Steps& block : steps[i].blocks) scan_passes(block);
+      const Op& op = *steps[i].op;
+      if (op.kind != OpKind::Load || program_.type(op.operands[0]).rank() == 1) continue;
+      if (watched == kMaxWatchedLoads || !is_worth_watching(op, kMaxBytesForPasses)) continue;
+      const std::vector<const Op*> passes = passes_after(steps, i);
+      if (passes.size() < (program_.type(op.result()).rows() > 1 ? 1 : 2)) continue;
+      ++watched;
+      const int64_t history = new_history();
+      const int shares = static_cast<int>(passes.size());
+      for (int share = 0; share < shares; ++share) prefetches_[passes[share]].push_back({&op, history, share, shares});
+    }
   }
 
   // A load goes to the next dot that runs no more often than it does.
   void scan(const Steps& steps, std::vector<const Op*> waiting) {
     for (const Step& step : steps) {
-      if (step.op->kind == OpKind::Load && is_worth_watching(*step.op)) {
-        if (waiting.size() == kMaxLoadsPerDot) waiting.erase(waiting.begin());
+      if (step.op->kind == OpKind::Load && is_worth_watching(*step.op, kMaxBytesForDot) &&
+          program_.type(step.op->result()).rows() > 1) {
+        if (waiting.size() == kMaxWatchedLoads) waiting.erase(waiting.begin());
         waiting.push_back(step.op);
       } else if (step.op->kind == OpKind::Dot) {
-        for (const Op* load : std::exchange(waiting, {})) {
-          prefetches_[step.op].push_back({load, buffers_.arena_bytes});
-          buffers_.arena_bytes += kCacheLine;
-        }
+        for (const Op* load : std::exchange(waiting, {})) prefetches_[step.op].push_back({load, new_history()});
       }
       const size_t dots = prefetches_.size();
       for (const Steps& block : step.blocks) scan(block, step.op->kind == OpKind::If ? waiting : decltype(waiting){});
@@ -68,7 +104,7 @@ Expr guess_next(Expr corner, Expr history) {
   const Expr move = place - exchange(0, [&](Expr) { return place; });
   const Expr repeated = equal(move, exchange(1, [&](Expr) { return move; }));
   Expr stride;
-  exchange(2, [&](Expr old) { return stride = select(repeated, move, old); });
+  exchange(kStrideSlot, [&](Expr old) { return stride = select(repeated, move, old); });
   return builder.advance(corner, stride);
 }
 
@@ -78,7 +114,8 @@ Prefetches plan_prefetches(const ir::Program& program, const Fusion& fusion, Buf
   return Planner(program, fusion, buffers).run(fusion.steps);
 }
 
-Prefetcher::Prefetcher(const Context& context, const WatchedLoad& watched, int passes, int trips) : trips_(trips) {
+DotPrefetcher::DotPrefetcher(const Context& context, const WatchedLoad& watched, int passes, int trips)
+    : trips_(trips) {
   const Layout tile = context.layout(watched.load->result());
   const View view = view_in_array(context, *watched.load);
   corner_ = guess_next(view.base, context.arena(watched.history));
@@ -88,7 +125,7 @@ Prefetcher::Prefetcher(const Context& context, const WatchedLoad& watched, int p
   strips_per_pass_ = std::min<int>(ceil_div(strips_, passes), kMaxStripsPerPass);
 }
 
-Exprs Prefetcher::starts(Expr pass) const {
+Exprs DotPrefetcher::starts(Expr pass) const {
   Builder& builder = *pass.builder;
   Exprs starts;
   for (int i = 0; i < strips_per_pass_; ++i) {
@@ -97,6 +134,28 @@ Exprs Prefetcher::starts(Expr pass) const {
     starts.push_back(builder.opaque(builder.advance(corner_, band * trips_ * pitch_ + line * kCacheLine)));
   }
   return starts;
+}
+
+NestPrefetcher::NestPrefetcher(const Context& context, const WatchedLoad& watched) : shares_(watched.shares) {
+  Builder& builder = context.builder;
+  const Layout tile = context.layout(watched.load->result());
+  const View view = view_in_array(context, *watched.load);
+  const Expr history = context.arena(watched.history);
+  const Expr next =
+      watched.share == 0
+          ? guess_next(view.base, history)
+          : builder.advance(view.base, builder.load(builder.advance(history, 8 * kStrideSlot), DType::I64));
+  element_bytes_ = tile.element_bytes;
+  corner_ = builder.advance(next, int64_t{tile.cols} * element_bytes_ * watched.share / shares_);
+  pitch_ = view.pitch;
+}
+
+// A division by the number of shares would cost more than the prefetch, so it is done in 256ths.
+void NestPrefetcher::emit(Expr row, Expr col, int cols) const {
+  Builder& builder = *row.builder;
+  const Expr start = builder.advance(corner_, row * pitch_ + ((col * ceil_div(256 * element_bytes_, shares_)) >> 8));
+  for (int byte = 0; byte * shares_ < cols * element_bytes_; byte += kCacheLine)
+    builder.prefetch(builder.advance(start, byte));
 }
 
 }  // namespace zellige::cpu

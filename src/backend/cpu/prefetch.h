@@ -1,4 +1,5 @@
-// A dot leaves memory idle, so it fetches into the cache the tiles that the loads before it will read next time.
+// A dot leaves memory idle, so it fetches into the cache the tiles that the loads before it will read next time. In a
+// grid with no dot, the passes that are made over a loaded tile share that work.
 //
 // That is a guess: each such load remembers the last distance that it moved twice in a row, in a loop or from one index
 // of the grid to the next. A wrong guess only wastes bandwidth, since a prefetch never faults.
@@ -16,10 +17,11 @@ class Context;
 
 struct WatchedLoad {
   const ir::Op* load = nullptr;
-  int64_t history = 0;  // an offset in the arena
+  int64_t history = 0;        // an offset in the arena
+  int share = 0, shares = 1;  // which part of each row to fetch; the first part makes the guess
 };
 
-// The loads that each dot fetches for.
+// The loads that each step fetches for.
 using Prefetches = std::map<const ir::Op*, std::vector<WatchedLoad>>;
 
 // Adds room for the histories to `buffers`.
@@ -27,9 +29,9 @@ Prefetches plan_prefetches(const ir::Program& program, const Fusion& fusion, Buf
 
 // Spreads one tile over the inner loops of a dot, which run `passes` times with `trips` trips each. A trip fetches a
 // cache line of one row, and the next trip that of the next row.
-class Prefetcher {
+class DotPrefetcher {
  public:
-  Prefetcher(const Context& context, const WatchedLoad& watched, int passes, int trips);
+  DotPrefetcher(const Context& context, const WatchedLoad& watched, int passes, int trips);
 
   // Where the pass starts. It walks from each of these, by `pitch` a trip.
   Exprs starts(Expr pass) const;
@@ -41,6 +43,17 @@ class Prefetcher {
   int lines_;   // in a row
   int strips_;  // of one line by `trips_` rows
   int strips_per_pass_;
+};
+
+// For a loop nest over the shape of the tile.
+class NestPrefetcher {
+ public:
+  NestPrefetcher(const Context& context, const WatchedLoad& watched);
+  void emit(Expr row, Expr col, int cols) const;  // on a trip over so many columns
+
+ private:
+  Expr corner_, pitch_;
+  int element_bytes_, shares_;
 };
 
 }  // namespace zellige::cpu

@@ -1,7 +1,11 @@
 #include "backend/cpu/steps.h"
 
+#include <algorithm>
 #include <span>
 #include <utility>
+
+#include "backend/cpu/dot_shape.h"
+#include "support/check.h"
 
 namespace zellige::cpu {
 namespace {
@@ -10,7 +14,7 @@ using ir::Op;
 using ir::OpKind;
 using ir::Value;
 
-constexpr size_t kMaxMapsInLoop = 8;
+constexpr size_t kMaxStepsInLoop = 8;
 
 // Control flow carries only scalars, since the tiles of one carried value all share a buffer.
 Exprs scalars_among(const Context& context, std::span<const Value> values) {
@@ -63,6 +67,8 @@ void emit_step(Context& context, const Step& step) {
       return emit_dot(context, step);
     case OpKind::Transpose:
       return emit_transpose(context, op);
+    case kPack:
+      return emit_pack(context, op);
     case OpKind::Load:
       return emit_load(context, op);
     case OpKind::Store:
@@ -72,7 +78,7 @@ void emit_step(Context& context, const Step& step) {
     case OpKind::ScatterAdd:
       return for_each_point(context, step, [&](Point& point) { emit_scatter(point, op); });
     default:
-      return emit_reduction(context, step);
+      ZL_UNREACHABLE("there is no code for ", name_of(op.kind));
   }
 }
 
@@ -80,35 +86,46 @@ bool gives_scalar(const Context& context, const Op& op) {
   return op.blocks.empty() && !op.results.empty() && context.type(op.result()).is_scalar();
 }
 
-bool is_map(const Step& step) {
-  using enum OpKind;
-  const OpKind kind = step.op->kind;
-  return !step.reduce &&
-         (is_elementwise(kind) || kind == Iota || kind == Broadcast || kind == UnpackBits || kind == Gather);
+// Whether `step` can run in the loops of `earlier`, which cannot tell as long as each touches only the point that it is
+// at. Only a reduction's result is written elsewhere.
+bool can_share_loops(const Context& context, const Step& earlier, const Step& step) {
+  const ir::Type domain = domain_of(context.program, *step.op);
+  if (domain_of(context.program, *earlier.op).shape != domain.shape) return false;
+  if (earlier.reduce && step.reduce && earlier.reduce->attributes.axis != step.reduce->attributes.axis) return false;
+  const auto meets_total_of = [&](const Step& reader, const Step& reducer) {
+    if (!reducer.reduce) return false;
+    const auto is_total = [&](Value tile) {
+      return context.shares_buffer(reducer.reduce->result(), context.fusion.source_of(tile));
+    };
+    return is_total(reader.op->result()) ||
+           std::ranges::any_of(reader.ops(), [&](const Op* op) { return std::ranges::any_of(op->operands, is_total); });
+  };
+  // A total may take the place of a vector whose element has just been read for the last time, unless that is
+  // transposed.
+  return !meets_total_of(step, earlier) && !(domain.rows() == domain.cols() && meets_total_of(earlier, step));
 }
 
 }  // namespace
 
-// Neighbouring maps of one shape share a loop. None can tell, since each touches only the point that it is at, and a
-// loop costs more to compile than its body. Scalars depend on no map, so they go ahead of those that wait.
+// Neighbouring maps and reductions share their loops where they can, which saves passes over the cache, and a loop
+// costs more to compile than its body. Scalars depend on none of them, so they go ahead of those that wait.
 void emit_steps(Context& context, const Steps& steps) {
-  std::vector<const Step*> maps;
+  std::vector<const Step*> waiting;
   const auto flush = [&] {
-    if (!maps.empty()) emit_maps(context, std::exchange(maps, {}));
+    if (!waiting.empty()) emit_nest(context, std::exchange(waiting, {}));
   };
   for (const Step& step : steps) {
     const Op& op = *step.op;
     if (gives_scalar(context, op)) {
       const Expr origin = context.builder.int64(0);
       context.set_scalar(op.result(), Point(context, step, origin, origin).compute(op));
-    } else if (!is_map(step)) {
+    } else if (!step.is_map_or_reduction()) {
       flush();
       emit_step(context, step);
     } else if (!is_copy(context.program, op) || !context.shares_bytes(op.result(), op.operands[0])) {
-      if (maps.size() == kMaxMapsInLoop ||
-          (!maps.empty() && context.type(maps[0]->op->result()).shape != context.type(op.result()).shape))
-        flush();
-      maps.push_back(&step);
+      const auto suits = [&](const Step* earlier) { return can_share_loops(context, *earlier, step); };
+      if (waiting.size() == kMaxStepsInLoop || !std::ranges::all_of(waiting, suits)) flush();
+      waiting.push_back(&step);
     }
   }
   flush();

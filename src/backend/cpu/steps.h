@@ -12,19 +12,15 @@ void emit_steps(Context& context, const Steps& steps);
 
 // In nest.cpp.
 void for_each_point(const Context& context, const Step& step, const std::function<void(Point&)>& visit);
-void emit_maps(const Context& context, const std::vector<const Step*>& steps);  // which compute tiles of one shape
-void emit_reduction(const Context& context, const Step& step);  // and the tile that it reduces, if that is kept
+// Maps and reductions over one shape, the latter all along one axis.
+void emit_nest(const Context& context, const std::vector<const Step*>& steps);
 
-// In dot.cpp. A dot keeps this many rows by this many vectors of its result in registers.
-struct RegisterTile {
-  int rows = 1;
-  int vectors = 1;
-};
-RegisterTile choose_register_tile(const Layout& result, const Target& target);
+// In dot.cpp.
 void emit_dot(const Context& context, const Step& step);
 
 // In transpose.cpp.
 void emit_transpose(const Context& context, const ir::Op& op);
+void emit_pack(const Context& context, const ir::Op& op);
 
 // In tile_access.cpp.
 View view_in_array(const Context& context, const ir::Op& op);  // whether or not the tile is inside it

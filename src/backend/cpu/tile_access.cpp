@@ -2,6 +2,7 @@
 // the arena, and only its live part is copied. So the loops that use a tile never test a bound.
 #include <array>
 
+#include "backend/cpu/access_path.h"
 #include "backend/cpu/steps.h"
 
 namespace zellige::cpu {
@@ -11,10 +12,6 @@ using ir::Op;
 
 // Further from any array than a tile can reach, yet far from overflowing.
 constexpr int64_t kFarAway = int64_t{1} << 32;
-// A row of up to this many bytes is always copied, which takes less code than choosing.
-constexpr int kShortRow = 4 * kCacheLine;
-// With rows a multiple of this apart, a column falls into so few sets of the cache that it pushes itself out.
-constexpr int kCrowdingPitch = 1024;
 
 // The part of an array that a load or a store covers.
 class Window {
@@ -23,6 +20,7 @@ class Window {
       : context_(context),
         builder_(context.builder),
         access_(op),
+        adds_(op.kind == ir::OpKind::AtomicAdd),
         layout_(context.layout(access_.tile)),
         axes_{op.attributes.row_axis, op.attributes.col_axis},
         extents_{layout_.rows, layout_.cols},
@@ -37,21 +35,29 @@ class Window {
     corner_ = builder_.advance(context.data(access_.array), offset);
   }
 
-  bool has_dense_rows() const { return layout_.cols == 1 || axes_[1] == context_.type(access_.array).unit_axis; }
-
-  bool is_worth_using_in_place() const { return has_dense_rows() && (layout_.rows > 1 || layout_.pitch() > kShortRow); }
-
   View in_array() const { return {corner_, stride(0), layout_.element_bytes}; }
 
-  Expr is_interior() const {
+  Expr is_interior() const { return is_interior({builder_.int64(extents_[0]), builder_.int64(extents_[1])}); }
+
+  // Whether so many rows and columns of it are.
+  Expr is_interior(const std::array<Expr, 2>& counts) const {
     Expr interior = pinned_inside_;
     for (const int side : {0, 1}) {
-      interior = interior & (valid_[side] >= extents_[side]);
+      interior = interior & (valid_[side] >= counts[side]);
       if (const int axis = axes_[side]; axis != ir::kNoAxis) {
-        interior = interior & (origin_[axis] >= 0) & (origin_[axis] <= size(axis) - extents_[side]);
+        interior = interior & (origin_[axis] >= 0) & (origin_[axis] <= size(axis) - counts[side]);
       }
     }
     return interior;
+  }
+
+  Expr suits_streaming() const {
+    Expr bytes = builder_.int64(layout_.element_bytes);
+    for (int axis = 0; axis < origin_.size(); ++axis) bytes = bytes * size(axis);
+    const Expr start = builder_.cast(LLVMPtrToInt, corner_, bytes.type());
+    const Expr misalignment =
+        (layout_.rows > 1 ? start | stride(0) : start) & (layout_.lanes * layout_.element_bytes - 1);
+    return (bytes >= kMinStreamedArrayBytes) & equal(misalignment, 0);
   }
 
   using Visitor = std::function<void(Expr in_array, Expr in_arena, Expr bytes)>;
@@ -66,7 +72,12 @@ class Window {
       };
       if (layout_.cols == 1) return visit_from(row.like(0), row.like(1));
       if (by_rows) return visit_from(cols.begin, cols.end - cols.begin);
-      builder_.loop(cols.begin, cols.end, [&](Expr col) { visit_from(col, col.like(1)); });
+      // The runtime classes an n x 1 array by its last axis, though its one column is usually dense too.
+      const bool may_be_dense = layout_.rows == 1 && !adds_;
+      builder_.either(
+          may_be_dense ? equal(stride(1), layout_.element_bytes) : builder_.zero(DType::Bool),
+          [&] { visit_from(cols.begin, cols.end - cols.begin); },
+          [&] { builder_.loop(cols.begin, cols.end, [&](Expr col) { visit_from(col, col.like(1)); }); });
     };
     builder_.when(pinned_inside_ & (cols.begin < cols.end) & (rows.begin < rows.end), [&] {
       layout_.rows == 1 ? visit_row(builder_.int64(0)) : builder_.loop_at_least_once(rows.begin, rows.end, visit_row);
@@ -96,6 +107,7 @@ class Window {
   const Context& context_;
   Builder& builder_;
   const ir::TileAccess access_;
+  const bool adds_;
   const Layout layout_;
   const std::array<int, 2> axes_, extents_;
   const std::array<Expr, 2> valid_;
@@ -103,18 +115,6 @@ class Window {
   Expr pinned_inside_;  // on the axes that the tile does not span
   Expr corner_;
 };
-
-// Locks exclude only each other, so every addition to the array must be able to use them.
-bool can_add_under_locks(const Context& context, ir::Value array) {
-  bool can = true;
-  ir::walk(context.program.body, [&](const Op& op) {
-    if (!writes_memory(op.kind) || op.operands[0] != array) return;
-    const bool along_unit_axis =
-        op.attributes.col_axis == context.type(array).unit_axis && op.attributes.col_axis != ir::kNoAxis;
-    can &= op.kind != ir::OpKind::ScatterAdd && (op.kind != ir::OpKind::AtomicAdd || along_unit_axis);
-  });
-  return can;
-}
 
 }  // namespace
 
@@ -125,21 +125,25 @@ void emit_load(Context& context, const Op& op) {
   const ir::Value tile = op.result();
   const Layout layout = context.layout(tile);
   const Window window(context, op);
+  const AccessPath path = path_of(context.plan, op);
   const View buffer = context.buffer(tile);
   const auto copy_live_part = [&] {
-    window.for_each_run(buffer, window.has_dense_rows(), [&](Expr in_array, Expr in_arena, Expr bytes) {
+    window.for_each_run(buffer, path != AccessPath::Strided, [&](Expr in_array, Expr in_arena, Expr bytes) {
       builder.copy_bytes(in_arena, in_array, bytes);
     });
   };
-  const auto clear = [&] { builder.clear_bytes(buffer.base, layout.rows * layout.pitch()); };
+  const auto read_along = [&](int side) {
+    return context.demanded(tile, side, context.demands.of_tiles[tile.id][side].granule);
+  };
+  const std::array<Expr, 2> read = {read_along(0), read_along(1)};
+  const auto clear = [&] { builder.clear_bytes(buffer.base, read[0] * layout.pitch()); };
 
-  const bool would_overrun = layout.is_padded() && context.fusion.read_as_vectors[tile.id];
-  if (!window.is_worth_using_in_place() || would_overrun || context.fusion.outlasts_a_write[tile.id]) {
-    layout.is_padded() || layout.rows == 1 ? clear() : builder.when(~window.is_interior(), clear);
+  if (path != AccessPath::InPlace) {
+    layout.is_padded() || layout.rows == 1 ? clear() : builder.when(~window.is_interior(read), clear);
     return copy_live_part();
   }
   const View in_array = window.in_array();
-  const Expr interior = window.is_interior();
+  const Expr interior = window.is_interior(read);
   Expr in_place = interior;
   if (context.fusion.read_by_columns[tile.id]) in_place = in_place & unequal(in_array.pitch & (kCrowdingPitch - 1), 0);
   const Exprs chosen = builder.branch(
@@ -160,20 +164,25 @@ void emit_store(const Context& context, const Step& step) {
   const ir::Value tile = step.op->operands.back();
   const Layout layout = context.layout(tile);
   const Window window(context, *step.op);
+  const AccessPath path = path_of(context.plan, *step.op);
   const bool adds = step.op->kind == ir::OpKind::AtomicAdd;
 
   const View staging = context.staging(layout);
   View destination = staging;
   Expr direct = builder.zero(DType::Bool);
-  if (!adds && window.is_worth_using_in_place() && !layout.is_padded()) {
+  if (path == AccessPath::InPlace || path == AccessPath::Streamed) {
     direct = window.is_interior();
     destination.base = select(direct, window.in_array().base, staging.base);
     destination.pitch = select(direct, window.in_array().pitch, staging.pitch);
   }
-  for_each_point(context, step,
-                 [&](Point& point) { builder.store(destination.at(point.row, point.col), point.read_lanes(tile)); });
+  const Expr streams = path == AccessPath::Streamed ? direct & window.suits_streaming() : direct.like(0);
+  for_each_point(context, step, [&](Point& point) {
+    const Expr address = destination.at(point.row, point.col), vector = point.read_lanes(tile);
+    builder.either(
+        streams, [&] { builder.stream(address, vector); }, [&] { builder.store(address, vector); });
+  });
   const DType dtype = context.type(tile).dtype;
-  const bool by_rows = window.has_dense_rows() && (!adds || can_add_under_locks(context, step.op->operands[0]));
+  const bool by_rows = path != AccessPath::Strided && path != AccessPath::Contended;
   builder.when(~direct, [&] {
     window.for_each_run(staging, by_rows, [&](Expr in_array, Expr in_arena, Expr bytes) {
       if (!adds) return builder.copy_bytes(in_array, in_arena, bytes);

@@ -4,12 +4,16 @@
 #include <array>
 #include <numeric>
 
+#include "backend/cpu/dot_shape.h"
+#include "backend/cpu/elementwise.h"
 #include "backend/cpu/steps.h"
 
 namespace zellige::cpu {
 namespace {
 
 constexpr int kGroup = 4;
+static_assert(kDepthGranule % kGroup == 0);
+constexpr int kRowsAhead = 8;  // the hardware does not prefetch from one row of a tile to the next
 
 // Picks count from 0 in a group of `a`, and from kGroup in the same group of `b`.
 Expr shuffle_groups(Expr a, Expr b, std::array<int, kGroup> picks) {
@@ -41,37 +45,82 @@ Expr concatenate(Exprs pieces) {
   return pieces[0];
 }
 
-}  // namespace
-
-void emit_transpose(const Context& context, const ir::Op& op) {
+// Gives `store` each vector of the transpose, with its row and column there, for the first `rows` x `cols` of `tile`.
+void transpose(const Context& context, ir::Value tile, DType as, Expr rows, Expr cols,
+               const std::function<void(Expr row, Expr col, Expr vector)>& store) {
   Builder& builder = context.builder;
-  const Layout source = context.layout(op.operands[0]);
-  const View from = context.view(op.operands[0]), to = context.buffer(op.result());
+  const Layout source = context.layout(tile);
+  const View from = context.view(tile);
   const int lanes = source.lanes;
-  const DType dtype = context.type(op.result()).dtype, bits = dtype == DType::Bool ? DType::U8 : dtype;
+  const DType dtype = context.type(tile).dtype, bits = dtype == DType::Bool ? DType::U8 : dtype;
 
-  builder.repeat(round_up(source.rows, lanes), lanes, [&](Expr row) {
+  builder.repeat((rows + (lanes - 1)) / lanes * lanes, lanes, [&](Expr row) {
     Exprs starts;
     for (int i = 0; i < lanes; ++i) {
       // The padding lanes of the result repeat the last row.
-      const bool may_overrun = source.rows % lanes != 0 && i >= source.rows % lanes;
-      starts.push_back(from.at(may_overrun ? at_most(row + i, source.rows - 1) : row + i, row.like(0)));
+      const bool may_overrun = !rows.is_constant() || (source.rows % lanes != 0 && i >= source.rows % lanes);
+      starts.push_back(from.at(may_overrun ? at_most(row + i, rows - 1) : row + i, row.like(0)));
     }
     const auto move_columns = [&](Expr col, int count) {
-      Exprs rows;
+      Exprs groups;
       for (int i = 0; i < kGroup; ++i) {
         Exprs pieces;
         for (int r = i; r < lanes; r += kGroup) {
           pieces.push_back(builder.load(builder.advance(starts[r], col * source.element_bytes), bits, kGroup));
         }
-        rows.push_back(concatenate(pieces));
+        groups.push_back(emit_cast(context.target, concatenate(pieces), dtype, as));
       }
-      const Exprs columns = transpose_groups(rows);
-      for (int i = 0; i < count; ++i) builder.store(to.at(col + i, row), columns[i]);
+      const Exprs columns = transpose_groups(groups);
+      for (int i = 0; i < count; ++i) store(col + i, row, columns[i]);
     };
     const int rest = source.cols % kGroup;
-    builder.repeat(source.cols - rest, kGroup, [&](Expr col) { move_columns(col, kGroup); });
-    if (rest > 0) move_columns(builder.int64(source.cols - rest), rest);
+    builder.repeat(cols - rest, kGroup, [&](Expr col) { move_columns(col, kGroup); });
+    if (rest > 0) move_columns(cols - rest, rest);
+  });
+}
+
+}  // namespace
+
+void emit_transpose(const Context& context, const ir::Op& op) {
+  Builder& builder = context.builder;
+  const ir::Type& source = context.type(op.operands[0]);
+  const View to = context.buffer(op.result());
+  transpose(context, op.operands[0], source.dtype, builder.int64(source.rows()), builder.int64(source.cols()),
+            [&](Expr row, Expr col, Expr vector) { builder.store(to.at(row, col), vector); });
+}
+
+void emit_pack(const Context& context, const ir::Op& op) {
+  Builder& builder = context.builder;
+  const ir::Value tile = op.operands[0];
+  const ir::Type& source = context.type(tile);
+  const bool turns = op.attributes.transpose_a;
+  const int width = context.type(op.result()).cols(), lanes = context.target.lanes;
+  const int panel_rows = rows_in_panel(source.extent(turns));
+  const auto& demand = context.demands.of_tiles[op.result().id];
+  const Expr depth = context.reach(demand[0].edges, source.extent(turns), kDepthGranule);
+  const Expr cols = context.reach(demand[1].edges, source.extent(!turns));
+  const View from = context.view(tile), to = context.buffer(op.result());
+  if (turns) {
+    return transpose(context, tile, DType::F32, cols, depth, [&](Expr k, Expr col, Expr vector) {
+      const Expr panel = col / width;
+      builder.store(builder.advance(to.at(k, k.like(0)), panel * panel_rows * to.pitch + (col - panel * width) * 4),
+                    vector);
+    });
+  }
+
+  const int padded = context.layout(tile).padded_cols(), whole = padded / width;
+  builder.repeat(depth, 1, [&](Expr k) {
+    const auto move_row = [&](Expr panel, int count) {
+      for (int col = 0; col < count; col += lanes) {
+        const Expr address = from.at(k, panel * width + col);
+        if (col * from.element_bytes % kCacheLine == 0)
+          builder.prefetch(builder.advance(address, from.pitch * kRowsAhead));
+        builder.store(to.at(panel * panel_rows + k, k.like(col)),
+                      emit_cast(context.target, builder.load(address, source.dtype, lanes), source.dtype, DType::F32));
+      }
+    };
+    builder.repeat(at_most((cols + (width - 1)) / width, whole), 1, [&](Expr panel) { move_row(panel, width); });
+    if (padded % width > 0) builder.when(cols > whole * width, [&] { move_row(k.like(whole), padded % width); });
   });
 }
 

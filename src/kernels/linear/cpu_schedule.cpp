@@ -1,23 +1,56 @@
+// Chosen by timing on AVX2 with 512 KiB of second-level cache; docs/linear.md has the measurements.
 #include <algorithm>
 
 #include "kernels/linear/schedule.h"
+#include "runtime/executable.h"
 
 namespace zellige::linear {
+namespace {
+
+constexpr int kDepth = 128, kShallow = 16;
+constexpr int64_t kMaxWholeRow = 1 << 17, kMaxWholeRowBackward = 1 << 16;
+constexpr int64_t kMaxFusedWidth = 1024;
+
+// Multiples of the 6 rows that a dot keeps in registers. A tall tile spreads the packing of b over more rows, so it is
+// taken whenever that leaves each thread some blocks.
+int rows_for(const ProductShape& shape, int cols) {
+  constexpr int kTall = 258;
+  if (shape.m <= 48) return shape.m <= 12 ? 6 : 48;
+  const int64_t blocks = shape.batch * ((shape.m + kTall - 1) / kTall) * ((shape.n + cols - 1) / cols);
+  return shape.m > 384 && shape.k > 64 && blocks >= 2 * runtime::cpu_threads() ? kTall : 96;
+}
+
+// The matrix is read only once, so a tile is a few long runs of it.
+ProductSchedule for_vector(const ProductShape& shape) {
+  const bool is_column = shape.n == 1;
+  const int64_t length = is_column ? shape.m : shape.n;
+  const bool along_k = length == 1 || (is_column ? shape.a_runs_along_k : shape.b_runs_along_k);
+  const int side = length == 1 ? 1 : along_k ? 8 : length <= 512 ? 64 : 1024;
+  const int depth = !along_k ? 4 : shape.k <= 64 ? kShallow : 256;
+  return {is_column ? side : 1, is_column ? 1 : side, depth};
+}
+
+}  // namespace
 
 ProductSchedule cpu_product_schedule(const std::string&, const ProductShape& shape) {
-  const int rows = shape.m == 1 ? 1 : shape.m <= 12 ? 6 : 96;
-  const int cols = shape.n == 1 ? 1 : shape.n <= 32 ? 16 : 128;
-  return {rows, cols, shape.k <= 64 ? 16 : 128};
+  if (shape.m == 1 || shape.n == 1) return for_vector(shape);
+  const int cols = shape.n <= 16 ? 16 : shape.n <= 128 ? 64 : 256;
+  // A few rows read b where it lies, and can follow only so many of its rows at once.
+  const bool is_shallow = shape.k <= 64 || (shape.m <= 12 && !shape.b_runs_along_k);
+  return {rows_for(shape, cols), cols, is_shallow ? kShallow : kDepth, 1, {.dynamic = !is_shallow}};
 }
 
 NormSchedule cpu_norm_schedule(const std::string&, const NormShape& shape) {
-  if (shape.width == 0 || shape.width > 32768) return {.rows = 1, .chunk = 4096, .groups = 64};
-  return {.rows = static_cast<int>(std::clamp<int64_t>(2048 / shape.width, 1, 64)), .groups = 64};
+  constexpr int kGroups = 64;
+  if (shape.width == 0 || shape.width > (shape.backward ? kMaxWholeRowBackward : kMaxWholeRow))
+    return {.rows = 1, .chunk = 4096, .groups = kGroups};
+  return {.rows = static_cast<int>(std::clamp<int64_t>(1000 / shape.width, 1, 64)), .groups = kGroups};
 }
 
 std::optional<ProductSchedule> cpu_fused_schedule(const std::string&, const ProductShape& shape) {
-  if (shape.n > 1024) return std::nullopt;
-  return ProductSchedule{shape.m <= 12 ? 6 : 96, static_cast<int>(shape.n), 128};
+  if (shape.n > kMaxFusedWidth || shape.m == 1 || shape.n == 1) return std::nullopt;
+  const int cols = static_cast<int>(shape.n);
+  return ProductSchedule{rows_for(shape, cols), cols, shape.k <= 64 ? kShallow : kDepth, 1, {.dynamic = true}};
 }
 
 }  // namespace zellige::linear

@@ -71,17 +71,18 @@ class Backward {
   Terms load_terms(const RowBlock& block, const Expr& col) const {
     const Expr rstd = whole(rstd_.load(block.statistic()));
     const Expr x = block.load(x_, col, cols_), dy = block.load(dy_, col, cols_);
+    const std::optional<Expr> weight = weight_ ? std::optional(load_columns(*weight_, col, cols_)) : std::nullopt;
     Expr n = (mean_ ? x - whole(mean_->load(block.statistic())) : x) * rstd;
     // Past the end of a row that may overflow, and infinity times zero is NaN.
     if (mean_ && schedule_.chunk > 0)
       n = where(cast(col_indices(cols_), DType::I32) < cast(width_ - col, DType::I32), n, 0);
-    return {rstd, dy, n, weight_ ? dy * load_columns(*weight_, col, cols_) : dy};
+    return {rstd, dy, n, weight ? dy * *weight : dy};
   }
 
   // For a chunk, its share of them.
   Averages averages_of(const Terms& terms) const {
-    const Expr count = cast(width_, DType::F32), g = sum(terms.g, 1);
-    return {g / count, sum(terms.g * terms.n, 1) / count};
+    const Expr count = cast(width_, DType::F32), g = sum(terms.g, 1), g_n = sum(terms.g * terms.n, 1);
+    return {g / count, g_n / count};
   }
 
   Ref find_averages() const {

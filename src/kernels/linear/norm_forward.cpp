@@ -46,12 +46,14 @@ class Forward {
 
  private:
   void normalise(const RowBlock& block, const Expr& tile) const {
-    const auto average = [&](const Expr& values) { return sum(values, 1) / static_cast<double>(tile.cols()); };
+    const double count = tile.cols();
+    const auto average = [&](const Expr& values) { return sum(values, 1) / count; };
     if (!centres_) return store(block, 0, tile * store_statistics(block, 0.0, average(tile * tile)));
     const Expr rough = average(tile), centred = tile - rough;
     if (out_.dtype() != DType::F32)  // whose rounding hides the rest
       return store(block, 0, centred * store_statistics(block, rough, average(centred * centred)));
-    const Expr rest = average(centred), variance = maximum(average(centred * centred) - rest * rest, 0);
+    const Expr total = sum(centred, 1), squares = sum(centred * centred, 1);
+    const Expr rest = total / count, variance = maximum(squares / count - rest * rest, 0);
     const Expr rstd = store_statistics(block, rough + rest, variance);
     store(block, 0, (centred - rest) * rstd);
   }

@@ -113,7 +113,8 @@ void run(const Site& site, Product product) {
   for (int axis = 0; axis < row_axis; ++axis) roles += out.shape[axis] == 1 ? kSummed : kParallel;
   const int64_t m = out.shape[row_axis], n = out.shape[row_axis + 1], k = b.shape[row_axis];
   const ProductSchedule schedule =
-      site.schedule_for(ProductShape{out.size() / (m * n), m, n, k, a.dtype, b.dtype, out.dtype});
+      site.schedule_for(ProductShape{out.size() / (m * n), m, n, k, a.dtype, b.dtype, out.dtype,
+                                     a.strides[row_axis + 1] == 1, b.strides[row_axis] == 1});
   const std::string key = concat(key_of(out), key_of(a), key_of(b), key_of(acc), roles, ';', key_of(schedule));
   std::vector<Argument> arguments = {out, a, b};
   if (acc) arguments.emplace_back(*acc);

@@ -1,5 +1,5 @@
 // The sizes and choices that fit the linear kernels to a target. Every distinct schedule is a compile, so sizes should
-// fall into only a few classes. None may depend on the number of threads, or the bits of a sum could.
+// fall into only a few classes. `depth`, `chunk` and `groups` shape the sums, so they may not depend on the threads.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +14,7 @@ namespace zellige::linear {
 struct ProductShape {
   int64_t batch, m, n, k;
   DType a, b, out;
+  bool a_runs_along_k = true, b_runs_along_k = false;  // in memory
 };
 
 struct ProductSchedule {

@@ -60,6 +60,9 @@ void* arena_of_this_thread(int64_t bytes) noexcept {
   return lines.get();
 }
 
+// A release alone does not order the stores that went past the caches.
+void publish_stores() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+
 double seconds_worth_threads() {
   return std::max(kMinSecondsWorthThreads, seconds_to_stay_alone.load(std::memory_order_relaxed));
 }
@@ -89,6 +92,7 @@ struct SharedGrid {
       for (int64_t index = first; index < std::min(first + stretch, end); ++index, ++done)
         function(arguments, arena, locks, index);
     }
+    publish_stores();
     if (done > 0 && (unfinished -= static_cast<int32_t>(done)) == 0) unfinished.notify_one();
     return done;
   }
@@ -120,6 +124,7 @@ void GridRunner::run(const int64_t* arguments, int32_t count) const {
   if (threads == 1 || count * seconds_per_index_.load(std::memory_order_relaxed) < seconds_worth_threads()) {
     done = run_alone(arguments, locks, count, threads > 1);
   }
+  publish_stores();
   if (done == count) return;
   if (borrowed != nullptr) return run_on_borrowed(arguments, locks, done, count, threads);
   run_on_threads(arguments, locks, done, count, threads);
@@ -169,6 +174,7 @@ void GridRunner::run_on_threads(const int64_t* arguments, int32_t* locks, int32_
       const int64_t last = begin + (count * (thread + 1) + team - 1) / team;
       for (int64_t index = first; index < last; ++index, ++done) function_(arguments, arena, locks, index);
     }
+    publish_stores();
     if (thread == 0 && done > 0) seconds_per_index_.store(stopwatch.seconds() / done, std::memory_order_relaxed);
   }
   seconds_to_stay_alone = 2 * longest_delay;

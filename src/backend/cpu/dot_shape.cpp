@@ -1,0 +1,54 @@
+#include "backend/cpu/dot_shape.h"
+
+#include <algorithm>
+
+namespace zellige::cpu {
+namespace {
+
+constexpr int kMaxRows = 8;  // each may need a general register for its address
+// Past this, the left operand or a walk down the result no longer fits the first-level cache.
+constexpr int kMaxSideByPanels = 128;
+
+// Half cycles for one trip, on a core with two multipliers and two load ports. Eight sums would only just cover the
+// latency of the multipliers.
+double cost_of_trip(int rows, int vectors) {
+  const int products = rows * vectors, loads = rows + vectors;
+  return products == 0 ? 0 : std::max({products, loads, 9}) + 0.25 * loads;
+}
+
+double cost_of_dot(const Layout& result, RegisterTile tile) {
+  const auto cost_of_panel = [&](int vectors) {
+    const int full_tiles = result.rows / tile.rows;
+    return full_tiles * cost_of_trip(tile.rows, vectors) + cost_of_trip(result.rows % tile.rows, vectors);
+  };
+  const int full_panels = result.vectors() / tile.vectors;
+  return full_panels * cost_of_panel(tile.vectors) + cost_of_panel(result.vectors() % tile.vectors);
+}
+
+RegisterTile choose_register_tile(const Layout& result, const Target& target) {
+  RegisterTile best;
+  for (int rows = 1; rows <= std::min(kMaxRows, result.rows); ++rows) {
+    // The sums, a row of the right operand and one broadcast element must all fit.
+    for (int vectors = 1; vectors <= result.vectors() && (rows + 1) * vectors + 1 <= target.registers; ++vectors) {
+      if (cost_of_dot(result, {rows, vectors}) < cost_of_dot(result, best)) best = {rows, vectors};
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+DotShape::DotShape(const ir::Type& type, int depth, const Target& target)
+    : result(type, target), depth(depth), tile(choose_register_tile(result, target)) {}
+
+DotShape::DotShape(const ir::Program& program, const ir::Op& dot, const Target& target)
+    : DotShape(program.type(dot.result()), program.type(dot.operands[0]).extent(dot.attributes.transpose_a ? 0 : 1),
+               target) {}
+
+ir::Type DotShape::packed_type() const {
+  return ir::Type::tile(DType::F32, int64_t{panels()} * rows_in_panel(depth), panel_cols());
+}
+
+bool DotShape::goes_by_bands() const { return std::max(result.rows, result.cols) > kMaxSideByPanels; }
+
+}  // namespace zellige::cpu

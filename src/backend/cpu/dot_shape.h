@@ -1,0 +1,38 @@
+// How a dot of an oriented grid is cut up.
+//
+// A right operand that is worth it is first packed: cut into panels as wide as the register tile, which then lie one
+// below the other as float32. The dot then reads each from consecutive cache lines.
+#pragma once
+
+#include "backend/cpu/layout.h"
+
+namespace zellige::cpu {
+
+// (tile) -> its panels, or those of its transpose if attributes.transpose_a. No other reshape reaches a back end.
+inline constexpr ir::OpKind kPack = ir::OpKind::Reshape;
+
+// A dot keeps this many rows by this many vectors of its result in registers.
+struct RegisterTile {
+  int rows = 1;
+  int vectors = 1;
+};
+
+struct DotShape {
+  DotShape(const ir::Type& result, int depth, const Target& target);
+  DotShape(const ir::Program& program, const ir::Op& dot, const Target& target);
+
+  int panel_cols() const { return tile.vectors * result.lanes; }
+  int panels() const { return ceil_div(result.vectors(), tile.vectors); }
+  ir::Type packed_type() const;
+  // Whether a band of the left operand stays in the cache while the panels pass, rather than the other way round.
+  bool goes_by_bands() const;
+
+  Layout result;
+  int depth;
+  RegisterTile tile;
+};
+
+// A spare row keeps the panels from starting in the same set of the cache.
+constexpr int rows_in_panel(int depth) { return depth + 1; }
+
+}  // namespace zellige::cpu
