@@ -37,6 +37,7 @@ add_test_folder(random test_generator test_gpu)
 add_test_folder(views test_gpu)
 add_test_folder(kernels/attention test_gpu)
 add_test_folder(kernels/linear test_gpu)
+add_test_folder(kernels/paged test_gpu)
 
 find_path(ZELLIGE_CUDA_HEADERS cuda.h HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES include)
 if(ZELLIGE_CUDA_HEADERS)

@@ -8,6 +8,7 @@
 #include "zellige/language.h"
 #include "zellige/linear.h"
 #include "zellige/masks.h"
+#include "zellige/paged.h"
 #include "zellige/plan.h"
 #include "zellige/stats.h"
 #include "zellige/visits.h"

@@ -22,6 +22,7 @@ void bind_tracing(nb::module_& module);
 void bind_language(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_linear(nb::module_& module);
+void bind_paged(nb::module_& module);
 void bind_visits(nb::module_& module);
 void bind_recording(nb::module_& module);
 

@@ -77,6 +77,7 @@ NB_MODULE(_core, module) {
   bind_language(module);
   bind_attention(module);
   bind_linear(module);
+  bind_paged(module);
   bind_visits(module);
   bind_recording(module);
   bind_runtime(module);

@@ -71,6 +71,8 @@ from zellige._language.ranges import grid, tiles
 from zellige._language.rewrite import function
 from zellige._language.tile import dot
 from zellige._linear import layer_norm, matmul, matmul_layer_norm, rms_norm
+from zellige._merge import merge_attention
+from zellige._paged import append_kv, paged_attention, validate_pages
 from zellige._plan import Plan, plan
 from zellige._runtime import stats
 
@@ -81,6 +83,7 @@ __all__ = [
     "Plan",
     "__version__",
     "abs",
+    "append_kv",
     "arange",
     "argmax",
     "argmin",
@@ -126,8 +129,10 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "merge_attention",
     "min",
     "minimum",
+    "paged_attention",
     "pages",
     "plan",
     "print",
@@ -150,6 +155,7 @@ __all__ = [
     "uint8",
     "uint16",
     "uint32",
+    "validate_pages",
     "where",
     "zeros",
 ]

@@ -219,6 +219,30 @@ def norm_backward(
     /,
 ) -> None: ...
 
+# paged.cpp
+
+def paged_attention(
+    out: Array,
+    lse: Array | None,
+    arrays: Sequence[Array],
+    sinks: Array | None,
+    scale: float | None,
+    sliding_window: int | None,
+    soft_cap: float | None,
+    k_scale: float,
+    v_scale: float,
+    stream: Stream,
+    /,
+) -> None: ...
+def append_kv(
+    k: Array, v: Array, kv_pages: Array, tables: Sequence[Array], k_scale: float, v_scale: float, stream: Stream, /
+) -> None: ...
+def validate_pages(arrays: Sequence[Array], sliding_window: int | None, stream: Stream, /) -> None: ...
+def merge_attention(result: Sequence[Array], parts: Sequence[Array], stream: Stream, /) -> None: ...
+def merge_attention_backward(
+    gradients: Sequence[Array], cotangent: Sequence[Array], parts: Sequence[Array], stream: Stream, /
+) -> None: ...
+
 # recording.cpp
 
 oldest_jaxlib: str

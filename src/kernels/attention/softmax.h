@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numbers>
+#include <optional>
 
 #include "zellige/language.h"
 
@@ -19,15 +20,19 @@ class OnlineSoftmax {
     lang::Expr decay;  // what earlier weights, and sums over them, must be multiplied by
   };
 
-  Step add(const lang::Expr& scores) {
+  // With `counts`, each score stands for that many equal ones: another softmax joins as its peak and its total.
+  Step add(const lang::Expr& scores, const std::optional<lang::Expr>& counts = {}) {
     const lang::Expr peak = maximum(peak_, nan_max(scores, 1));
     const lang::Expr shift = finite(peak), to_base_2 = unit_ * std::numbers::log2e;
     // Subtracting first keeps huge scores exact; a fused multiply-add would overflow on the rounding of its addend.
     const Step step{exp2((scores - shift) * to_base_2), exp2((peak_ - shift) * to_base_2)};
-    total_ = fma(total_, step.decay, sum(step.weights, 1));
+    total_ = fma(total_, step.decay, sum(counts ? step.weights * *counts : step.weights, 1));
     peak_ = peak;
     return step;
   }
+
+  const lang::Expr& peak() const { return peak_; }
+  const lang::Expr& total() const { return total_; }
 
   struct Result {
     lang::Expr factor;  // turns sums over the weights into means

@@ -42,7 +42,7 @@ __all__ = [
     "make_splash_mqa_single_device",
 ]
 
-_HIDING_MASK_VALUE = -1e3  # from here down, a mask_value means that hidden keys count for nothing
+HIDING_MASK_VALUE = -1e3  # from here down, a mask_value means that hidden keys count for nothing
 
 
 class SegmentIds(NamedTuple):
@@ -215,7 +215,7 @@ def _attend(kernel: SplashAttentionKernel, q: Any, k: Any, v: Any, segment_ids: 
     q_offset = 0 if settings.rule is None or len(kernel._rows) == settings.shape[1] else kernel._rows[0]
 
     options: dict[str, Any]
-    if settings.mask_value > _HIDING_MASK_VALUE:
+    if settings.mask_value > HIDING_MASK_VALUE:
         options = {"score": _replacing(settings.mask_value, _visibility(kernel), segment_ids, q_offset)}
     elif settings.rule == _rules.Everything():
         options = {"segment_ids": segment_ids}

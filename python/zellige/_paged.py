@@ -1,0 +1,205 @@
+"""Attention over a paged cache of keys and values."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar, overload
+
+from zellige import _arrays, _core, _op
+from zellige._op import Type
+
+ArrayT = TypeVar("ArrayT")
+
+_TABLES = ("kv_lens", "page_indices", "cu_q_lens", "num_seqs")
+
+
+@overload
+def paged_attention(
+    q: ArrayT,
+    kv_pages: Any,
+    kv_lens: Any,
+    page_indices: Any,
+    cu_q_lens: Any,
+    num_seqs: Any,
+    *,
+    scale: float | None = None,
+    sliding_window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Any = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+    return_lse: Literal[False] = False,
+) -> ArrayT: ...
+
+
+@overload
+def paged_attention(q: ArrayT, *arrays: Any, return_lse: Literal[True], **options: Any) -> tuple[ArrayT, ArrayT]: ...
+
+
+@overload
+def paged_attention(q: ArrayT, *arrays: Any, return_lse: bool, **options: Any) -> Any: ...
+
+
+@_op.entry  # type: ignore[misc]
+def paged_attention(
+    q: Any,
+    kv_pages: Any,
+    kv_lens: Any,
+    page_indices: Any,
+    cu_q_lens: Any,
+    num_seqs: Any,
+    *,
+    scale: float | None = None,
+    sliding_window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Any = None,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Causal attention for a batch of prefills and decodes. A sequence's queries are the last of its positions.
+
+    The tables are int32, and only the device reads them. Rows that no live sequence owns give 0. There is no gradient.
+
+    Args:
+        q: `[T, Hq, D]`, the queries of all sequences end to end, in float32, bfloat16 or float16.
+        kv_pages: `[pages, page_size, 2 * Hkv, D]`, in any of those or fp8. Head `h` has its keys at `2h` and its values
+            at `2h + 1`.
+        kv_lens: `[N]`. Each sequence's keys, those of its new tokens included.
+        page_indices: `[N, pages_per_seq]`. Key `j` of sequence `s` is in page `[s, j // page_size]`.
+        cu_q_lens: `[N + 1]`. Sequence `s` owns the rows `cu_q_lens[s] : cu_q_lens[s + 1]`.
+        num_seqs: `[1]`. How many sequences are live.
+        scale: `D ** -0.5` by default.
+        sliding_window: How many keys a query sees, its own included.
+        soft_cap: Makes each score `soft_cap * tanh(s / soft_cap)`.
+        sinks: `[Hq]`. `exp(sinks[h])` joins the softmax's denominator.
+        k_scale: The true keys are those in the cache times this.
+        v_scale: Likewise for the values.
+        return_lse: Also return the natural log of each softmax's denominator, as float32 `[T, Hq]`.
+    """
+    op = _attend(
+        _real(scale, "[paged_attention] scale"),
+        _window(sliding_window, "[paged_attention] sliding_window"),
+        _real(soft_cap, "[paged_attention] soft_cap"),
+        _scales(k_scale, v_scale, "paged_attention"),
+        bool(return_lse),
+    )
+    results = _op.call(op, q, kv_pages, kv_lens, page_indices, cu_q_lens, num_seqs, sinks)
+    return tuple(results) if return_lse else results[0]
+
+
+@_op.entry
+def append_kv(
+    k: Any,
+    v: Any,
+    kv_pages: ArrayT,
+    kv_lens: Any,
+    page_indices: Any,
+    cu_q_lens: Any,
+    num_seqs: Any,
+    *,
+    k_scale: float | None = None,
+    v_scale: float | None = None,
+) -> ArrayT:
+    """Writes the new tokens' keys and values, each `[T, Hkv, D]`, into their pages, and returns the cache.
+
+    The other arguments are those that `paged_attention` then takes, so `kv_lens` counts the new tokens. What is stored
+    is `k / k_scale` and `v / v_scale`, which an fp8 cache saturates. NumPy and PyTorch caches are written in place. A
+    JAX cache is donated: use the result from then on.
+    """
+    op = _append(_scales(k_scale, v_scale, "append_kv"))
+    result: ArrayT = _op.call(op, k, v, kv_pages, kv_lens, page_indices, cu_q_lens, num_seqs)[0]
+    return result
+
+
+def validate_pages(
+    q: Any,
+    kv_pages: Any,
+    kv_lens: Any,
+    page_indices: Any,
+    cu_q_lens: Any,
+    num_seqs: Any,
+    *,
+    sliding_window: int | None = None,
+) -> None:
+    """Raises ValueError at the first fault in the tables of a `paged_attention` call, such as a page out of range.
+
+    It reads them on the host, so it waits for a GPU and cannot be traced.
+    """
+    views = []
+    for name, array in (("q", q), ("kv_pages", kv_pages)):
+        shape, dtype = _op.type_of(array, f"[validate_pages] {name}")
+        views.append(_core.abstract_array(dtype, shape))
+    for name, table in zip(_TABLES, (kv_lens, page_indices, cu_q_lens, num_seqs), strict=True):
+        views.append(_arrays.view(table, f"[validate_pages] {name}"))
+    window = _window(sliding_window, "[validate_pages] sliding_window")
+    _core.validate_pages(views, window, _arrays.stream_of(views[2]) or _op.HOST)
+
+
+def _real(value: Any, what: str) -> float | None:
+    return None if value is None else _arrays.real(value, what)
+
+
+def _window(value: Any, what: str) -> int | None:
+    return None if value is None else _arrays.integer(value, what)
+
+
+def _scales(k: Any, v: Any, call: str) -> tuple[float, float]:
+    return (
+        1.0 if k is None else _arrays.real(k, f"[{call}] k_scale"),
+        1.0 if v is None else _arrays.real(v, f"[{call}] v_scale"),
+    )
+
+
+def require_arrays(op: _op.Op, arguments: Sequence[Any]) -> None:
+    for number, argument in enumerate(arguments):
+        if type(argument) is not Type:
+            raise TypeError(f"{op.label(number)} must be an array, but is {argument!r}")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Attend(_op.Op):
+    scale: float | None
+    window: int | None
+    soft_cap: float | None
+    scales: tuple[float, float]
+    has_lse: bool
+
+    name = "paged_attention"
+    parameters = ("q", "kv_pages", *_TABLES, "sinks")
+
+    def results(self, arguments: Sequence[Any]) -> list[Type]:
+        require_arrays(self, arguments[:-1] if arguments[-1] is None else arguments)
+        q = arguments[0]
+        return [q, Type(q.shape[:-1], _core.DType.float32)] if self.has_lse else [q]
+
+    def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
+        lse = results[1] if self.has_lse else None
+        _core.paged_attention(
+            results[0], lse, arguments[:6], arguments[6], self.scale, self.window, self.soft_cap, *self.scales, stream
+        )
+
+    def backward(self, *unused: Any) -> list[Any]:
+        raise NotImplementedError("[paged_attention] there is no gradient; train with zellige.attention")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Append(_op.Op):
+    scales: tuple[float, float]
+
+    name = "append_kv"
+    parameters = ("k", "v", "kv_pages", *_TABLES)
+    written = (2,)
+    donates = True
+
+    def results(self, arguments: Sequence[Any]) -> list[Type]:
+        require_arrays(self, arguments)
+        return []
+
+    def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
+        k, v, kv_pages, *tables = arguments
+        _core.append_kv(k, v, kv_pages, tables, *self.scales, stream)
+
+
+_attend = functools.lru_cache(maxsize=256)(_Attend)
+_append = functools.lru_cache(maxsize=256)(_Append)

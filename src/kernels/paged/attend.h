@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+
+#include "kernels/linear/site.h"
+#include "kernels/paged/schedule.h"
+#include "zellige/paged.h"
+
+namespace zellige::paged {
+
+// Checked arguments.
+struct Problem {
+  Problem(const ArrayView& q, const ArrayView& kv_pages, const PagedBatch& batch, const PagedOptions& options);
+
+  ArrayView q, kv_pages;
+  PagedBatch batch;
+  const PagedOptions& options;
+  double scale;  // with that of the keys
+
+  Model model() const;
+};
+
+Schedule schedule_for(const linear::Site& site, const Model& model);
+
+void run(const linear::Site& site, const Problem& problem, const Schedule& schedule, const ArrayView& out,
+         const std::optional<ArrayView>& lse);
+
+// The arguments of append_kv, checked.
+void run_append(const linear::Site& site, const ArrayView& k, const ArrayView& v, const ArrayView& kv_pages,
+                const PagedBatch& batch, const CacheScales& scales);
+
+}  // namespace zellige::paged

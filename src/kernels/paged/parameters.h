@@ -1,0 +1,60 @@
+// What the grids of paged attention share. Constructing Parameters declares the kernel's; attend.cpp lines up the
+// arguments to match.
+#pragma once
+
+#include <optional>
+
+#include "kernels/paged/batch.h"
+#include "kernels/paged/schedule.h"
+
+namespace zellige::paged {
+
+// All that a kernel is compiled for, but its schedule.
+struct Variant : Model {
+  bool has_window, has_soft_cap;
+  bool scales_first;  // the scale is not one that the softmax can take as its unit
+  std::optional<DType> sinks;
+};
+
+// The kinds of work that the Batch counts.
+enum Work : uint8_t {
+  kPrefillBlocks,  // for each query head
+  kDecodePieces,   // for each key head
+  kDecodeSlots,    // in the scratch of the pieces
+  kDecodeTokens,
+  kKindsOfWork,
+};
+
+struct Parameters {
+  const Variant& variant;
+  const Schedule& schedule;
+  lang::Ref q = lang::input(variant.dtype, {lang::kAnySize, variant.heads(), variant.head_size});
+  lang::Ref cache = lang::input(variant.cache_dtype,
+                                {lang::kAnySize, variant.page_size, int64_t{2} * variant.kv_heads, variant.head_size});
+  lang::Ref out = lang::output(variant.dtype, {lang::kAnySize, variant.heads(), variant.head_size});
+  lang::Ref lse = lang::output(DType::F32, {lang::kAnySize, variant.heads()});  // has no rows if it is not wanted
+  lang::Expr scale = lang::parameter(DType::F32);
+  lang::Expr v_scale = lang::parameter(DType::F32);
+  lang::Expr soft_cap = lang::parameter(DType::F32);
+  lang::Expr window = lang::parameter(DType::I32);
+  Batch batch{q.size(0), kKindsOfWork};
+  std::optional<lang::Ref> sinks =
+      variant.sinks ? std::optional(lang::input(*variant.sinks, {variant.heads()})) : std::nullopt;
+
+  // The softmax takes `unit() * scaled(q . k)`.
+  bool folds_scale() const { return !variant.scales_first && !variant.has_soft_cap; }
+  lang::Expr unit() const { return folds_scale() ? scale : lang::Expr(1.0); }
+  lang::Expr scaled(const lang::Expr& products) const {
+    if (variant.has_soft_cap) return soft_cap * tanh(products * (scale / soft_cap));
+    return folds_scale() ? products : products * scale;
+  }
+
+  // How many keys a table has room for.
+  lang::Expr capacity() const { return batch.page_indices().size(1) * variant.page_size; }
+  // The first key that the query at this position sees.
+  lang::Expr first_key(const lang::Expr& position) const {
+    return variant.has_window ? maximum(position - window + 1, 0) : lang::constant(0, DType::I32);
+  }
+};
+
+}  // namespace zellige::paged

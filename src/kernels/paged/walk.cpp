@@ -1,0 +1,76 @@
+// The loop has the order of attention/forward.cpp, which is its software pipeline. Blocks go from last to first, so the
+// only one that can reach back before the window has its values added after the loop.
+#include "kernels/paged/walk.h"
+
+#include <bit>
+
+#include "zellige/attention.h"
+
+namespace zellige::paged {
+namespace {
+
+using namespace lang;
+using attend::OnlineSoftmax;
+
+constexpr int kKeys = 0, kValues = 1;
+
+Expr as_int32(const Expr& x) { return cast(x, DType::I32); }
+
+}  // namespace
+
+Expr Walk::run(const std::function<Expr()>& load_queries, const Expr& first, const Expr& end,
+               OnlineSoftmax& softmax) const {
+  const DType weight_dtype = tiling.narrow ? in.variant.dtype : DType::F32;
+  Var sums(full(tiling.rows, in.variant.head_size, 0.0));
+  when(first < end, [&] {
+    const Expr q = load_queries();
+    const OnlineSoftmax::Step opening = softmax.add(finish_scores(start_scores(q, end - 1), end - 1));
+    Var weights(cast(opening.weights, weight_dtype)), decay(opening.decay);
+
+    loop(1, end - first, [&](const Expr& step) {
+      const Expr block = end - 1 - as_int32(step);
+      const Expr products = start_scores(q, block);
+      const Expr decayed = sums * decay;
+      sums = dot(weights, load(block + 1, kValues), decayed);
+      const OnlineSoftmax::Step update = softmax.add(finish_scores(products, block));
+      weights = cast(update.weights, weight_dtype);
+      decay = update.decay;
+    });
+
+    Expr v = load(first, kValues);
+    // Slots before the window may have been given away, and 0 * NaN is NaN.
+    if (in.variant.has_window) v = where(key_of(first) + row_indices(tiling.keys) < in.first_key(lowest), 0, v);
+    sums = dot(weights, v, sums * decay);
+  });
+  return sums;
+}
+
+// The mask changes no block's number. It lets the compiler prove that positions fit 32 bits.
+Expr Walk::key_of(const Expr& block) const {
+  const auto blocks = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(kMaxLength / tiling.keys + 1)));
+  return (cast(block, DType::I64) & (blocks - 1)) * tiling.keys;
+}
+
+Expr Walk::load(const Expr& block, int which) const {
+  const Expr key = key_of(block);
+  const Expr tile = whole(in.cache.load_pages(in.batch.page_indices().pick(0, sequence.number),
+                                              rows(key, tiling.keys, sequence.kv_len - key),
+                                              {2 * kv_head + which, cols(0, in.variant.head_size)}));
+  return in.variant.has_fp8_cache() ? cast(tile, tiling.narrow ? in.variant.dtype : DType::F32) : tile;
+}
+
+Expr Walk::start_scores(const Expr& q, const Expr& block) const { return dot(q, transpose(load(block, kKeys))); }
+
+// Keys past kv_len come after every query, so they need no test of their own.
+Expr Walk::finish_scores(const Expr& products, const Expr& block) const {
+  const Expr key = as_int32(key_of(block));
+  Var scores(in.scaled(products));
+  when((key + (tiling.keys - 1) > lowest) | (key < in.first_key(highest)), [&] {
+    const Expr j = key + as_int32(col_indices(tiling.keys));
+    const Expr visible = in.variant.has_window ? (j <= positions) & (j > positions - in.window) : j <= positions;
+    scores = where(visible, scores, -INFINITY);
+  });
+  return scores;
+}
+
+}  // namespace zellige::paged

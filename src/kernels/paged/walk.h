@@ -1,0 +1,29 @@
+#pragma once
+
+#include "kernels/attention/softmax.h"
+#include "kernels/paged/parameters.h"
+
+namespace zellige::paged {
+
+// One tile of queries on its way through some of its sequence's blocks of keys. Prefills and decodes differ only in
+// what the rows of the tile are.
+struct Walk {
+  const Parameters& in;
+  const Tiling& tiling;
+  Sequence sequence;
+  lang::Expr kv_head;
+  lang::Expr positions;        // of the rows
+  lang::Expr lowest, highest;  // bounds on the positions of the rows that matter
+
+  // Gives the sums of the weighted values over the blocks [first, end). `load_queries` runs only if there are any.
+  lang::Expr run(const std::function<lang::Expr()>& load_queries, const lang::Expr& first, const lang::Expr& end,
+                 attend::OnlineSoftmax& softmax) const;
+
+ private:
+  lang::Expr key_of(const lang::Expr& block) const;
+  lang::Expr load(const lang::Expr& block, int which) const;
+  lang::Expr start_scores(const lang::Expr& q, const lang::Expr& block) const;
+  lang::Expr finish_scores(const lang::Expr& products, const lang::Expr& block) const;
+};
+
+}  // namespace zellige::paged
