@@ -35,10 +35,11 @@ class Paged : public ::testing::TestWithParam<std::string> {
     return example.is_matched_by(result.out, result.lse);
   }
 
-  ArrayView put(const ArrayView& host) { return machine_.put(host); }
+  ArrayView put(const Array& host) { return machine_.put(ArrayView(kept_.emplace_back(host))); }
   Numbers fetch(const ArrayView& dense) const { return values_of(machine_.fetch(Array(dense, nullptr))); }
 
   Machine machine_{GetParam()};
+  std::vector<Array> kept_;
 };
 
 INSTANTIATE_TEST_SUITE_P(Machines, Paged, ::testing::Values("cpu", "sm_90a", "sm_80"),
