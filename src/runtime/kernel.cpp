@@ -3,6 +3,7 @@
 #include <cstring>
 #include <optional>
 
+#include "backend/cpu/compile.h"
 #include "backend/interpreter/interpreter.h"
 #include "ir/text.h"
 #include "ir/verify.h"
@@ -30,14 +31,14 @@ struct Compiled {
   std::unique_ptr<runtime::Executable> executable;
 };
 
-ir::Program optimize_and_dump(const ir::Program& program) {
+ir::Program optimize_and_dump(const ir::Program& program, bool for_gpu) {
   passes::Observer observe;
   if (runtime::dumping()) {
     observe = [](std::string_view pass, const ir::Program& after) {
       runtime::dump(concat(after.name, ".", pass, ".ir"), ir::print(after));
     };
   }
-  return passes::optimize(program, observe);
+  return passes::optimize(program, observe, for_gpu ? passes::TakesPages() : cpu::takes_pages);
 }
 
 // One call of a program. Constructing it does all that can be refused, so that a refused call writes nothing.
@@ -107,7 +108,7 @@ struct Kernel::State {
       runtime::count(&Stats::cache_hits);
     } else {
       auto fresh = std::make_shared<Compiled>();
-      fresh->program = optimize_and_dump(derived.specialize(to_compile(), checked.classes));
+      fresh->program = optimize_and_dump(derived.specialize(to_compile(), checked.classes), device.is_cuda());
       fresh->executable = device.is_cuda() ? runtime::make_cuda_executable(fresh->program, device)
                                            : runtime::make_cpu_executable(fresh->program, cpu_target);
       compiled = variants.insert(key, fresh);
@@ -116,10 +117,13 @@ struct Kernel::State {
   }
 
   ir::Program classed(Arguments arguments) const { return derived.specialize(to_compile(), check(arguments).classes); }
-  ir::Program optimized(Arguments arguments) const { return optimize_and_dump(classed(arguments)); }
+  ir::Program optimized(Arguments arguments, bool for_gpu = false) const {
+    return optimize_and_dump(classed(arguments), for_gpu);
+  }
 
   runtime::Listing list(Arguments arguments, const std::string& target) const {
-    return (runtime::is_gpu(target) ? runtime::list_for_cuda : runtime::list_for_cpu)(optimized(arguments), target);
+    const bool gpu = runtime::is_gpu(target);
+    return (gpu ? runtime::list_for_cuda : runtime::list_for_cpu)(optimized(arguments, gpu), target);
   }
 };
 

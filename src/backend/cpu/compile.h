@@ -25,6 +25,9 @@ std::string arena_symbol(int grid);
 std::vector<ir::Value> parameters_of(const ir::Op& grid);
 inline int slots_of(const ir::Type& type) { return type.is_array() ? 1 + 2 * type.rank() : 1; }
 
+// Whether it moves the rows of this `load_pages` whole. It must see no other. In page_access.cpp.
+bool takes_pages(const ir::Program& program, const ir::Op& op);
+
 // Throws CompileError if a grid needs more than kMaxArenaBytes. The code calls only memcpy and memset.
 std::string compile(const ir::Program& program, const Target& target);
 

@@ -73,6 +73,7 @@ class Context {
   const Fusion& fusion;
   const Prefetches& prefetches;
   const Expr locks;
+  std::vector<const ir::Op*> open_loops;  // outermost first
 
  private:
   View in_arena(int64_t offset, const Layout& layout) const;

@@ -80,6 +80,10 @@ Expr integer_to_float(Expr value, DType from, DType to) {
 
 }  // namespace
 
+Expr load_widened(const Target& target, Expr address, DType dtype, int lanes) {
+  return emit_cast(target, address.builder->load(address, dtype, lanes), dtype, F32);
+}
+
 Expr emit_cast(const Target& target, Expr value, DType from, DType to) {
   Builder& builder = *value.builder;
   if (from == to) return value;

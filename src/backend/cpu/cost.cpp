@@ -43,6 +43,8 @@ class CostModel {
       case OpKind::Reduce:
         return vectors + (op.attributes.axis == 1 ? kCyclesToCombineLanes * domain.rows() : 0);
       case OpKind::Dot:
+        if (op.attributes.transpose_b)
+          return domain.cols() * (vectors_in(program_.type(op.operands[0])) / 2 + domain.rows());
         return vectors * DotShape(program_, op, target_).depth / 2;
       case kPack:
         return (op.attributes.transpose_a ? kCyclesToTransposeVector : 0.5) * vectors;

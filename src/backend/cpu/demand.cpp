@@ -109,7 +109,14 @@ class Finder {
     return zeros_from(op->operands[0], op->kind == OpKind::Transpose || op->attributes.transpose_a ? 1 - side : side);
   }
 
+  void connect_inner_dot(const Op& op) {
+    demand_all(op.operands[0]);
+    demand({op.operands[1], 1}, {});
+    flow({op.result(), 1}, {op.operands[1], 0}, inner_block(program_.type(op.result()), target_).cols);
+  }
+
   void connect_dot(const Op& op) {
+    if (op.attributes.transpose_b) return connect_inner_dot(op);
     const DotShape shape(program_, op, target_);
     const bool turned = op.attributes.transpose_a;
     const Value left = op.operands[0], right = op.operands[1];

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "backend/cpu/dot_shape.h"
+#include "backend/cpu/elementwise.h"
 #include "backend/cpu/steps.h"
 
 namespace zellige::cpu {
@@ -33,7 +34,10 @@ class DotEmitter {
         trips_(context.reach(context.demands.depths[op_.result().id], shape_.depth, kDepthGranule) / unroll_) {
     if (!context.prefetches.contains(&op_)) return;
     for (const WatchedLoad& load : context.prefetches.at(&op_)) {
-      prefetchers_.emplace_back(context, load, bands_ * shape_.panels(), shape_.depth / unroll_);
+      if (load.load->kind == ir::OpKind::LoadPages)
+        row_prefetchers_.emplace_back(context, load, bands_ * shape_.panels());
+      else
+        prefetchers_.emplace_back(context, load, bands_ * shape_.panels(), shape_.depth / unroll_);
     }
   }
 
@@ -80,7 +84,8 @@ class DotEmitter {
     const Expr along = op_.attributes.transpose_a ? k * left_.pitch : k * kFloatBytes;
     Exprs vectors(sums.size() / rows.size());
     for (int v = 0; v < vectors.size(); ++v) {
-      vectors[v] = builder_.load(builder_.advance(line, v * lanes_ * kFloatBytes), DType::F32, lanes_);
+      vectors[v] = load_widened(context_.target, builder_.advance(line, v * lanes_ * right_.element_bytes),
+                                context_.type(op_.operands[1]).dtype, lanes_);
     }
     auto sum = sums.begin();
     for (const Expr row : rows) {
@@ -96,6 +101,7 @@ class DotEmitter {
   void emit_tile(Expr band, Expr panel, RegisterTile tile) const {
     const Expr zero = builder_.int64(0), row = band * shape_.tile.rows, col = panel * shape_.panel_cols();
     const Expr pass = by_bands_ ? band * shape_.panels() + panel : panel * bands_ + band;
+    for (const RowPrefetcher& prefetcher : row_prefetchers_) prefetcher.emit(pass);
     std::vector<std::pair<Expr, Expr>> strips;
     for (const DotPrefetcher& prefetcher : prefetchers_) {
       for (const Expr start : prefetcher.starts(pass)) strips.emplace_back(start, prefetcher.pitch());
@@ -130,6 +136,7 @@ class DotEmitter {
   const View left_, right_;
   const Expr rows_, cols_, trips_;  // as many as matter
   std::vector<DotPrefetcher> prefetchers_;
+  std::vector<RowPrefetcher> row_prefetchers_;
 };
 
 }  // namespace

@@ -32,6 +32,15 @@ struct DotShape {
   RegisterTile tile;
 };
 
+// Up to this many rows, a dot reads its right operand where it lies, either way round, and widens it in registers.
+inline constexpr int kMaxThinRows = 8;
+
+// A dot with transpose_b keeps a vector in registers for each of this many elements of its result.
+struct InnerBlock {
+  int rows, cols;
+};
+InnerBlock inner_block(const ir::Type& result, const Target& target);  // in inner_dot.cpp
+
 // A spare row keeps the panels from starting in the same set of the cache.
 constexpr int rows_in_panel(int depth) { return depth + 1; }
 

@@ -11,6 +11,7 @@ namespace zellige::cpu {
 Expr emit_elementwise(const Target& target, ir::OpKind kind, DType from, DType to, const Exprs& operands);
 
 // In convert.cpp.
+Expr load_widened(const Target& target, Expr address, DType dtype, int lanes);  // to float32
 Expr emit_cast(const Target& target, Expr value, DType from, DType to);
 
 // In math.cpp. The last four take float32.

@@ -4,6 +4,7 @@
 #include "backend/cpu/access_path.h"
 #include "backend/cpu/compile.h"
 #include "backend/cpu/dot_shape.h"
+#include "backend/cpu/page_access.h"
 #include "ir/text.h"
 #include "support/check.h"
 
@@ -87,6 +88,12 @@ class Explainer {
                   is_prefetched_[access.tile] ? "; prefetched" : "");
   }
 
+  std::string describe_pages(const Op& op) {
+    return concat("load_pages of ", ir::print(program_.type(op.result())), " from ", name_of_array(op.operands[0]),
+                  ": ", may_stay_in_page(plan_, op) ? "read in place if it lies in one page, and otherwise " : "",
+                  "copied by rows", is_prefetched_[op.result()] ? "; prefetched" : "");
+  }
+
   std::string describe_dot(const Op& op) const {
     const DotShape shape(program_, op, plan_.target);
     const bool turned = plan_.oriented.transposed;
@@ -94,6 +101,8 @@ class Explainer {
     const std::string what =
         concat("dot giving ", by(shape.result.rows, shape.result.cols), " at depth ", shape.depth, ": ");
     if (shape.result.lanes == 1) return what + "scalar multiply-adds, because it gives only one element";
+    if (op.attributes.transpose_b)
+      return what + "vectors along the contracted axis, from both operands as they lie, because it has few rows";
     const Op* right = plan_.fusion.definitions[op.operands[1].id];
     const char* packing = !plan_.fusion.is_packed(op.operands[1]) ? "as it lies"
                           : right->attributes.transpose_a         ? "transposed and packed into panels"
@@ -119,6 +128,7 @@ class Explainer {
   std::string describe(const Op& op) {
     using enum OpKind;
     if (op.kind == Load || op.kind == Store || op.kind == AtomicAdd) return describe_access(op);
+    if (op.kind == LoadPages) return describe_pages(op);
     if (reads_memory(op.kind) || writes_memory(op.kind)) return describe_elements(op);
     if (op.kind == Dot) return describe_dot(op);
     if (op.kind != Reduce || op.attributes.text != kFromDot) return "";

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <tuple>
 #include <utility>
 
@@ -33,7 +34,7 @@ Type transpose_if(bool transposed, const Type& type) {
 class Orienter {
  public:
   Orienter(const ir::Program& source, bool transposed, const Target& target)
-      : source_(source), transposed_(transposed), target_(target) {
+      : source_(source), source_definitions_(ir::definitions(source)), transposed_(transposed), target_(target) {
     out_.name = source.name;
     out_.types = source.types;
     forms_.resize(source.types.size());
@@ -147,6 +148,12 @@ class Orienter {
     rewrite_as(std::move(op), transposed);
   }
 
+  void rewrite_load_pages(Op op) {
+    const ir::PagedAccess access(op);
+    if (access.side == 1) std::swap(op.operands[access.origin.size()], op.operands[access.origin.size() + 1]);
+    rewrite_as(std::move(op), access.side == 1);
+  }
+
   void rewrite_element_access(const Op& op) {
     int rows = 1, cols = 1;
     for (const Value operand : op.operands) {
@@ -165,9 +172,31 @@ class Orienter {
                          shape.packed_type());
   }
 
+  // A right operand as it was before any widening, if a dot with this result should read that where it lies. What is
+  // made outside the innermost loop is better prepared once.
+  std::optional<Form> thin_operand(Value tile, const Layout& result) const {
+    if (result.rows > kMaxThinRows || result.cols == 1 || !is_matrix(source_.type(tile))) return {};
+    for (const Op* op = source_definitions_[tile.id]; op && op->kind == OpKind::Cast;
+         op = source_definitions_[tile.id]) {
+      const DType from = source_.type(op->operands[0]).dtype;
+      if (!is_float(from) || bytes_of(from) >= bytes_of(source_.type(tile).dtype)) break;
+      tile = op->operands[0];
+    }
+    const Form form = forms_[tile.id];
+    return definitions_.at(form.value).depth >= loop_depth_ ? std::optional(form) : std::nullopt;
+  }
+
+  void rewrite_as_inner_dot(const Op& op, Value left, Value right, bool transposed) {
+    const Type type = transpose_if(transposed, source_.type(op.result()));
+    Value sums = append(innermost(), {OpKind::Dot, {left, right}, {}, {.transpose_b = true}, {}, op.line}, type);
+    if (op.operands.size() > 2)
+      sums = append(innermost(), {OpKind::Add, {sums, get(op.operands[2], transposed)}}, type);
+    forms_[op.result().id] = {sums, transposed};
+  }
+
   Value right_operand(Value tile, bool transposed, const DotShape& shape) {
     const Type& type = source_.type(tile);
-    const bool is_far = definitions_.at(forms_[tile.id].value).kind == OpKind::Load ||
+    const bool is_far = loads_tile(definitions_.at(forms_[tile.id].value).kind) ||
                         type.rows() * type.cols() > kMaxElementsWithoutPacking;
     if (is_matrix(type) && is_far && shape.result.rows > kMaxRowsWithoutPacking)
       return packed(forms_[tile.id], transposed, shape);
@@ -197,14 +226,19 @@ class Orienter {
 
   // (a b)' = b' a'.
   void rewrite_dot(Op op) {
-    if (try_to_rewrite_as_row_sums(op)) return;
     const Type& type = source_.type(op.result());
     const bool transposed = prefers_transposed(type);
     const bool flags[] = {op.attributes.transpose_a != transposed, op.attributes.transpose_b != transposed};
     const int left = transposed ? 1 : 0, right = 1 - left;
     const Form a = widened(op.operands[left]);
     const int depth = source_.type(op.operands[0]).extent(op.attributes.transpose_a ? 0 : 1);
-    op.operands[1] = right_operand(op.operands[right], flags[right], {transpose_if(transposed, type), depth, target_});
+    const DotShape shape(transpose_if(transposed, type), depth, target_);
+    const std::optional<Form> thin = thin_operand(op.operands[right], shape.result);
+    const bool is_turned = thin && thin->transposed != flags[right];
+    if (is_turned && depth % target_.lanes == 0)
+      return rewrite_as_inner_dot(op, turn(a, flags[left]), thin->value, transposed);
+    if (try_to_rewrite_as_row_sums(op)) return;
+    op.operands[1] = thin && !is_turned ? thin->value : right_operand(op.operands[right], flags[right], shape);
     op.operands[0] = a.value;
     if (op.operands.size() > 2) op.operands[2] = get(op.operands[2], transposed);
     op.attributes = {.transpose_a = flags[left] != a.transposed};
@@ -239,7 +273,9 @@ class Orienter {
 
   void rewrite_control_flow(const Op& op) {
     Op rewritten = {op.kind, op.operands, op.results};
+    const int outer = std::exchange(loop_depth_, op.kind == OpKind::For ? innermost() + 1 : loop_depth_);
     for (const Block& block : op.blocks) rewritten.blocks.push_back(rewrite_block(block));
+    loop_depth_ = outer;
     send(rewritten.operands);
     const size_t place = open_.back().ops.size();
     open_.back().ops.push_back(std::move(rewritten));
@@ -270,6 +306,8 @@ class Orienter {
       case Store:
       case AtomicAdd:
         return rewrite_tile_access(op);
+      case LoadPages:
+        return rewrite_load_pages(op);
       case Gather:
       case Scatter:
       case ScatterAdd:
@@ -284,6 +322,7 @@ class Orienter {
   }
 
   const ir::Program& source_;
+  const std::vector<const Op*> source_definitions_;
   const bool transposed_;
   const Target& target_;
   ir::Program out_;
@@ -292,6 +331,7 @@ class Orienter {
   std::map<std::pair<Value, Variant>, Value> variants_;
   std::map<std::tuple<Value, bool, int>, Value> packs_;
   std::vector<Block> open_;  // the blocks being built, outermost first
+  int loop_depth_ = 0;       // of the innermost among them that is a loop
 };
 
 }  // namespace

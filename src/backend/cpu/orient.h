@@ -13,8 +13,8 @@
 //
 // Both forms are built, and estimate_cost picks one. In either:
 //   - a tile is loaded and stored in the orientation that it has in memory, and a vector as 1 x n;
-//   - the operands of a dot are float32, and the right one is never flagged as transposed, but may be packed
-//     (dot_shape.h);
+//   - the operands of a dot are float32, and the right one is not flagged as transposed, but may be packed
+//     (dot_shape.h). Only with few rows may it be narrower, or be flagged, and then the left is not;
 //   - a conversion or transposition sits outside every loop that does not define its operand;
 //   - a cast to the same dtype is a copy. Each tile that enters or leaves a `for` or an `if` is copied on both sides,
 //     so all that meet in one carried value can always share a buffer. buffers.h makes most of the copies free.

@@ -73,7 +73,7 @@ class Planner {
   // A load goes to the next dot that runs no more often than it does.
   void scan(const Steps& steps, std::vector<const Op*> waiting) {
     for (const Step& step : steps) {
-      if (step.op->kind == OpKind::Load && is_worth_watching(*step.op, kMaxBytesForDot) &&
+      if (loads_tile(step.op->kind) && is_worth_watching(*step.op, kMaxBytesForDot) &&
           program_.type(step.op->result()).rows() > 1) {
         if (waiting.size() == kMaxWatchedLoads) waiting.erase(waiting.begin());
         waiting.push_back(step.op);
@@ -92,6 +92,8 @@ class Planner {
   Prefetches prefetches_;
 };
 
+}  // namespace
+
 // The history starts as whatever the arena held, and is right from the third load on.
 Expr guess_next(Expr corner, Expr history) {
   Builder& builder = *corner.builder;
@@ -107,8 +109,6 @@ Expr guess_next(Expr corner, Expr history) {
   exchange(kStrideSlot, [&](Expr old) { return stride = select(repeated, move, old); });
   return builder.advance(corner, stride);
 }
-
-}  // namespace
 
 Prefetches plan_prefetches(const ir::Program& program, const Fusion& fusion, Buffers& buffers) {
   return Planner(program, fusion, buffers).run(fusion.steps);

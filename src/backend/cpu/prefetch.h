@@ -3,8 +3,10 @@
 //
 // That is a guess: each such load remembers the last distance that it moved twice in a row, in a loop or from one index
 // of the grid to the next. A wrong guess only wastes bandwidth, since a prefetch never faults.
+// A load through pages needs no guess: its indices are worked out for the next trip of its loops, and looked up.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <vector>
 
@@ -27,6 +29,9 @@ using Prefetches = std::map<const ir::Op*, std::vector<WatchedLoad>>;
 // Adds room for the histories to `buffers`.
 Prefetches plan_prefetches(const ir::Program& program, const Fusion& fusion, Buffers& buffers);
 
+// Where a load that is now at `corner` will be next.
+Expr guess_next(Expr corner, Expr history);
+
 // Spreads one tile over the inner loops of a dot, which run `passes` times with `trips` trips each. A trip fetches a
 // cache line of one row, and the next trip that of the next row.
 class DotPrefetcher {
@@ -43,6 +48,18 @@ class DotPrefetcher {
   int lines_;   // in a row
   int strips_;  // of one line by `trips_` rows
   int strips_per_pass_;
+};
+
+// Spreads one tile over the passes of a dot, a few whole rows at the start of each. In row_prefetch.cpp.
+class RowPrefetcher {
+ public:
+  RowPrefetcher(const Context& context, const WatchedLoad& watched, int passes);
+  void emit(Expr pass) const;
+
+ private:
+  std::function<Expr(Expr row)> address_of_;
+  int rows_, rows_in_pass_;
+  int lines_;  // in a row
 };
 
 // For a loop nest over the shape of the tile.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backend/cpu/dot_shape.h"
+#include "backend/cpu/page_access.h"
 #include "support/check.h"
 
 namespace zellige::cpu {
@@ -42,11 +43,13 @@ void emit_for(Context& context, const Step& step) {
   const std::span arguments = op.blocks[0].arguments;
   const Expr begin = context.scalar(op.operands[0]), end = context.scalar(op.operands[1]);
   const Exprs initial = scalars_among(context, std::span(op.operands).subspan(2));
+  context.open_loops.push_back(&op);
   bind_scalars(context, op.results, context.builder.loop(begin, end, initial, [&](Expr counter, const Exprs& carried) {
     context.set_scalar(arguments[0], counter);
     bind_scalars(context, arguments.subspan(1), carried);
     return emit_block(context, step, 0);
   }));
+  context.open_loops.pop_back();
 }
 
 void emit_if(Context& context, const Step& step) {
@@ -64,13 +67,15 @@ void emit_step(Context& context, const Step& step) {
     case OpKind::If:
       return emit_if(context, step);
     case OpKind::Dot:
-      return emit_dot(context, step);
+      return op.attributes.transpose_b ? emit_inner_dot(context, op) : emit_dot(context, step);
     case OpKind::Transpose:
       return emit_transpose(context, op);
     case kPack:
       return emit_pack(context, op);
     case OpKind::Load:
       return emit_load(context, op);
+    case OpKind::LoadPages:
+      return emit_load_pages(context, op);
     case OpKind::Store:
     case OpKind::AtomicAdd:
       return emit_store(context, step);

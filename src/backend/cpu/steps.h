@@ -18,6 +18,9 @@ void emit_nest(const Context& context, const std::vector<const Step*>& steps);
 // In dot.cpp.
 void emit_dot(const Context& context, const Step& step);
 
+// In inner_dot.cpp: a dot with transpose_b.
+void emit_inner_dot(const Context& context, const ir::Op& op);
+
 // In transpose.cpp.
 void emit_transpose(const Context& context, const ir::Op& op);
 void emit_pack(const Context& context, const ir::Op& op);
