@@ -61,5 +61,11 @@ def test_gpt2_generates_the_stock_models_tokens():
     assert len(set(texts)) == 2  # so the window does hide something
 
 
+def test_serving_from_pages_generates_the_stock_models_tokens():
+    printed = run("examples/serve.py", "--tokens", "4", "--running", "5")
+    assert printed.count("tokens per second") == 2
+    assert "All 36 tokens are the same" in printed
+
+
 def test_the_benchmarks_run_at_a_small_size():
     assert run("benchmarks/run.py", "--smoke").count("\n| ") > 20
