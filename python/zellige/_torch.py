@@ -50,6 +50,8 @@ class _Torch:
         return like.new_empty(shape, dtype=torch.float32) if float32 else like.new_empty(*shape)
 
     def integers(self, like: Any, values: np.ndarray) -> Any:
+        if like.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise ValueError("a CUDA graph cannot capture lengths, offsets or ids on the host; pass tensors on the GPU")
         return torch.from_numpy(values).to(like.device, non_blocking=True)
 
     def may_differentiate(self, arrays: Sequence[Any], reads_others: bool) -> bool:

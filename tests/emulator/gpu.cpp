@@ -62,6 +62,26 @@ void Gpu::run(const Kernel& kernel, Arguments host_arguments) const {
   for (const auto& [copy, host] : copies) fetch(copy, host);
 }
 
+template <class... Parameters>
+static void call_driver(Device device, const char* name, Parameters... arguments) {
+  const runtime::cuda::ContextScope context(device);
+  runtime::cuda::DriverCall<Parameters...>(context->library, name)(arguments...);
+}
+
+Graph::Graph(const Gpu& gpu, const std::function<void()>& work) : gpu_(gpu) {
+  constexpr int kCaptureModeGlobal = 0;
+  void* graph = nullptr;
+  call_driver(gpu.device(), "cuStreamBeginCapture_v2", gpu.stream().handle, kCaptureModeGlobal);
+  work();
+  call_driver(gpu.device(), "cuStreamEndCapture", gpu.stream().handle, &graph);
+  call_driver(gpu.device(), "cuGraphInstantiateWithFlags", &executable_, graph, uint64_t{0});
+  call_driver(gpu.device(), "cuGraphDestroy", graph);
+}
+
+Graph::~Graph() { call_driver(gpu_.device(), "cuGraphExecDestroy", executable_); }
+
+void Graph::replay() const { call_driver(gpu_.device(), "cuGraphLaunch", executable_, gpu_.stream().handle); }
+
 bool has_nvrtc() {
   try {
     const std::string path = cuda::nvrtc_version().path;

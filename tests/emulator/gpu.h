@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -43,6 +44,21 @@ class Gpu {
   Device device_;
   Stream stream_;
   std::optional<std::string> previous_nvrtc_;
+};
+
+// What `work` enqueues on the GPU's stream, as a CUDA graph. It is captured as strictly as the driver can.
+class Graph {
+ public:
+  Graph(const Gpu& gpu, const std::function<void()>& work);
+  ~Graph();
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+
+  void replay() const;
+
+ private:
+  const Gpu& gpu_;
+  void* executable_ = nullptr;
 };
 
 // Whether NVIDIA's own NVRTC can be used; no Gpu may be alive. Throws in its absence if ZELLIGE_REQUIRE_NVRTC=1.

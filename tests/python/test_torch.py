@@ -127,6 +127,23 @@ def test_work_is_enqueued_on_the_current_stream_without_waiting():
 
 
 @gpu
+def test_a_cuda_graph_keeps_its_plan_and_follows_new_ids():
+    qkv, plan = random_qkv(300, size=64, dtype=bfloat16), zl.plan(CAUSAL, 300, 300)
+    tensors, positions = to_tensor(qkv, "cuda"), torch.arange(300, device="cuda")[None]
+    ids, graph = positions // 90, torch.cuda.CUDAGraph()
+    zl.attention(*tensors, plan)
+    with torch.cuda.graph(graph):
+        planned, by_ids = zl.attention(*tensors, plan), zl.attention(*tensors, CAUSAL, segment_ids=ids)
+        with pytest.raises(ValueError, match="pass tensors on the GPU"):
+            zl.attention(*tensors, kv_lens=[5])
+    del plan
+    ids.copy_(positions // 70)
+    graph.replay()
+    assert_matches(planned, qkv, CAUSAL)
+    assert_matches(by_ids, qkv, CAUSAL & zl.masks.chunked(70))
+
+
+@gpu
 def test_streams_share_a_plan():
     qkv, plan = random_qkv(1000, heads=8, size=64, dtype=bfloat16), zl.plan(CAUSAL, 1000, 1000)
     tensors, outputs = to_tensor(qkv, "cuda"), []

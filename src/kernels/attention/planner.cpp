@@ -221,6 +221,12 @@ std::shared_ptr<const Visits> visits_for(const MaskData& mask, const Request& gi
   static auto& unplanned = *new LruCache<const Visits>(kUnplannedKept);
   LruCache<const Visits>& cache = mask.plan ? mask.plan->visits : unplanned;
   if (std::shared_ptr<const Visits> found = cache.find(key)) return found;
+  // What is planned during a capture exists only in the graph's replays.
+  if (const auto capture =
+          request.device.is_cuda() ? runtime::cuda::capture_id(request.device, stream.handle) : std::nullopt) {
+    add_bytes(key.insert(0, "capture"), *capture);
+    if (std::shared_ptr<const Visits> found = cache.find(key)) return found;
+  }
   std::shared_ptr<const Visits> visits = plan(true);
   const bool is_small = 2 * visits->starts.size() + visits->bits.size() <= kMaxUnplannedWords;
   return mask.plan || is_small ? cache.insert(key, visits) : visits;

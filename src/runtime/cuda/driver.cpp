@@ -119,9 +119,13 @@ int device_count() { return static_cast<int>(device_states().size()); }
 
 const DeviceProperties& properties_of(Device device) { return state_of(device).properties; }
 
-ContextScope::ContextScope(Device device) : driver_(driver()) { driver_.push_context(primary_context(device)); }
+ContextScope::ContextScope(Device device) : driver_(driver()) {
+  driver_.push_context(primary_context(device));
+  driver_.exchange_capture_mode.attempt(&capture_mode_);
+}
 
 ContextScope::~ContextScope() {
+  driver_.exchange_capture_mode.attempt(&capture_mode_);
   void* popped = nullptr;
   driver_.pop_context.attempt(&popped);
 }

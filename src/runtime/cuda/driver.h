@@ -26,7 +26,8 @@ struct DeviceProperties {
 int device_count();
 const DeviceProperties& properties_of(Device device);
 
-// Makes the device's primary context, the one that PyTorch and JAX use, current on this thread for a while.
+// Makes the device's primary context, the one that PyTorch and JAX use, current on this thread for a while. It also
+// lifts the driver's ban on allocating, freeing and waiting during a capture, so whoever does those must mind graphs.
 class ContextScope {
  public:
   explicit ContextScope(Device device);
@@ -38,6 +39,7 @@ class ContextScope {
 
  private:
   const Driver& driver_;
+  int capture_mode_ = kCaptureModeRelaxed;
 };
 
 }  // namespace zellige::runtime::cuda

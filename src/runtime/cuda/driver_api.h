@@ -22,6 +22,9 @@ inline constexpr int kFunctionMaxDynamicSharedBytes = 8;
 inline constexpr int kPoolReleaseThreshold = 4;
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr unsigned kEventDisableTiming = 2;
+inline constexpr int kCaptureNone = 0, kCaptureActive = 1;
+inline constexpr int kCaptureModeRelaxed = 2;
+inline constexpr unsigned kUserObjectNoDestructorSync = 1, kUserObjectMove = 1;
 
 enum class MapElement : int { U8 = 0, U16 = 1, U32 = 2, I32 = 3, I64 = 5, F16 = 6, F32 = 7, F64 = 8, BF16 = 9 };
 enum class MapSwizzle : int { None, Bytes32, Bytes64, Bytes128 };
@@ -97,12 +100,17 @@ struct Driver {
 
   DriverCall<void**, unsigned> create_stream{library, "cuStreamCreate"};
   DriverCall<void*> synchronize_stream{library, "cuStreamSynchronize"};
-  DriverCall<void*, int*> stream_is_capturing{library, "cuStreamIsCapturing"};
   DriverCall<void*, void*, unsigned> wait_for_event{library, "cuStreamWaitEvent"};
   DriverCall<void**, unsigned> create_event{library, "cuEventCreate"};
   DriverCall<void*, void*> record_event{library, "cuEventRecord"};
   DriverCall<void*> query_event{library, "cuEventQuery"};
+  DriverCall<void*> synchronize_event{library, "cuEventSynchronize"};
   DriverCall<void*> destroy_event{library, "cuEventDestroy_v2"};
+
+  DriverCall<int*> exchange_capture_mode{library, "cuThreadExchangeStreamCaptureMode"};
+  DriverCall<void*, int*, uint64_t*, void**, void**, size_t*> capture_info{library, "cuStreamGetCaptureInfo_v2"};
+  DriverCall<void**, void*, void (*)(void*), unsigned, unsigned> create_user_object{library, "cuUserObjectCreate"};
+  DriverCall<void*, void*, unsigned, unsigned> retain_user_object{library, "cuGraphRetainUserObject"};
 };
 
 }  // namespace zellige::runtime::cuda

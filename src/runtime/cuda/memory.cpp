@@ -5,8 +5,10 @@
 #include <bit>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <mutex>
 
+#include "runtime/cuda/capture.h"
 #include "runtime/cuda/driver.h"
 #include "support/check.h"
 
@@ -29,7 +31,9 @@ struct Staging {
 struct DeviceMemory {
   std::mutex mutex;
   void* pool = nullptr;
-  void* freeing_stream = nullptr;  // waits for every reader of a SharedBuffer
+  void* freeing_stream = nullptr;       // waits for every reader of a SharedBuffer
+  void* side_stream = nullptr;          // does at once what a graph's replays rely on
+  std::multimap<void*, void*> unfreed;  // by stream, what was dropped while that was being captured
   std::vector<Staging> staging;
   size_t staging_bytes = 0;
 };
@@ -52,11 +56,11 @@ void* pool_of(const ContextScope& context, Device device) {
   return memory.pool;
 }
 
-void* freeing_stream_of(const ContextScope& context, Device device) {
+void* own_stream(const ContextScope& context, Device device, void* DeviceMemory::*which) {
   DeviceMemory& memory = memory_of(device);
   const std::lock_guard lock(memory.mutex);
-  if (!memory.freeing_stream) context->create_stream(&memory.freeing_stream, kStreamNonBlocking);
-  return memory.freeing_stream;
+  if (!(memory.*which)) context->create_stream(&(memory.*which), kStreamNonBlocking);
+  return memory.*which;
 }
 
 void* allocate_from_pool(const ContextScope& context, Device device, size_t bytes, void* stream) {
@@ -83,12 +87,37 @@ bool has_happened(const ContextScope& context, void* event) {
   return result == kSuccess;
 }
 
-// A graph would go on using memory that has been recycled by the time it is replayed.
-void refuse_capture(const ContextScope& context, void* stream) {
-  int status = 0;
-  context->stream_is_capturing(stream, &status);
-  if (status != 0)
-    fail<DeviceError>("[cuda] This call cannot be captured in a CUDA graph; make it outside the capture");
+// For a stream that is not being captured.
+void free_leftovers(const ContextScope& context, Device device, void* stream) {
+  drop_released_objects();
+  DeviceMemory& memory = memory_of(device);
+  const std::lock_guard lock(memory.mutex);
+  while (const auto entry = memory.unfreed.extract(stream)) context->free(entry.mapped(), stream);
+}
+
+// A capture can free only what it has allocated.
+void free_outside_capture(const ContextScope& context, Device device, void* data, void* stream) {
+  if (!Capture::of(context, stream)) return context->free(data, stream);
+  DeviceMemory& memory = memory_of(device);
+  const std::lock_guard lock(memory.mutex);
+  memory.unfreed.emplace(stream, data);
+}
+
+// Memory that exists, with the host's `contents` if there are any, before any replay does.
+void* allocate_at_once(const ContextScope& context, Device device, size_t bytes, const void* contents = nullptr) {
+  drop_released_objects();
+  void* side = own_stream(context, device, &DeviceMemory::side_stream);
+  void* data = allocate_from_pool(context, device, bytes, side);
+  if (contents) context->upload(data, contents, bytes, side);
+  context->synchronize_stream(side);
+  return data;
+}
+
+std::shared_ptr<void> freed_on(void* stream, Device device, void* data) {
+  return {data, [device, stream](void* dropped) {
+            release_quietly(
+                device, [&](const ContextScope& context) { free_outside_capture(context, device, dropped, stream); });
+          }};
 }
 
 // Null if too much is in flight already.
@@ -107,14 +136,37 @@ Staging* idle_staging(const ContextScope& context, DeviceMemory& memory, size_t 
 
 }  // namespace
 
+std::optional<uint64_t> capture_id(Device device, void* stream) {
+  const auto capture = Capture::of(ContextScope(device), stream);
+  return capture ? std::optional(capture->id()) : std::nullopt;
+}
+
 std::shared_ptr<void> allocate(Device device, size_t bytes, void* stream) {
-  return {allocate_from_pool(ContextScope(device), device, bytes, stream), [device, stream](void* data) {
-            release_quietly(device, [&](const ContextScope& context) { context->free(data, stream); });
+  const ContextScope context(device);
+  const auto capture = Capture::of(context, stream);
+  if (!capture) {
+    free_leftovers(context, device, stream);
+    return freed_on(stream, device, allocate_from_pool(context, device, bytes, stream));
+  }
+  // The graph may outlive the caller's pointer, and the stream too.
+  const auto buffer = std::make_shared<SharedBuffer>(device, bytes, stream);
+  return {buffer->data(), [buffer, stream](void*) {
+            try {
+              buffer->end_reading(stream);
+            } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch): as in release_quietly
+            }
           }};
 }
 
 std::shared_ptr<void> allocate_scratch(Device device, size_t bytes, const Stream& stream) {
-  if (!stream.allocate) return allocate(device, bytes, stream.handle);
+  if (!stream.allocate) {
+    const ContextScope context(device);
+    if (!Capture::of(context, stream.handle)) return allocate(device, bytes, stream.handle);
+    // These become nodes of the graph, whose later calls can then reuse the memory.
+    return {allocate_from_pool(context, device, bytes, stream.handle), [device, handle = stream.handle](void* data) {
+              release_quietly(device, [&](const ContextScope& scope) { scope->free(data, handle); });
+            }};
+  }
   void* data = stream.allocate(std::max<size_t>(bytes, 1));
   if (!data || reinterpret_cast<uintptr_t>(data) % 256 != 0) {
     fail("[cuda] Stream::allocate must return device memory that is aligned to 256 bytes, but for ", bytes,
@@ -126,7 +178,11 @@ std::shared_ptr<void> allocate_scratch(Device device, size_t bytes, const Stream
 void upload(Device device, void* to, const void* from, size_t bytes, void* stream) {
   if (bytes == 0) return;
   const ContextScope context(device);
-  refuse_capture(context, stream);
+  if (const auto capture = Capture::of(context, stream)) {
+    void* frozen = allocate_at_once(context, device, bytes, from);
+    capture->keep(context, freed_on(own_stream(context, device, &DeviceMemory::side_stream), device, frozen));
+    return context->copy(to, frozen, bytes, stream);
+  }
   DeviceMemory& memory = memory_of(device);
   std::unique_lock lock(memory.mutex);
   if (const Staging* staging = idle_staging(context, memory, bytes)) {
@@ -147,6 +203,11 @@ void copy(Device device, void* to, const void* from, size_t bytes, void* stream)
 
 void download(Device device, void* to, const void* from, size_t bytes, void* stream) {
   const ContextScope context(device);
+  if (Capture::of(context, stream)) {
+    fail<DeviceError>(
+        "[cuda] This call cannot be captured in a CUDA graph, since the host must read an array on the GPU; "
+        "make it outside the capture");
+  }
   if (bytes > 0) context->download(to, from, bytes, stream);
   context->synchronize_stream(stream);
 }
@@ -155,12 +216,14 @@ void download(Device device, void* to, const void* from, size_t bytes, void* str
 // the callers' streams, so the memory can be freed on it at any later time.
 struct SharedBuffer::State {
   Device device;
-  void* last_stream = nullptr;  // the constructor's, and once filled, the freeing stream
+  void* first_stream = nullptr;
+  void* last_stream = first_stream;  // once it is filled, the freeing stream
   void* data = nullptr;
   void* filled = nullptr;
   std::atomic<bool> known_filled = false;
   std::mutex mutex;  // keeps each record of `read` together with its wait
   void* read = nullptr;
+  std::optional<uint64_t> capture;  // that it was made in
 
   ~State() {
     release_quietly(device, [&](const ContextScope& context) {
@@ -173,10 +236,17 @@ struct SharedBuffer::State {
 
 SharedBuffer::SharedBuffer(Device device, size_t bytes, void* stream) : state_(new State{device, stream}) {
   const ContextScope context(device);
-  refuse_capture(context, stream);
   context->create_event(&state_->filled, kEventDisableTiming);
   context->create_event(&state_->read, kEventDisableTiming);
-  state_->data = allocate_from_pool(context, device, bytes, stream);
+  if (const auto capture = Capture::of(context, stream)) {
+    state_->capture = capture->id();
+    state_->last_stream = own_stream(context, device, &DeviceMemory::freeing_stream);
+    state_->data = allocate_at_once(context, device, bytes);
+    capture->keep(context, state_);
+  } else {
+    free_leftovers(context, device, stream);
+    state_->data = allocate_from_pool(context, device, bytes, stream);
+  }
 }
 
 SharedBuffer::~SharedBuffer() = default;
@@ -185,15 +255,30 @@ void* SharedBuffer::data() const { return state_->data; }
 
 void SharedBuffer::mark_filled() {
   const ContextScope context(state_->device);
-  void* freeing_stream = freeing_stream_of(context, state_->device);
-  context->record_event(state_->filled, state_->last_stream);
+  context->record_event(state_->filled, state_->first_stream);
+  if (state_->capture) return;
+  void* freeing_stream = own_stream(context, state_->device, &DeviceMemory::freeing_stream);
   context->wait_for_event(freeing_stream, state_->filled, 0);
   state_->last_stream = freeing_stream;
 }
 
 void SharedBuffer::begin_reading(void* stream) {
   const ContextScope context(state_->device);
-  refuse_capture(context, stream);
+  const auto capture = Capture::of(context, stream);
+  if (state_->capture) {
+    if (!capture || capture->id() != state_->capture) {
+      fail<DeviceError>(
+          "[cuda] This plan was made while a CUDA graph was being captured, so only that graph can use it; "
+          "plan again");
+    }
+    return context->wait_for_event(stream, state_->filled, 0);
+  }
+  if (capture) {
+    // A graph cannot depend on work from before its capture.
+    if (!state_->known_filled) context->synchronize_event(state_->filled);
+    return capture->keep(context, state_);
+  }
+  drop_released_objects();
   if (state_->known_filled) return;
   if (has_happened(context, state_->filled)) {
     state_->known_filled = true;
@@ -204,6 +289,7 @@ void SharedBuffer::begin_reading(void* stream) {
 
 void SharedBuffer::end_reading(void* stream) {
   const ContextScope context(state_->device);
+  if (Capture::of(context, stream)) return;
   const std::lock_guard lock(state_->mutex);
   context->record_event(state_->read, stream);
   context->wait_for_event(state_->last_stream, state_->read, 0);

@@ -1,12 +1,18 @@
-// Device memory. Only `download` makes the host wait for a stream.
+// Device memory. Only `download` makes the host wait for a stream, and only it is refused while the stream is being
+// captured. A graph holds whatever memory these functions gave it to read, and an upload's bytes as they were.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "zellige/array.h"
 
 namespace zellige::runtime::cuda {
+
+// Of the capture that the stream is in, if any.
+std::optional<uint64_t> capture_id(Device device, void* stream);
 
 // From the driver's pool, in the order of `stream`; dropping the pointer frees it in that order too.
 std::shared_ptr<void> allocate(Device device, size_t bytes, void* stream);
@@ -20,7 +26,8 @@ void copy(Device device, void* to, const void* from, size_t bytes, void* stream)
 void download(Device device, void* to, const void* from, size_t bytes, void* stream);
 
 // Memory that is filled once, on one stream, and then read by any number of calls on any streams. It is freed after the
-// last of them, even if their streams are gone by then. Safe to use from many threads.
+// last of them, even if their streams are gone by then. Safe to use from many threads. One that is made during a
+// capture is filled by the graph's replays, so only that graph may read it.
 class SharedBuffer {
  public:
   SharedBuffer(Device device, size_t bytes, void* stream);
@@ -37,7 +44,7 @@ class SharedBuffer {
 
  private:
   struct State;
-  std::unique_ptr<State> state_;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace zellige::runtime::cuda

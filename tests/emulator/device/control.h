@@ -26,9 +26,6 @@ void set_seed(uint64_t seed);
 // Runs what is enqueued on any stream, and forgets its faults.
 void drain();
 
-// Makes the stream say that it is being captured into a graph.
-void set_capturing(void* stream, bool capturing);
-
 size_t allocated_bytes();
 
 // The file of this library, for ZELLIGE_CUDA_DRIVER and ZELLIGE_NVRTC.

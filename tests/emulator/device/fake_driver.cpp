@@ -1,5 +1,7 @@
 // The driver's functions, for two GPUs: a Hopper and an Ampere. They refuse what the real ones refuse. A kernel's fault
 // surfaces at the next synchronisation, as the error's description.
+#include "fake_driver.h"
+
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -35,17 +37,6 @@ constexpr size_t kMaxAllocationBytes = size_t{1} << 31;
 constexpr int kDefaultSharedBytes = 48 * 1024;
 constexpr size_t kMaxParameterBytes = 4096;
 
-// Thrown inside this file, and returned as an error code.
-struct Refusal {
-  int code;
-  std::string why;
-};
-constexpr int kInvalidValue = 1, kInvalidImage = 200, kInvalidContext = 201, kLaunchFailed = 719;
-
-void require(bool condition, const char* why, int code = kInvalidValue) {
-  if (!condition) throw Refusal{code, why};
-}
-
 struct Function {
   const Entry* entry;
   std::string description;
@@ -75,19 +66,6 @@ thread_local std::array<int, 16> context_stack;
 thread_local size_t context_depth = 0;
 thread_local std::array<char, 8192> last_error;
 
-template <class Body>
-int guarded(const Body& body) {
-  const std::lock_guard lock(state().mutex);
-  try {
-    require(state().initialised, "cuInit has not been called", api::kErrorNotInitialized);
-    body();
-    return api::kSuccess;
-  } catch (const Refusal& refusal) {
-    std::snprintf(last_error.data(), last_error.size(), "%s", refusal.why.c_str());
-    return refusal.code;
-  }
-}
-
 int current_device() {
   require(context_depth > 0, "no context is current", kInvalidContext);
   return context_stack[context_depth - 1];
@@ -98,22 +76,28 @@ const Model& model_of(int device) {
   return kModels[device];
 }
 
-Stream& stream_of(void* handle) {
-  Stream* stream = handle ? static_cast<Stream*>(handle) : state().default_streams[current_device()];
-  require(stream->device == current_device(), "the stream belongs to another device");
-  return *stream;
-}
-
 void enqueue(void* handle, Task task) {
   std::vector<void*>& used = counters().streams;
   if (std::ranges::find(used, handle) == used.end()) used.push_back(handle);
-  state().streams.enqueue(stream_of(handle), std::move(task));
+  Stream& stream = stream_of(handle);
+  if (stream.capture) return stream.capture->tasks.push_back(std::move(task));
+  state().streams.enqueue(stream, std::move(task));
 }
 
 void wait_on_host(void* handle) {
+  require_of_capture(stream_of(handle), !stream_of(handle).capture,
+                     "the host waits for a stream that is being captured");
+  check_unsafe_call();
   ++counters().host_waits;
   const std::string fault = state().streams.synchronize(stream_of(handle));
   if (!fault.empty()) throw Refusal{kLaunchFailed, fault};
+}
+
+const Event& uncaptured(void* handle) {
+  const Event& event = *static_cast<Event*>(handle);
+  require(event.capture == 0, "the event was recorded in a capture");
+  check_unsafe_call();
+  return event;
 }
 
 bool is_pinned(const void* host) {
@@ -160,12 +144,31 @@ struct Arguments {
 
 }  // namespace
 
+int guarded(const std::function<void()>& body) {
+  const std::lock_guard lock(state().mutex);
+  try {
+    require(state().initialised, "cuInit has not been called", api::kErrorNotInitialized);
+    body();
+    return api::kSuccess;
+  } catch (const Refusal& refusal) {
+    std::snprintf(last_error.data(), last_error.size(), "%s", refusal.why.c_str());
+    return refusal.code;
+  }
+}
+
+Streams& streams() { return state().streams; }
+
+Stream& stream_of(void* handle) {
+  Stream* stream = handle ? static_cast<Stream*>(handle) : state().default_streams[current_device()];
+  require(stream->device == current_device(), "the stream belongs to another device");
+  return *stream;
+}
+
 Counters& counters() { return state().counters; }
 void set_seed(uint64_t seed) { state().seed = seed; }
 void drain() {
   guarded([] { state().streams.drain(); });
 }
-void set_capturing(void* stream, bool capturing) { static_cast<Stream*>(stream)->capturing = capturing; }
 size_t allocated_bytes() { return live_global_bytes(); }
 
 const char* library_path() {
@@ -327,12 +330,20 @@ int cuMemAllocFromPoolAsync(void** data, size_t bytes, void* pool, void* stream)
   return guarded([&] {
     require(bytes > 0 && *static_cast<int*>(pool) == stream_of(stream).device, "no bytes, or another device's pool");
     require(bytes <= kMaxAllocationBytes, "out of memory", api::kErrorOutOfMemory);
+    Graph* graph = stream_of(stream).capture.get();
+    if (!graph) check_unsafe_call();
     *data = allocate_global(current_device(), bytes);
+    if (graph) add_allocation(*graph, current_device(), *data, bytes);
   });
 }
 
 int cuMemFreeAsync(void* data, void* stream) {
   return guarded([&] {
+    if (Stream& freeing = stream_of(stream); freeing.capture) {
+      return require_of_capture(freeing, std::erase(freeing.capture->allocations, data) == 1,
+                                "a capture frees memory that it did not allocate");
+    }
+    check_unsafe_call();
     state().streams.enqueue_eagerly(stream_of(stream),
                                     [=] { return free_global(data) ? "" : "a bad address is freed"; });
   });
@@ -341,6 +352,7 @@ int cuMemFreeAsync(void* data, void* stream) {
 int cuMemHostAlloc(void** data, size_t bytes, unsigned) {
   return guarded([&] {
     current_device();
+    check_unsafe_call();
     std::vector<uint8_t> memory(bytes);
     uint8_t* start = memory.data();
     state().pinned[start] = std::move(memory);
@@ -382,12 +394,14 @@ int cuStreamSynchronize(void* stream) {
   return guarded([&] { wait_on_host(stream); });
 }
 
-int cuStreamIsCapturing(void* stream, int* status) {
-  return guarded([&] { *status = stream_of(stream).capturing; });
-}
-
-int cuStreamWaitEvent(void* stream, void* event, unsigned) {
-  return guarded([&] { state().streams.wait(stream_of(stream), *static_cast<Event*>(event)); });
+int cuStreamWaitEvent(void* stream, void* handle, unsigned) {
+  return guarded([&] {
+    Stream& waiting = stream_of(stream);
+    const Event& event = *static_cast<Event*>(handle);
+    require_of_capture(waiting, event.capture == (waiting.capture ? waiting.capture->id : 0),
+                       "a wait crosses the bounds of a capture");
+    if (!waiting.capture) state().streams.wait(waiting, event);
+  });
 }
 
 int cuEventCreate(void** event, unsigned) {
@@ -395,11 +409,21 @@ int cuEventCreate(void** event, unsigned) {
 }
 
 int cuEventRecord(void* event, void* stream) {
-  return guarded([&] { *static_cast<Event*>(event) = stream_of(stream).end(); });
+  return guarded([&] {
+    Stream& at = stream_of(stream);
+    *static_cast<Event*>(event) = at.capture ? Event{.capture = at.capture->id} : at.end();
+  });
 }
 
 int cuEventQuery(void* event) {
-  return guarded([&] { require(static_cast<Event*>(event)->has_happened(), "not ready", api::kErrorNotReady); });
+  return guarded([&] { require(uncaptured(event).has_happened(), "not ready", api::kErrorNotReady); });
+}
+
+int cuEventSynchronize(void* event) {
+  return guarded([&] {
+    ++counters().host_waits;
+    state().streams.run_until(uncaptured(event));
+  });
 }
 
 int cuEventDestroy_v2(void* event) {

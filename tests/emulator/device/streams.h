@@ -5,7 +5,9 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <string>
+#include <vector>
 
 namespace emulator {
 
@@ -15,12 +17,22 @@ class Stream;
 struct Event {
   Stream* stream = nullptr;
   uint64_t position = 0;
+  uint64_t capture = 0;  // that it was recorded in, if any
 
   bool has_happened() const;
 };
 
 // Returns its fault, or nothing.
 using Task = std::function<std::string()>;
+
+// A chain of tasks, and the objects that last as long as it or one of its replays does.
+struct Graph {
+  uint64_t id = 0;
+  bool spoilt = false;
+  std::vector<Task> tasks;
+  std::vector<std::shared_ptr<void>> objects;
+  std::vector<void*> allocations;  // made and not yet freed by its own nodes
+};
 
 class Streams;
 
@@ -31,7 +43,7 @@ class Stream {
   Event end() { return {this, done_ + steps_.size()}; }
 
   const int device;
-  bool capturing = false;
+  std::shared_ptr<Graph> capture;  // takes the stream's work in its place
 
  private:
   friend Event;
@@ -57,12 +69,12 @@ class Streams {
 
   // Returns the first fault since the last call, or nothing.
   std::string synchronize(Stream& stream);
+  void run_until(Event event);
   void drain();
 
  private:
   void add(Stream& stream, Stream::Step step);
   void run_step(Stream& stream);
-  void run_until(Event event);
   void run_eager_steps();
 
   std::deque<Stream> streams_;

@@ -6,6 +6,7 @@
 
 #if __has_include(<cuda.h>)
 #include <cuda.h>
+#include <cudaTypedefs.h>
 
 namespace zellige::runtime::cuda {
 namespace {
@@ -19,7 +20,10 @@ static_assert(kAttributeSharedBytesOptIn == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMOR
 static_assert(kFunctionMaxDynamicSharedBytes == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
 static_assert(kPoolReleaseThreshold == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
 static_assert(kStreamNonBlocking == CU_STREAM_NON_BLOCKING && kEventDisableTiming == CU_EVENT_DISABLE_TIMING);
-static_assert(CU_STREAM_CAPTURE_STATUS_NONE == 0);
+static_assert(kCaptureNone == CU_STREAM_CAPTURE_STATUS_NONE && kCaptureActive == CU_STREAM_CAPTURE_STATUS_ACTIVE);
+static_assert(kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
+static_assert(kUserObjectNoDestructorSync == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+static_assert(kUserObjectMove == CU_GRAPH_USER_OBJECT_MOVE);
 
 static_assert(int(MapElement::U8) == CU_TENSOR_MAP_DATA_TYPE_UINT8);
 static_assert(int(MapElement::U16) == CU_TENSOR_MAP_DATA_TYPE_UINT16);
@@ -98,12 +102,18 @@ TEST(Declarations, MatchNvidiasHeader) {
   EXPECT_SAME(fill_words, cuMemsetD32Async);
   EXPECT_SAME(create_stream, cuStreamCreate);
   EXPECT_SAME(synchronize_stream, cuStreamSynchronize);
-  EXPECT_SAME(stream_is_capturing, cuStreamIsCapturing);
   EXPECT_SAME(wait_for_event, cuStreamWaitEvent);
   EXPECT_SAME(create_event, cuEventCreate);
   EXPECT_SAME(record_event, cuEventRecord);
   EXPECT_SAME(query_event, cuEventQuery);
+  EXPECT_SAME(synchronize_event, cuEventSynchronize);
   EXPECT_SAME(destroy_event, cuEventDestroy);
+  EXPECT_SAME(exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
+  EXPECT_SAME(create_user_object, cuUserObjectCreate);
+  EXPECT_SAME(retain_user_object, cuGraphRetainUserObject);
+  // Newer headers name a later version, which drivers before CUDA 12.3 lack.
+  expect_same(driver.capture_info, "cuStreamGetCaptureInfo_v2",
+              std::type_identity<std::remove_pointer_t<PFN_cuStreamGetCaptureInfo_v11030>>());
 }
 
 }  // namespace

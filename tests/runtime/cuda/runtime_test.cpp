@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <numeric>
 #include <thread>
@@ -11,6 +12,7 @@
 #include "backend/cuda/primitives.h"
 #include "emulator/gpu.h"
 #include "ir/text.h"
+#include "runtime/cuda/capture.h"
 #include "runtime/cuda/driver.h"
 #include "runtime/cuda/memory.h"
 #include "runtime/cuda/nvrtc.h"
@@ -163,9 +165,45 @@ TEST_F(Runtime, ASharedBufferIsFilledBeforeAndFreedAfterItsReaders) {
   EXPECT_EQ(emulator::allocated_bytes(), before);
 }
 
-TEST_F(Runtime, RefusesToPutRecycledMemoryInAGraph) {
-  emulator::set_capturing(stream, true);
-  EXPECT_THAT([&] { gpu->put(table); }, ThrowsMessage<DeviceError>(HasSubstr("cannot be captured in a CUDA graph")));
+TEST_F(Runtime, AGraphKeepsItsUploadsAndResultsAndGivesThemBack) {
+  drop_released_objects();
+  const size_t before = emulator::allocated_bytes();
+  {
+    Array on_gpu;
+    const test::Graph graph(*gpu, [&] {
+      on_gpu = gpu->put(table);
+      add_step(on_gpu, 3, gpu->stream());
+    });
+    std::ranges::fill(zeros, 100);
+    for (int replay = 0; replay < 2; ++replay) {
+      graph.replay();
+      EXPECT_THAT(read(on_gpu.data, zeros.size(), stream), Each(3));
+    }
+    on_gpu = {};
+    graph.replay();
+  }
+  read(nullptr, 0, stream);  // a replay that touched freed memory would fault here
+  drop_released_objects();
+  EXPECT_EQ(emulator::allocated_bytes(), before);
+}
+
+TEST_F(Runtime, MemoryDroppedDuringACaptureIsFreedAfterIt) {
+  const size_t before = emulator::allocated_bytes();
+  std::shared_ptr<void> memory = allocate(device, 8, stream);
+  const test::Graph graph(*gpu, [&] { memory.reset(); });
+  allocate(device, 8, stream);
+  EXPECT_EQ(emulator::allocated_bytes(), before);
+}
+
+TEST_F(Runtime, ADownloadIsRefusedWithoutSpoilingTheCapture) {
+  const Array on_gpu = gpu->put(table);
+  const test::Graph graph(*gpu, [&] {
+    EXPECT_THAT([&] { read(on_gpu.data, 1, stream); }, ThrowsMessage<DeviceError>(HasSubstr("cannot be captured")));
+    add_step(on_gpu, 2, gpu->stream());
+  });
+  graph.replay();
+  graph.replay();
+  EXPECT_THAT(read(on_gpu.data, zeros.size(), stream), Each(4));
 }
 
 TEST_F(Runtime, SaysWhenMemoryRunsOut) {
