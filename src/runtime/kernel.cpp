@@ -38,7 +38,8 @@ ir::Program optimize_and_dump(const ir::Program& program, bool for_gpu) {
       runtime::dump(concat(after.name, ".", pass, ".ir"), ir::print(after));
     };
   }
-  return passes::optimize(program, observe, for_gpu ? passes::TakesPages() : cpu::takes_pages);
+  const passes::TakesPages always = [](const ir::Program&, const ir::Op&) { return true; };
+  return passes::optimize(program, observe, for_gpu ? always : cpu::takes_pages);
 }
 
 // One call of a program. Constructing it does all that can be refused, so that a refused call writes nothing.

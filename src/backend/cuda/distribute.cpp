@@ -6,6 +6,7 @@
 #include <map>
 #include <numeric>
 
+#include "backend/cuda/access.h"
 #include "backend/cuda/placement.h"
 #include "backend/cuda/runs.h"
 #include "support/check.h"
@@ -76,7 +77,7 @@ class Families {
 
 // Whether a split by rows would spare the op's result a trip through shared memory.
 bool makes_left_operand(const Facts& facts, const Placement& placement, const Op& op) {
-  return op.kind != OpKind::Load && !op.results.empty() &&
+  return !ir::loads_tile(op.kind) && !op.results.empty() &&
          std::ranges::any_of(facts.uses(op.result()), [&](const Use& use) {
            return placement.tensor_dots.contains(use.op) && use.index == 0 && !use.op->attributes.transpose_a;
          });
@@ -85,7 +86,7 @@ bool makes_left_operand(const Facts& facts, const Placement& placement, const Op
 // An access pays for each instruction, and for each stretch of 128 bytes that a warp touches with one.
 double cost_of_access(const Facts& facts, const Op& op, const RegisterLayout& layout) {
   const ir::Type& array = facts.type(op.operands[0]);
-  const bool tiled = op.kind == OpKind::Load || op.kind == OpKind::Store || op.kind == OpKind::AtomicAdd;
+  const bool tiled = accesses_tile(op.kind);
   const int run = tiled ? run_of(facts, op, layout.run()) : 1, bytes = bytes_of(array.dtype);
   const int across = std::min(layout.distribution().split[1], kWarp), down = kWarp / across;
   const int rows = std::min(down, layout.extent(0)), cols = std::min(across * layout.run(), layout.extent(1));

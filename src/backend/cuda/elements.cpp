@@ -1,7 +1,6 @@
 #include "backend/cuda/elements.h"
 
 #include "backend/cuda/primitives.h"
-#include "backend/cuda/window.h"
 
 namespace zellige::cuda {
 
@@ -91,7 +90,8 @@ std::string ElementLoop::compute(Value tile) {
     case OpKind::UnpackBits:
       return unpack_bit(op);
     case OpKind::Load:
-      return load(op);
+    case OpKind::LoadPages:
+      return emitter_.placement.ring_loads.contains(&op) ? read_stage(op) : load(op);
     default:
       return apply(emitter_, op, operands(op));
   }
@@ -119,13 +119,41 @@ std::string ElementLoop::wide_position(int axis) {
                 layout_.offset(axis, slot(axis)));
 }
 
+// A thread looks up each of its lines once, and all of them before its first load has to wait for one.
+std::string ElementLoop::look_up_page(const Window& window, int side) {
+  const std::string pages = window.name() + "_pages";
+  const std::string line = layout_.extent(side) == 1 ? "0"
+                                                     : concat(emitter_.thread_constant("first", layout_.start(side)),
+                                                              " + ", layout_.offset(side, "j"));
+  before_.push_back(concat("i32 ", pages, "[", layout_.slots(side), "];"));
+  before_.emplace_back(is_unrolled(layout_) ? "#pragma unroll" : "#pragma unroll 4");
+  before_.push_back(
+      concat("for (u32 j = 0; j < ", layout_.slots(side), "; ++j) ", pages, "[j] = ", window.page(line), ";"));
+  return concat(pages, "[", slot(side), "]");
+}
+
+std::string ElementLoop::read_stage(const Op& load) {
+  const int buffer = emitter_.buffer(load.result()), run = emitter_.placement.run(load);
+  const std::string row = clamped_position(0);
+  if (run == 1) return emitter_.read_buffer(buffer, row, clamped_position(1));
+  const std::string col =
+      exists(1).empty() ? position(1) : concat("op_min(", position(1), ", ", layout_.extent(1) - run, "u)");
+  const std::string type = concat("Vector<", type_name(emitter_.facts.type(load.result()).dtype), ", ", run, ">");
+  const std::string held = emitter_.fresh_name("run");
+  before_.push_back(concat(type, " ", held, ";"));
+  line("if (i % ", run, " == 0) ", held, " = load_shared<", type, ">(", emitter_.address(buffer, row, col), ");");
+  emitter_.effects().buffers.reads.insert(buffer);
+  return concat(held, ".at[i % ", run, "]");
+}
+
 std::string ElementLoop::load(const Op& load) {
   const Value array = load.operands[0];
   const Window window(emitter_, load);
   const bool one_row = emitter_.facts.domain(load)[0] == 1;
   const std::string row = one_row ? "0" : position(0), col = position(1);
-  const std::string address = window.address(one_row ? "0" : wide_position(0), wide_position(1)),
-                    live = window.is_live(row, col);
+  const std::string page = load.kind == OpKind::LoadPages ? look_up_page(window, ir::PagedAccess(load).side) : "";
+  const std::string address = window.address(one_row ? "0" : wide_position(0), wide_position(1), page),
+                    live = window.is_live(row, col, page);
   const int run = emitter_.placement.run(load);
   if (run == 1) return emitter_.read(array, address, live);
 
@@ -215,6 +243,11 @@ std::string ElementLoop::pair(Value tile, bool define) {
     return concat(registers.name, "[i / 2]");
   }
   const Op& op = *facts.definition(tile);
+  const bool on_hopper = !emitter_.placement.tensor_dots.empty();
+  if (op.kind == OpKind::Cast && is_float8(facts.type(op.operands[0]).dtype) && dtype != DType::F32 && on_hopper) {
+    pair_of(facts.type(op.operands[0]).dtype, element(op.operands[0]));
+    return concat("widen_pair<", type_name(dtype), ">(pair[0], pair[1])");
+  }
   if (op.kind != OpKind::Cast || facts.type(op.operands[0]).dtype != DType::F32 || dtype == DType::F32) {
     return pair_of(dtype, compute(tile));
   }

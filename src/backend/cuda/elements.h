@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backend/cuda/emitter.h"
+#include "backend/cuda/window.h"
 
 namespace zellige::cuda {
 
@@ -64,7 +65,9 @@ class ElementLoop {
   bool is_inlined(ir::Value value) const;
   std::string unpack_bit(const ir::Op& op);
   std::string wide_position(int axis);
+  std::string look_up_page(const Window& window, int side);
   std::string load(const ir::Op& load);
+  std::string read_stage(const ir::Op& load);
   void write_loop(low::Lines body, int first, int end);
 
   Emitter& emitter_;

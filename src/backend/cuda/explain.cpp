@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/access.h"
 #include "backend/cuda/emitter.h"
 #include "backend/cuda/runs.h"
 #include "support/check.h"
@@ -49,9 +50,9 @@ std::string describe_largest(const Facts& facts, const Placement& placement) {
 std::string describe_own_access(const Facts& facts, const Placement& placement, const ir::Op& op) {
   const Distribution& distribution = placement.distributions.at(&op);
   const ir::Type& array = facts.type(op.operands[0]);
-  const bool to_shared = op.kind == ir::OpKind::Load && placement.home(op.result()).kind == Home::Kind::OnlyShared;
+  const bool to_shared = ir::loads_tile(op.kind) && placement.home(op.result()).kind == Home::Kind::OnlyShared;
   const std::string& no_tma = placement.reasons.at(&op);
-  const bool tma_in_reach = distribution.fragment || (op.kind == ir::OpKind::Load && !placement.tensor_dots.empty());
+  const bool tma_in_reach = distribution.fragment || (ir::loads_tile(op.kind) && !placement.tensor_dots.empty());
   const std::string layout = to_shared ? "into shared memory" : describe(distribution);
   if (const int run = placement.run(op); run > 1) {
     return concat("vectors of ", run * bytes_of(array.dtype), " bytes", array.aligned ? "" : " where aligned", ", ",
@@ -67,10 +68,12 @@ std::string describe_path(const Facts& facts, const Placement& placement, const 
     return placement.spilled_scratch.contains(&op) ? "in global memory, because shared memory is short"
                                                    : "in shared memory";
   const std::string layout = describe(placement.distributions.at(&op));
+  const bool paged = op.kind == ir::OpKind::LoadPages;
   if (placement.ring_loads.contains(&op)) {
     const int ring =
         std::ranges::find(kernel.buffers, concat("s", facts.number(op.result())), &low::Buffer::name)->ring;
-    return concat("TMA, by the producer, into ring ", ring, " of depth ", kernel.rings[ring].stages);
+    return concat("TMA, by the producer, into ring ", ring, " of depth ", kernel.rings[ring].stages,
+                  paged ? concat(", in boxes of ", paged_box_lines(facts, op), " positions") : "");
   }
   if (placement.tensor_dots.contains(&op)) {
     return concat("wgmma, ", layout, ", left operand in ",
@@ -78,7 +81,7 @@ std::string describe_path(const Facts& facts, const Placement& placement, const 
   }
   if (placement.staged_stores.contains(&op)) return "TMA, through a staging buffer";
   if (op.kind == ir::OpKind::Dot) return concat("multiply-adds, ", layout, ", because ", placement.reasons.at(&op));
-  return describe_own_access(facts, placement, op);
+  return (paged ? "one lookup for each position, then " : "") + describe_own_access(facts, placement, op);
 }
 
 }  // namespace
@@ -88,8 +91,7 @@ std::string explain(const Facts& facts, const Placement& placement, const low::K
                             "\n", describe_largest(facts, placement));
   for (const ir::Op* op : facts.ops()) {
     using enum ir::OpKind;
-    if (op->kind != Load && op->kind != Dot && op->kind != Store && op->kind != AtomicAdd && op->kind != Scratch)
-      continue;
+    if (!accesses_tile(op->kind) && op->kind != Dot && op->kind != Scratch) continue;
     text += concat("  ", op->line ? concat("line ", op->line, ", ") : "", facts.describe(*op), ": ",
                    describe_path(facts, placement, kernel, *op), "\n");
   }

@@ -44,7 +44,17 @@ class Fuser {
   };
   using Stretch = std::unordered_map<const void*, Link>;
 
+  // 8-bit floats on their way to a product, which would each take a register.
+  bool only_widens_for_wgmma(const Op& load) const {
+    const auto& uses = facts_.uses(load.result());
+    return is_float8(facts_.type(load.result()).dtype) && !facts_.is_written(load.operands[0]) && uses.size() == 1 &&
+           uses[0].op->kind == OpKind::Cast && !placement_.tensor_dots.empty() &&
+           placement_.home(uses[0].op->result()).kind == Home::Kind::OnlyShared;
+  }
+
   bool can_move(const Op& op) const {
+    if (ir::loads_tile(op.kind) && only_widens_for_wgmma(op)) return true;
+    if (op.kind == OpKind::LoadPages) return false;
     if (ir::reads_memory(op.kind)) return !facts_.is_written(op.operands[0]) && !placement_.ring_loads.contains(&op);
     return ir::is_elementwise(op.kind) || op.kind == OpKind::Broadcast || op.kind == OpKind::UnpackBits;
   }
@@ -52,6 +62,7 @@ class Fuser {
   // Where a load is written, it runs under a dot, or beside the next load if all that follows is to widen it.
   bool gains_by_waiting(const Op& load, const Link& link) const {
     if (facts_.domain(load)[1] == 1) return false;
+    if (only_widens_for_wgmma(load)) return true;
     if (!placement_.tensor_dots.empty()) return link.crowded;
     return link.depth > 1 || facts_.uses(load.result())[0].op->kind != OpKind::Cast;
   }
@@ -59,7 +70,7 @@ class Fuser {
   Link try_to_fuse(const Op& op, const Stretch& stretch) {
     if (!can_move(op) || !facts_.type(op.result()).is_tile()) return {};
     Home& home = placement_.homes[op.result().id];
-    if (home.kind != Home::Kind::Registers || home.shared) return {};
+    if (home.kind != Home::Kind::Registers || (home.shared && !placement_.ring_loads.contains(&op))) return {};
     Link link;
     for (const Use& use : facts_.uses(op.result())) {
       const auto user = stretch.find(use.yield ? static_cast<const void*>(use.block) : use.op);
@@ -74,7 +85,7 @@ class Fuser {
       if (link.loop.owner && link.loop != loop) return {};
       link = {loop, std::max(link.depth, user->second.depth + 1), crowded};
     }
-    if (link.depth > kMaxChain || (op.kind == OpKind::Load && !gains_by_waiting(op, link))) return {};
+    if (link.depth > kMaxChain || (ir::loads_tile(op.kind) && !gains_by_waiting(op, link))) return {};
     home.kind = Home::Kind::Fused;
     return link;
   }

@@ -43,6 +43,7 @@ class RoleLowering {
       case OpKind::If:
         return lower_if(op);
       case OpKind::Load:
+      case OpKind::LoadPages:
         return producer_ ? lower_fill(emitter_, op) : lower_load(emitter_, op);
       case OpKind::Store:
       case OpKind::AtomicAdd:

@@ -71,10 +71,10 @@ void load_into_shared(Emitter& emitter, const Op& load) {
   publish(emitter, buffer, emitter.facts.describe(load));
 }
 
-void read_from_shared(Emitter& emitter, const Op& op, int buffer, bool transposed) {
+void read_transposed(Emitter& emitter, const Op& op, int buffer) {
   ElementLoop loop(emitter, emitter.layout(op.result()));
   const Registers& result = emitter.declare(op.result());
-  const std::string row = loop.clamped_position(transposed ? 1 : 0), col = loop.clamped_position(transposed ? 0 : 1);
+  const std::string row = loop.clamped_position(1), col = loop.clamped_position(0);
   loop.assign(result, emitter.read_buffer(buffer, row, col));
   loop.close();
   emitter.finish(emitter.facts.describe(op));
@@ -129,6 +129,13 @@ void read_pairs(Emitter& emitter, const Op& load, int buffer) {
   emitter.finish(emitter.facts.describe(load));
 }
 
+void load_into_registers(Emitter& emitter, const Op& load) {
+  ElementLoop loop(emitter, emitter.layout(load.result()));
+  loop.assign(emitter.declare(load.result()), load.result(), true);
+  loop.close();
+  emitter.finish(emitter.facts.describe(load));
+}
+
 void take_from_ring(Emitter& emitter, const Op& load) {
   const int buffer = emitter.new_buffer(load.result());
   emitter.kernel.buffers[buffer].array = load.operands[0];
@@ -140,7 +147,7 @@ void take_from_ring(Emitter& emitter, const Op& load) {
   const bool in_pairs = layout.distribution().fragment && layout.has_pairs() && layout.covered(1) == layout.extent(1) &&
                         home.shared->inner == 1;
   if (in_pairs && home.shared->dtype == DType::F32) return read_pairs(emitter, load, buffer);
-  read_from_shared(emitter, load, buffer, false);
+  load_into_registers(emitter, load);
 }
 
 }  // namespace
@@ -168,12 +175,9 @@ void open_box_loop(Emitter& emitter, const std::string& thread, int threads, con
 void lower_load(Emitter& emitter, const Op& load) {
   const Value tile = load.result();
   if (emitter.placement.ring_loads.contains(&load)) return take_from_ring(emitter, load);
-  if (emitter.placement.home(tile).kind == Home::Kind::OnlyShared) return load_into_shared(emitter, load);
-  if (emitter.placement.home(tile).kind == Home::Kind::Fused) return;
-  ElementLoop loop(emitter, emitter.layout(tile));
-  loop.assign(emitter.declare(tile), tile, true);
-  loop.close();
-  emitter.finish(emitter.facts.describe(load));
+  const Home::Kind home = emitter.placement.home(tile).kind;
+  if (home == Home::Kind::OnlyShared && load.kind == ir::OpKind::Load) return load_into_shared(emitter, load);
+  if (home == Home::Kind::Registers) load_into_registers(emitter, load);
   share(emitter, tile);
 }
 
@@ -186,7 +190,7 @@ void lower_store(Emitter& emitter, const Op& store) {
 
 void lower_transpose(Emitter& emitter, const Op& transpose) {
   if (emitter.placement.banded_transposes.contains(&transpose)) return transpose_in_bands(emitter, transpose);
-  read_from_shared(emitter, transpose, emitter.buffer(transpose.operands[0]), true);
+  read_transposed(emitter, transpose, emitter.buffer(transpose.operands[0]));
 }
 
 void share(Emitter& emitter, Value tile) {
@@ -202,6 +206,13 @@ void share(Emitter& emitter, Value tile) {
                                            layout.offset(1, loop.slot(1)) + " - 1");
     loop.line_if(join({"i % 2", loop.is_owner()}, " && "),
                  concat("store_shared(", emitter.kernel.buffers[buffer].name, " + ", offset, ", ", pair, ");"));
+  } else if (const int run = layout.run(); home.shared->swizzle && run > 1 && layout.extent(1) % run == 0) {
+    const std::string pair = loop.pair(tile, define);
+    const std::string address = emitter.address(buffer, loop.position(0), concat(loop.position(1), " - ", run - 1));
+    loop.declare(concat("Vector<u32, ", run / 2, "> pairs;"));
+    loop.line_if("i % 2", concat("pairs.at[i % ", run, " / 2] = ", pair, ";"));
+    loop.line_if(join({concat("i % ", run, " == ", run - 1), loop.is_owner()}, " && "),
+                 concat("store_shared(", address, ", pairs);"));
   } else {
     const std::string row = loop.position(0), col = loop.position(1);
     const std::string element = define ? loop.compute(tile) : loop.element(tile);

@@ -22,6 +22,7 @@ class Boxes {
   Boxes(Emitter& emitter, const Op& access, const SharedLayout& shared, int lines)
       : emitter_(emitter),
         op_(access),
+        access_(access),
         array_(access.operands[0]),
         axes_{access.attributes.row_axis, access.attributes.col_axis} {
     map_ = {{axes_[shared.inner]}, {shared.panel_elements()}, std::max(shared.swizzle, kNoSwizzle)};
@@ -36,10 +37,15 @@ class Boxes {
     }
   }
 
-  // The tensor map and the coordinates of the box at a position in the tile.
-  std::string at(const std::string& inner, const std::string& outer) const {
+  // The tensor map and the coordinates of the box at a position in the tile. Through pages, `outer` is a slot of
+  // `page`.
+  std::string at(const std::string& inner, const std::string& outer, const std::string& page = "") const {
     std::string text = emitter_.tensor_map(array_, map_);
     for (int i = 0; i < map_.axes.size(); ++i) {
+      if (access_.is_looked_up(map_.axes[i])) {
+        text += ", " + (i == 1 ? outer : page);
+        continue;
+      }
       const std::string origin = coordinate(emitter_, op_, map_.axes[i]);
       const std::string shift = i == 0 ? inner : i == 1 ? outer : "0";
       text += ", " + (shift == "0" ? origin : concat("op_add<i32>(", origin, ", ", shift, ")"));
@@ -47,12 +53,13 @@ class Boxes {
     return text;
   }
 
-  // Whether the array has elements past the valid ones within `reach` of the origin; empty if it never has.
+  // Whether the array has elements past the valid ones within `reach` of the origin; empty if it never has. The
+  // paged side does not count.
   std::string overhang(const Extents& reach) const {
-    const ir::TileAccess access(op_);
     std::vector<std::string> conditions;
     for (int side = 0; side < 2; ++side) {
-      const auto valid = emitter_.facts.constant(side == 0 ? access.valid_rows : access.valid_cols);
+      if (access_.is_paged(side)) continue;
+      const auto valid = emitter_.facts.constant(access_.valid[side]);
       const int64_t least = std::clamp<int64_t>(valid.value_or(0), 0, emitter_.facts.domain(op_)[side]);
       if (least == reach[side]) continue;
       if (axes_[side] == ir::kNoAxis) {
@@ -60,7 +67,7 @@ class Boxes {
         continue;
       }
       const int64_t size = emitter_.facts.type(array_).shape[axes_[side]];
-      const bool from_start = emitter_.facts.constant(access.origin[axes_[side]]) == 0;
+      const bool from_start = emitter_.facts.constant(access_.origin[axes_[side]]) == 0;
       if (from_start && size != ir::kDynamic && size <= least) continue;
       conditions.push_back(concat("overhangs(", coordinate(emitter_, op_, axes_[side]), ", ",
                                   valid_count(emitter_, op_, side), ", ", emitter_.size(array_, axes_[side]), ", ",
@@ -72,6 +79,7 @@ class Boxes {
  private:
   Emitter& emitter_;
   const Op& op_;
+  const Access access_;
   Value array_;
   Extents axes_;
   TensorMapLayout map_;
@@ -166,46 +174,106 @@ void send_staging(Emitter& emitter, const Op& store, const Round& round) {
   emitter.finish("", Kind::StartStore);
 }
 
+// The producer's side of one ring load.
+class Fill {
+ public:
+  Fill(Emitter& emitter, const Op& load)
+      : emitter_(emitter),
+        load_(load),
+        buffer_(emitter.buffer(load.result())),
+        name_(emitter.kernel.buffers[buffer_].name),
+        shared_(emitter.kernel.buffers[buffer_].layout),
+        reach_(zero_padded(emitter.facts.domain(load))),
+        panels_(ceil_div(reach_[shared_.inner], shared_.panel_elements())) {}
+
+  void from_rectangle() {
+    const int all = reach_[shared_.outer()], lines = box_lines(all);
+    const Boxes boxes(emitter_, load_, shared_, lines);
+    const std::string tail = boxes.overhang(reach_), barrier = choose_barrier(tail);
+    emitter_.line("if (lane == 0) {");
+    emitter_.line(expect(barrier, round_up(all, lines)));
+    for (int panel = 0; panel < panels_; ++panel) {
+      for (int line = 0; line < all; line += lines) {
+        emitter_.line("tma_load(", name_, " + ", panel * shared_.panel_bytes() + line * shared_.swizzle, ", ",
+                      boxes.at(concat(panel * shared_.panel_elements()), concat(line)), ", ", barrier, ");");
+      }
+    }
+    emitter_.line("}");
+    finish(tail.empty() ? "" : clear(name_, all, valid_count(emitter_, load_, shared_.outer())));
+  }
+
+  // Each lane takes one box of every panel. A dead box gets page -1, for which TMA writes zeros and reads nothing, so
+  // only the box in which the valid lines end can have a tail.
+  void from_pages() {
+    const int all = reach_[shared_.outer()], lines = paged_box_lines(emitter_.facts, load_);
+    const Window window(emitter_, load_);
+    const std::string first = concat("lane * ", lines), page = name_ + "_page";
+    emitter_.line("const i32 ", page, " = ", window.page(first), ";");
+    emitter_.finish("the lookup runs while the stage is still in use");
+
+    const Boxes boxes(emitter_, load_, shared_, lines);
+    const std::string valid = valid_count(emitter_, load_, shared_.outer()), across = boxes.overhang(reach_);
+    const std::string barrier = choose_barrier(join({concat(valid, " % ", lines, " != 0"), across}, " || "));
+    emitter_.line("if (lane == 0) ", expect(barrier, all));
+    emitter_.line("sync_warp();");
+    emitter_.line("if (lane < ", all / lines, ") {");
+    for (int panel = 0; panel < panels_; ++panel) {
+      emitter_.line("tma_load(", name_, " + ", panel * shared_.panel_bytes(), " + lane * ", lines * shared_.swizzle,
+                    ", ", boxes.at(concat(panel * shared_.panel_elements()), window.slot(first), page), ", ", barrier,
+                    ");");
+    }
+    emitter_.line("}");
+    const std::string last_box = concat(name_, " + ", valid, " / ", lines, " * ", lines * shared_.swizzle);
+    finish(across.empty() ? clear(last_box, lines, concat(valid, " % ", lines)) : clear(name_, all, valid));
+  }
+
+ private:
+  // A tile with a tail lands on the producer's own barrier.
+  std::string choose_barrier(const std::string& has_tail) {
+    if (has_tail.empty()) return name_ + "_full";
+    emitter_.line("const bool ", name_, "_has_tail = ", has_tail, ";");
+    emitter_.line("const u32 ", name_, "_barrier = ", name_, "_has_tail ? landed : ", name_, "_full;");
+    return name_ + "_barrier";
+  }
+
+  std::string expect(const std::string& barrier, int lines) const {
+    return concat("mbarrier_arrive_expect(", barrier, ", ", panels_ * lines * shared_.panel_width(), ");");
+  }
+
+  // Of `lines` lines from `start` on, all but the valid part of the first `kept`.
+  std::string clear(const std::string& start, int lines, const std::string& kept) const {
+    return concat("clear_tail<", type_name(shared_.dtype), ", ", std::max(shared_.swizzle, kNoSwizzle), ", ",
+                  shared_.swizzle ? shared_.panel_bytes() : kNoSwizzle, ", ", lines, ", ", reach_[shared_.inner], ">(",
+                  start, ", ", kept, ", ", valid_count(emitter_, load_, shared_.inner), ", lane);");
+  }
+
+  void finish(const std::string& clearing) {
+    if (!clearing.empty()) {
+      emitter_.line("if (", name_, "_has_tail) {");
+      emitter_.line("mbarrier_wait(landed, tails++ % 2);");
+      emitter_.line(clearing);
+      emitter_.line("fence_proxy_async();");
+      emitter_.line("sync_warp();");
+      emitter_.line("if (lane == 0) mbarrier_arrive(", name_, "_full);");
+      emitter_.line("}");
+    }
+    emitter_.finish(emitter_.facts.describe(load_), Kind::Fill).buffer = buffer_;
+  }
+
+  Emitter& emitter_;
+  const Op& load_;
+  int buffer_;
+  std::string name_;
+  SharedLayout shared_;
+  Extents reach_;
+  int panels_;
+};
+
 }  // namespace
 
 void lower_fill(Emitter& emitter, const Op& load) {
-  const int buffer = emitter.buffer(load.result());
-  const std::string name = emitter.kernel.buffers[buffer].name;
-  const SharedLayout shared = emitter.kernel.buffers[buffer].layout;
-  const Extents reach = zero_padded(emitter.facts.domain(load));
-  const int lines = box_lines(reach[shared.outer()]);
-  const int panels = ceil_div(reach[shared.inner], shared.panel_elements());
-  const Boxes boxes(emitter, load, shared, lines);
-  const std::string overhang = boxes.overhang(reach);
-
-  const std::string barrier = name + (overhang.empty() ? "_full" : "_barrier");
-  if (!overhang.empty()) {
-    emitter.line("const bool ", name, "_has_tail = ", overhang, ";");
-    emitter.line("const u32 ", barrier, " = ", name, "_has_tail ? landed : ", name, "_full;");
-  }
-  emitter.line("if (lane == 0) {");
-  emitter.line("mbarrier_arrive_expect(", barrier, ", ",
-               panels * round_up(reach[shared.outer()], lines) * shared.panel_width(), ");");
-  for (int panel = 0; panel < panels; ++panel) {
-    for (int line = 0; line < reach[shared.outer()]; line += lines) {
-      emitter.line("tma_load(", name, " + ", panel * shared.panel_bytes() + line * shared.swizzle, ", ",
-                   boxes.at(concat(panel * shared.panel_elements()), concat(line)), ", ", barrier, ");");
-    }
-  }
-  emitter.line("}");
-  if (!overhang.empty()) {
-    emitter.line("if (", name, "_has_tail) {");
-    emitter.line("mbarrier_wait(landed, tails++ % 2);");
-    emitter.line("clear_tail<", type_name(shared.dtype), ", ", std::max(shared.swizzle, kNoSwizzle), ", ",
-                 shared.swizzle ? shared.panel_bytes() : kNoSwizzle, ", ", reach[shared.outer()], ", ",
-                 reach[shared.inner], ">(", name, ", ", valid_count(emitter, load, shared.outer()), ", ",
-                 valid_count(emitter, load, shared.inner), ", lane);");
-    emitter.line("fence_proxy_async();");
-    emitter.line("sync_warp();");
-    emitter.line("if (lane == 0) mbarrier_arrive(", name, "_full);");
-    emitter.line("}");
-  }
-  emitter.finish(emitter.facts.describe(load), Kind::Fill).buffer = buffer;
+  Fill fill(emitter, load);
+  load.kind == OpKind::LoadPages ? fill.from_pages() : fill.from_rectangle();
 }
 
 void lower_staged_store(Emitter& emitter, const Op& store) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/access.h"
 #include "backend/cuda/runs.h"
 #include "backend/cuda/scratch.h"
 #include "support/check.h"
@@ -18,6 +19,7 @@ constexpr int kMaxWarpgroups = 4;
 constexpr int kMaxTensorWarpgroups = 3;  // with a producer, a fourth would leave each thread 112 registers
 constexpr int kMaxTensorMapRank = 5;
 constexpr int kTmaAlignment = 16;
+constexpr int kFewestBoxLines = 8;  // the period of a swizzle
 constexpr int kMaxAnywhereOps = 8;
 constexpr int kMaxScratchBytesOfThread = 256;
 
@@ -45,7 +47,7 @@ class Placer {
     for (const Op* dot : placement_.tensor_dots) {
       if (can_stay_in_registers(*dot)) placement_.register_operands.insert(dot);
     }
-    decide({OpKind::Load}, &Placer::why_no_ring, placement_.ring_loads);
+    decide({OpKind::Load, OpKind::LoadPages}, &Placer::why_no_ring, placement_.ring_loads);
     decide({OpKind::Store, OpKind::AtomicAdd}, &Placer::why_no_staging, placement_.staged_stores);
     for (int id = 0; id < placement_.homes.size(); ++id) lay_out_shared({id});
     choose_fusion(facts_, placement_);
@@ -132,8 +134,10 @@ class Placer {
 
   void find_runs() {
     for (const Op* op : facts_.ops()) {
-      if ((op->kind != OpKind::Load && op->kind != OpKind::Store) || !placement_.reasons.contains(op)) continue;
+      if (!accesses_tile(op->kind) || placement_.staged_stores.contains(op)) continue;
       const RegisterLayout layout(placement_.distributions.at(op), facts_.domain(*op));
+      const bool from_ring = placement_.ring_loads.contains(op);
+      if (from_ring && (layout.distribution().fragment || !placement_.home(op->result()).shared->swizzle)) continue;
       const bool to_shared = op->kind == OpKind::Load && placement_.home(op->result()).kind == Home::Kind::OnlyShared;
       if (const int run = run_of(facts_, *op, to_shared ? kMaxRun : layout.run()); run > 1) placement_.runs[op] = run;
     }
@@ -151,11 +155,11 @@ class Placer {
     const Op* source = facts_.definition(dot.operands[0]);
     const Distribution& result = placement_.distributions.at(&dot);
     return !dot.attributes.transpose_a && a.kind == Home::Kind::Registers && a.distribution == result &&
-           result.split[1] == 1 && !(source && source->kind == OpKind::Load);
+           result.split[1] == 1 && !(source && ir::loads_tile(source->kind));
   }
 
   std::string why_no_tma(const Op& op) const {
-    const ir::TileAccess access(op);
+    const Access access(op);
     const ir::Type& array = facts_.type(access.array);
     if (facts_.is_scratch(access.array)) return "the array is scratch";
     // The runtime looks at the alignment of a parameter only if it holds floats and TMA could gain from it.
@@ -168,15 +172,30 @@ class Placer {
       return array_axis(op, side) == array.unit_axis && facts_.domain(op)[side] > 1;
     };
     if (!is_contiguous(0) && !is_contiguous(1)) return "neither side of the tile has stride 1";
+    if (access.is_looked_up(array.unit_axis)) return "the axis of stride 1 runs through pages";
     if (!facts_.is_multiple(access.origin[array.unit_axis], kTmaAlignment / bytes_of(array.dtype))) {
       return "the origin along the axis of stride 1 may not be a multiple of 16 bytes";
     }
     return "";
   }
 
+  std::string why_no_paged_boxes(const Op& load) const {
+    const ir::PagedAccess access(load);
+    const int64_t slots = facts_.type(access.array).shape[access.slot_axis];
+    const Extents domain = facts_.domain(load);
+    if (std::ranges::min(domain) == 1) return "it is a vector";
+    if (slots % kFewestBoxLines) return concat("the page size, ", slots, ", is no multiple of ", kFewestBoxLines);
+    const int lines = paged_box_lines(facts_, load);
+    if (lines < kFewestBoxLines) return concat("its first position may be no multiple of ", kFewestBoxLines);
+    if (domain[access.side] > kWarp * lines) return concat("it spans more than ", kWarp, " boxes of ", lines, " lines");
+    return "";
+  }
+
   std::string why_no_ring(const Op& load) const {
     if (placement_.tensor_dots.empty()) return "the grid uses no tensor cores";
     if (std::string reason = why_no_tma(load); !reason.empty()) return reason;
+    const bool paged = load.kind == OpKind::LoadPages;
+    if (std::string reason = paged ? why_no_paged_boxes(load) : ""; !reason.empty()) return reason;
     if (facts_.is_written(load.operands[0])) return "the grid writes the array";
     for (const Op* op : facts_.slice({&load}).ops) {
       if (op->kind == OpKind::Gather && facts_.is_written(op->operands[0])) {
@@ -186,7 +205,7 @@ class Placer {
     const bool feeds_dot = std::ranges::any_of(facts_.uses(load.result()), [&](const Use& use) {
       return placement_.tensor_dots.contains(use.op) && reads_shared(placement_, use);
     });
-    if (!feeds_dot && !facts_.in_loop(load)) return "it is outside loops and feeds no wgmma";
+    if (!feeds_dot && !paged && !facts_.in_loop(load)) return "it is outside loops and feeds no wgmma";
     return budget_.producer ? "" : "rings do not fit in shared memory";
   }
 
@@ -273,6 +292,15 @@ bool reads_shared(const Placement& placement, const Use& use) {
   if (use.op->kind == OpKind::Transpose) return !placement.banded_transposes.contains(use.op);
   return use.op->kind == OpKind::Dot &&
          (use.index == 1 || (use.index == 0 && !placement.register_operands.contains(use.op)));
+}
+
+int paged_box_lines(const Facts& facts, const Op& load) {
+  const ir::PagedAccess access(load);
+  const int64_t slots = facts.type(access.array).shape[access.slot_axis];
+  const int reach = zero_padded(facts.domain(load))[access.side];
+  int lines = kMaxBoxSide;
+  while (slots % lines || reach % lines || !facts.is_multiple(access.origin[access.slot_axis], lines)) lines /= 2;
+  return lines;
 }
 
 int box_lines(int lines) {

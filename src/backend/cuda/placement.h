@@ -47,7 +47,7 @@ struct Placement {
   OpSet ring_loads;         // the producer's
   OpSet staged_stores;
   OpSet spilled_scratch;
-  std::unordered_map<const ir::Op*, int> runs;  // of the threads' own accesses that move several elements at once
+  std::unordered_map<const ir::Op*, int> runs;  // of accesses, and reads of stages, that move several elements at once
   OpSet banded_transposes;                      // too large to pass through shared memory at once
   std::unordered_map<const ir::Op*, std::string> reasons;  // why a load, dot or store is in none of these
 
@@ -63,6 +63,9 @@ bool reads_shared(const Placement& placement, const Use& use);
 
 // The lines of one TMA box of a load. All its boxes have the same number.
 int box_lines(int lines);
+
+// The lines of one TMA box of a load through pages: a power of two, so placed that no box straddles two pages.
+int paged_box_lines(const Facts& facts, const ir::Op& load);
 
 // The steps of `place` that have files of their own.
 void choose_distributions(const Facts& facts, Placement& placement);

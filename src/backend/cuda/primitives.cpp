@@ -134,6 +134,8 @@ DEVICE void store_matrices_transposed(u32 at, Vector<u32, 4> m) {
                ::"r"(at), "r"(m.at[0]), "r"(m.at[1]), "r"(m.at[2]), "r"(m.at[3]) : "memory");
 }
 
+DEVICE u32 widen_e4m3_pair(u16 pair) { u32 v; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(v) : "h"(pair)); return v; }
+
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int Pending> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
@@ -261,6 +263,18 @@ DEVICE Span live_span(i32 origin, u32 valid, i32 size) {
   return {first, end > first ? end - first : 0};
 }
 DEVICE bool within(u32 position, Span span) { return position - span.first < span.count; }
+// A row of a table of pages, from a tile's first position on. A row outside the table is not `real`, and holds zeros.
+template <u32 Slots, class T> struct PageTable { const T* row; bool real; u64 step; i32 entries, pages; i64 first; u32 skew; };
+template <u32 Slots, class T, class P> DEVICE auto page_table(const T* row, bool real, u64 step, i32 entries, i32 pages, P position) {
+  return PageTable<Slots, T>{row, real, step, entries, pages, op_floor_div<P>(position, Slots), u32(op_mod<P>(position, Slots))};
+}
+template <u32 Slots, class T> DEVICE u32 slot_of(PageTable<Slots, T> table, u32 line) { return (table.skew + line) % Slots; }
+template <u32 Slots, class T> DEVICE i32 page_of(PageTable<Slots, T> table, u32 line, bool valid) {
+  const i64 entry = op_add<i64>(table.first, (table.skew + line) / Slots);
+  const bool listed = valid && inside(entry, table.entries);
+  const T page = load_global(moved(table.row, u64(entry) * table.step), listed && table.real);
+  return listed && inside(page, table.pages) ? i32(page) : -1;
+}
 template <class T> DEVICE T half_of(u32 pair, u32 which) { return which ? high_half<T>(pair) : low_half<T>(pair); }
 
 )cuda";
@@ -273,6 +287,12 @@ DEVICE u64 matrix_descriptor(u32 address, u32 leading_bytes, u32 stride_bytes, u
 // Moves the start address; adding to the low word alone keeps the arithmetic 32-bit.
 DEVICE u64 advance(u64 descriptor, u32 bytes) { return (descriptor & 0xFFFFFFFF00000000ull) | (u32(descriptor) + (bytes >> 4)); }
 template <int N> DEVICE auto part_of(f32* accumulator) -> f32 (&)[N] { return *reinterpret_cast<f32(*)[N]>(accumulator); }
+
+// Two 8-bit floats as a pair of 16-bit ones, exactly. An e5m2 is the high byte of a float16.
+template <class To, class From> DEVICE u32 widen_pair(From low, From high) {
+  const u32 pair = kSame<From, e4m3> ? widen_e4m3_pair(low.bits | high.bits << 8) : low.bits << 8 | u32(high.bits) << 24;
+  return kSame<To, f16> ? pair : pack_bf16(widen(low_half<f16>(pair)), widen(high_half<f16>(pair)));
+}
 
 // Where a byte of a line lies, in a tile that is cut into panels of `Width` bytes.
 template <u32 Width, u32 PanelBytes> DEVICE u32 swizzled(u32 line, u32 byte) {

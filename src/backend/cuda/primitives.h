@@ -15,6 +15,8 @@
 // Runs        as_run<N>(p) points to a Vector of N neighbours, which can be used if is_aligned
 // Bounds      moved(p, elements), inside(index, size), narrowed(origin), clamp_to(x, high), live_span(origin, valid,
 //             size), within(position, span)
+// Pages       page_table<Slots>(row, real, step, entries, pages, position), page_of(table, line, valid),
+//             slot_of(table, line)
 // Atomics     atomic_add(f32* or i32*, v), fetch_add(u32*, v)
 // Warps       shuffle(v, lane), shuffle_xor(v, mask), vote_any(b), vote_all(b), sync_warp(); all 32 lanes take part
 // Barriers    sync_block(), which is barrier 0; barrier_sync(id, threads), barrier_arrive(id, threads)
@@ -31,6 +33,7 @@
 //             wgmma_bf16<MnA, MnB>(f32 (&d)[N / 2], u64 a, u64 b, bool accumulate),
 //             wgmma_bf16<MnB>(f32 (&d)[N / 2], const u32* a, u64 b, bool accumulate).
 //             `d` and the four registers at `a` must stay in scope, and untouched, until the wait
+// Pairs       widen_pair<To>(low, high), from e4m3 or e5m2 to f16 or bf16
 // Matrices    store_matrices_transposed(at, four registers of pairs)
 // Panels      swizzled<Width, PanelBytes>(line, byte), overhangs(origin, valid, size, box), clear_tail<...>(...),
 //             swizzled_from<Width, PanelBytes>(place, lines, bytes)

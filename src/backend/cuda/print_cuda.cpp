@@ -120,7 +120,7 @@ class Printer {
   }
 
   void print_producer() {
-    line("// The producer. Its first lane issues the loads; the others only help to clear tails.");
+    line("// The producer. Its first lane issues the loads; the others help with pages and with tails.");
     line("const u32 lane = thread % 32;");
     line("[[maybe_unused]] u32 tails = 0;");
     if (kernel_.work == Work::Strided) return print_work_loop(kernel_.producer);

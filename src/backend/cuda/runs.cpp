@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/access.h"
 #include "backend/cuda/module.h"
 
 namespace zellige::cuda {
@@ -11,14 +12,14 @@ constexpr int kWidestAccess = 16;
 constexpr int kLongRow = 256;
 
 int64_t known_origin(const Facts& facts, const ir::Op& access) {
-  return facts.constant(ir::TileAccess(access).origin[access.attributes.col_axis]).value_or(0);
+  return facts.constant(Access(access).origin[access.attributes.col_axis]).value_or(0);
 }
 
 }  // namespace
 
 bool asks_for_alignment(const ir::Program& program, const ir::Op& access) {
   if (access.attributes.col_axis == ir::kNoAxis) return false;
-  const ir::Type& tile = program.type(ir::TileAccess(access).tile);
+  const ir::Type& tile = program.type(Access(access).tile);
   return is_float(tile.dtype) && (access.attributes.row_axis != ir::kNoAxis || tile.cols() >= kLongRow);
 }
 
@@ -28,6 +29,7 @@ std::string why_no_runs(const Facts& facts, const ir::Op& access) {
   if (access.kind == ir::OpKind::AtomicAdd) return "each element is added atomically";
   if (array.dtype == DType::Bool) return "the array holds bools";
   if (cols == 1) return "it has one column";
+  if (Access(access).is_paged(1)) return "its rows run through pages";
   if (access.attributes.col_axis != array.unit_axis) return "its rows do not have stride 1";
   if (cols % 2 || known_origin(facts, access) % 2) return "its width or its first column is odd";
   const bool examined = !facts.definition(access.operands[0]) && asks_for_alignment(facts.program(), access);

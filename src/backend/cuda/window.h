@@ -4,6 +4,7 @@
 #include <array>
 #include <string>
 
+#include "backend/cuda/access.h"
 #include "backend/cuda/emitter.h"
 
 namespace zellige::cuda {
@@ -14,14 +15,22 @@ class Window {
   Window(Emitter& emitter, const ir::Op& access);
 
   const std::string& name() const { return name_; }
-  std::string is_live(const std::string& row, const std::string& col) const;
-  std::string address(const std::string& row, const std::string& col) const;
+  // Through pages, these two need the `page` of the element's line.
+  std::string is_live(const std::string& row, const std::string& col, const std::string& page = "") const;
+  std::string address(const std::string& row, const std::string& col, const std::string& page = "") const;
+  // For a line along the paged side: a lookup of its page, which gives -1 if the line is dead; and its slot there.
+  std::string page(const std::string& line) const;
+  std::string slot(const std::string& line) const;
   // That each run of `run` columns is aligned, and is live either wholly or not at all.
   std::string has_whole_runs(int run) const;
 
  private:
+  void open_table();
+  int64_t page_size() const;
+
   Emitter& emitter_;
   const ir::Op& op_;
+  const Access access_;
   std::string name_;
   std::array<std::string, 2> spans_;  // none for a side of size 1 that is always live
 };

@@ -105,6 +105,15 @@ DEVICE void store_matrices_transposed(u32 at, Vector<u32, 4> m) {
   }
 }
 
+DEVICE u32 widen_e4m3_pair(u16 pair) {
+  const auto value_of = [](u32 bits) {
+    const u32 exponent = bits >> 3 & 15, fraction = bits & 7;
+    const f32 size = (bits & 127) == 127 ? __builtin_nanf("") : exponent ? ((8 + fraction) << exponent) / 1024.f : fraction / 512.f;
+    return bits & 128 ? -size : size;
+  };
+  return pack_f16(value_of(pair & 255), value_of(pair >> 8));
+}
+
 DEVICE void wgmma_fence(LINE) { emulator::wgmma_fence(line); }
 DEVICE void wgmma_commit(LINE) { emulator::wgmma_commit(line); }
 template <int Pending> DEVICE void wgmma_wait(LINE) { emulator::wgmma_wait(Pending, line); }
