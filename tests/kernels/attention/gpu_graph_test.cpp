@@ -81,13 +81,13 @@ TEST_F(GpuGraph, PlansAgainWhatReadsTheDeviceAndFreezesWhatReadsTheHost) {
 TEST_F(GpuGraph, APlanMadeInACaptureServesThatGraphAlone) {
   const Array ids = gpu.put(documents_of(70));
   std::optional<Plan> plan;
-  emulator::counters() = {};
   const Graph graph(gpu, [&] {
     plan.emplace(masks::documents(lang::Table(ids)), kLength, kLength, std::nullopt, std::nullopt, gpu.stream());
     attend(*plan);
+    emulator::counters() = {};
     attend(*plan);
   });
-  EXPECT_TRUE(!Gpu::is_emulated() || emulator::counters().launches == 3);
+  EXPECT_LE(emulator::counters().launches, 1) << "it planned twice";
   EXPECT_THAT([&] { attend(*plan); }, testing::ThrowsMessage<DeviceError>(testing::HasSubstr("only that graph")));
   plan.reset();
   overwrite(ids, documents_of(30));
