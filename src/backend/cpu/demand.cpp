@@ -112,7 +112,7 @@ class Finder {
   void connect_inner_dot(const Op& op) {
     demand_all(op.operands[0]);
     demand({op.operands[1], 1}, {});
-    flow({op.result(), 1}, {op.operands[1], 0}, inner_block(program_.type(op.result()), target_).cols);
+    flow({op.result(), 1}, {op.operands[1], 0}, rows_at_once(program_, op, target_));
   }
 
   void connect_dot(const Op& op) {

@@ -35,11 +35,8 @@ struct DotShape {
 // Up to this many rows, a dot reads its right operand where it lies, either way round, and widens it in registers.
 inline constexpr int kMaxThinRows = 8;
 
-// A dot with transpose_b keeps a vector in registers for each of this many elements of its result.
-struct InnerBlock {
-  int rows, cols;
-};
-InnerBlock inner_block(const ir::Type& result, const Target& target);  // in inner_dot.cpp
+// How many rows of its right operand a dot in thin_dot.cpp takes together.
+int rows_at_once(const ir::Program& program, const ir::Op& dot, const Target& target);
 
 // A spare row keeps the panels from starting in the same set of the cache.
 constexpr int rows_in_panel(int depth) { return depth + 1; }

@@ -5,6 +5,7 @@
 #include "backend/cpu/compile.h"
 #include "backend/cpu/dot_shape.h"
 #include "backend/cpu/page_access.h"
+#include "backend/cpu/steps.h"
 #include "ir/text.h"
 #include "support/check.h"
 
@@ -103,6 +104,7 @@ class Explainer {
     if (shape.result.lanes == 1) return what + "scalar multiply-adds, because it gives only one element";
     if (op.attributes.transpose_b)
       return what + "vectors along the contracted axis, from both operands as they lie, because it has few rows";
+    if (is_thin_dot(plan_, op)) return what + "vectors, along each row in its page, because it has few rows";
     const Op* right = plan_.fusion.definitions[op.operands[1].id];
     const char* packing = !plan_.fusion.is_packed(op.operands[1]) ? "as it lies"
                           : right->attributes.transpose_a         ? "transposed and packed into panels"

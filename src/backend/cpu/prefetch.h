@@ -55,6 +55,7 @@ class RowPrefetcher {
  public:
   RowPrefetcher(const Context& context, const WatchedLoad& watched, int passes);
   void emit(Expr pass) const;
+  Expr start_of(Expr row) const { return address_of_(row); }  // for a dot that fetches the rows itself
 
  private:
   std::function<Expr(Expr row)> address_of_;

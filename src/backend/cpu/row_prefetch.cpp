@@ -65,6 +65,13 @@ RowPrefetcher::RowPrefetcher(const Context& context, const WatchedLoad& watched,
   }
   NextTrip next(context);
   const PagedRows rows(context, *watched.load, [&](Value value) { return next.scalar(value); });
+  if (may_stay_in_page(context.plan, *watched.load)) {
+    const PagedRows::Row top = rows.find(context.builder.int64(0));
+    const Expr pitch = context.stride(watched.load->operands[0], watched.load->attributes.row_axis);
+    const View in_page{select(top.is_live, top.address, context.arena(0)), select(top.is_live, pitch, 0)};
+    address_of_ = [in_page](Expr row) { return in_page.at(row, row.like(0)); };
+    return;
+  }
   address_of_ = [rows, idle = context.arena(0)](Expr number) {
     const PagedRows::Row row = rows.find(number);
     return select(row.is_live, row.address, idle);

@@ -1,6 +1,7 @@
 // The code of each kind of step.
 #pragma once
 
+#include <array>
 #include <functional>
 
 #include "backend/cpu/context.h"
@@ -18,10 +19,12 @@ void emit_nest(const Context& context, const std::vector<const Step*>& steps);
 // In dot.cpp.
 void emit_dot(const Context& context, const Step& step);
 
-// In inner_dot.cpp: a dot with transpose_b.
-void emit_inner_dot(const Context& context, const ir::Op& op);
+// In thin_dot.cpp.
+bool is_thin_dot(const GridPlan& plan, const ir::Op& dot);
+void emit_thin_dot(const Context& context, const Step& step);
 
-// In transpose.cpp.
+// In transpose.cpp. Picks count from 0 in each group of four lanes of `a`, and from 4 in the same group of `b`.
+Expr shuffle_groups(Expr a, Expr b, std::array<int, 4> picks);
 void emit_transpose(const Context& context, const ir::Op& op);
 void emit_pack(const Context& context, const ir::Op& op);
 

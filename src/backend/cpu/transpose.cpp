@@ -15,15 +15,6 @@ constexpr int kGroup = 4;
 static_assert(kDepthGranule % kGroup == 0);
 constexpr int kRowsAhead = 8;  // the hardware does not prefetch from one row of a tile to the next
 
-// Picks count from 0 in a group of `a`, and from kGroup in the same group of `b`.
-Expr shuffle_groups(Expr a, Expr b, std::array<int, kGroup> picks) {
-  std::vector<int> all_picks;
-  for (int start = 0; start < a.lanes(); start += kGroup) {
-    for (const int pick : picks) all_picks.push_back(start + pick % kGroup + pick / kGroup * a.lanes());
-  }
-  return a.builder->shuffle(a, b, all_picks);
-}
-
 Exprs transpose_groups(const Exprs& rows) {
   Exprs columns;
   for (const std::array<int, kGroup> pairs : {std::array{0, 4, 1, 5}, std::array{2, 6, 3, 7}}) {
@@ -80,6 +71,14 @@ void transpose(const Context& context, ir::Value tile, DType as, Expr rows, Expr
 }
 
 }  // namespace
+
+Expr shuffle_groups(Expr a, Expr b, std::array<int, kGroup> picks) {
+  std::vector<int> all_picks;
+  for (int start = 0; start < a.lanes(); start += kGroup) {
+    for (const int pick : picks) all_picks.push_back(start + pick % kGroup + pick / kGroup * a.lanes());
+  }
+  return a.builder->shuffle(a, b, all_picks);
+}
 
 void emit_transpose(const Context& context, const ir::Op& op) {
   Builder& builder = context.builder;

@@ -15,6 +15,10 @@ class OnlineSoftmax {
   OnlineSoftmax(int rows, const lang::Expr& unit)
       : unit_(unit), peak_(lang::full(rows, 1, -INFINITY)), total_(lang::full(rows, 1, 0.0)) {}
 
+  // Goes on from another's peak and total.
+  OnlineSoftmax(const lang::Expr& peak, const lang::Expr& total, const lang::Expr& unit)
+      : unit_(unit), peak_(peak), total_(total) {}
+
   struct Step {
     lang::Expr weights;
     lang::Expr decay;  // what earlier weights, and sums over them, must be multiplied by

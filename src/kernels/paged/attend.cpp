@@ -60,9 +60,9 @@ class Grids {
     grid(blocks * heads, prefill_index, schedule_.prefill.grid);
 
     const int tiles_of_token = (variant_.group - 1) / schedule_.decode.rows + 1;
-    const Expr decoders = minimum(slots_ * tiles_of_token * variant_.kv_heads, schedule_.decode_workers);
+    const Expr decoders = minimum(slots_ * tiles_of_token * head_runs(), schedule_.decode_workers);
     const auto decode_index = [&](const Expr& worker) {
-      const Expr count = batch_.total(kDecodePieces) * variant_.kv_heads;
+      const Expr count = batch_.total(kDecodePieces) * head_runs();
       take_turns(worker, decoders, count, [&](const Expr& item) { decode(item); });
     };
     grid(decoders, decode_index, schedule_.decode.grid);
@@ -102,6 +102,7 @@ class Grids {
 
   Sequence owner(Work kind, const Expr& item) const { return within_table(batch_.owner(kind, item)); }
 
+  int head_runs() const { return variant_.kv_heads / schedule_.decode_heads; }
   Expr decode_tiles(const Expr& tokens) const { return blocks_in(tokens * variant_.group, schedule_.decode.rows); }
 
   // In the order of Work.
@@ -139,24 +140,30 @@ class Grids {
   void decode(const Expr& item) const {
     const Tiling& tiling = schedule_.decode;
     const int group = variant_.group;
-    const Expr piece = trunc_div(item, variant_.kv_heads), kv_head = trunc_rem(item, variant_.kv_heads);
+    const Expr piece = trunc_div(item, head_runs()), kv_head = trunc_rem(item, head_runs()) * schedule_.decode_heads;
     const Sequence sequence = owner(kDecodePieces, piece);
     const Expr own = piece - batch_.before(kDecodePieces, sequence), tiles = decode_tiles(sequence.q_len);
     const Expr split = trunc_div(own, tiles);
     const Expr packed = trunc_rem(own, tiles) * tiling.rows + as_int32(row_indices(tiling.rows));
-    const Expr token = trunc_div(packed, group), head = kv_head * group + trunc_rem(packed, group);
+    const Expr token = trunc_div(packed, group), member = trunc_rem(packed, group);
     const Expr is_live = token < sequence.q_len;
 
     const Cuts cuts = cuts_of(sequence);
     const Expr first = cuts.first_block + split * cuts.splits.length, lowest = sequence.first_position();
     const Walk walk{in_, tiling, sequence, kv_head, lowest + token, lowest, sequence.kv_len - 1};
-    const auto queries = [&] {
-      return in_.q.at({where(is_live, sequence.first_row + token, -1), head, col_indices(variant_.head_size)});
+    const Expr end = minimum(first + cuts.splits.length, cuts.end_block);
+    const auto queries = [&](const Expr& head) {
+      const Expr row = where(is_live, sequence.first_row + token, -1);
+      return in_.q.at({row, head * group + member, col_indices(variant_.head_size)});
     };
+    const auto finish = [&](const Expr& head, const Expr& sums, const OnlineSoftmax& softmax) {
+      const Expr slot = batch_.before(kDecodeSlots, sequence) + token * cuts.splits.count + split;
+      pieces_.store(slot, head * group + member, is_live, sums, softmax);
+    };
+    if (schedule_.decode_heads > 1) return walk.run_heads(schedule_.decode_heads, queries, first, end, finish);
     OnlineSoftmax softmax(tiling.rows, in_.unit());
-    const Expr sums = walk.run(queries, first, minimum(first + cuts.splits.length, cuts.end_block), softmax);
-    const Expr slot = batch_.before(kDecodeSlots, sequence) + token * cuts.splits.count + split;
-    pieces_.store(slot, head, is_live, sums, softmax);
+    const Expr sums = walk.run([&] { return queries(kv_head); }, first, end, softmax);
+    finish(kv_head, sums, softmax);
   }
 
   void merge(const Expr& item) const {
@@ -205,7 +212,8 @@ std::string key_of(const Variant& variant, const Schedule& schedule) {
   add({variant.kv_heads, variant.group, variant.head_size, variant.page_size, variant.has_window, variant.has_soft_cap,
        variant.scales_first});
   add({schedule.few_queries, schedule.shortest_split, schedule.most_splits, schedule.decode_workers,
-       schedule.heads_together, schedule.merged_together, schedule.merge_workers, schedule.planned_together});
+       schedule.heads_together, schedule.merged_together, schedule.merge_workers, schedule.planned_together,
+       schedule.decode_heads});
   for (const Tiling& tiling : {schedule.decode, schedule.prefill})
     add({tiling.rows, tiling.keys, tiling.narrow, tiling.grid.dynamic, tiling.grid.warpgroups, tiling.grid.stages});
   return key;

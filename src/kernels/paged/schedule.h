@@ -39,6 +39,8 @@ struct Schedule {
   int merged_together;  // pieces in a tile of the merge
   int merge_workers;
   int planned_together;  // sequences in a tile of the first grid
+
+  int decode_heads = 1;  // key heads that take turns within a piece; it divides kv_heads
 };
 
 Schedule cpu_schedule(const std::string& target, const Model& model);

@@ -37,12 +37,55 @@ Expr Walk::run(const std::function<Expr()>& load_queries, const Expr& first, con
       decay = update.decay;
     });
 
-    Expr v = load(first, kValues);
-    // Slots before the window may have been given away, and 0 * NaN is NaN.
-    if (in.variant.has_window) v = where(key_of(first) + row_indices(tiling.keys) < in.first_key(lowest), 0, v);
+    const Expr v = without_dead_values(load(first, kValues), first);
     sums = dot(weights, v, sums * decay);
   });
   return sums;
+}
+
+void Walk::run_heads(int count, const std::function<Expr(const Expr&)>& load_queries, const Expr& first,
+                     const Expr& end, const Finish& finish) const {
+  const int width = in.variant.head_size;
+  const Ref queries = scratch(DType::F32, {count, tiling.rows, width});
+  const Ref sums = scratch(DType::F32, {count, tiling.rows, width});
+  const Ref peaks = scratch(DType::F32, {count, tiling.rows}), totals = scratch(DType::F32, {count, tiling.rows});
+  const auto column = [&](const Expr& head) { return std::vector<Index>{head, rows(0, tiling.rows)}; };
+  const auto matrix = [&](const Expr& head) { return std::vector<Index>{head, rows(0, tiling.rows), cols(0, width)}; };
+  const auto resume = [&](const Expr& head) {
+    return OnlineSoftmax(peaks.load(column(head)), totals.load(column(head)), in.unit());
+  };
+
+  loop(0, count, [&](const Expr& head) {
+    queries.store(matrix(head), load_queries(kv_head + as_int32(head)));
+    sums.store(matrix(head), 0.0);
+    peaks.store(column(head), -INFINITY);
+    totals.store(column(head), 0.0);
+  });
+  loop(first, end, [&](const Expr& block) {
+    loop(0, count, [&](const Expr& head) {
+      Walk own = *this;
+      own.kv_head = kv_head + as_int32(head);
+      const Expr scores = finish_scores(own.start_scores(queries.load(matrix(head)), block), block);
+      OnlineSoftmax softmax = resume(head);
+      const OnlineSoftmax::Step step = softmax.add(scores);
+      peaks.store(column(head), softmax.peak());
+      totals.store(column(head), softmax.total());
+      const auto add = [&](const Expr& v) {
+        const Expr decayed = sums.load(matrix(head)) * step.decay;
+        sums.store(matrix(head), dot(step.weights, v, decayed));
+      };
+      const Expr v = own.load(block, kValues);
+      if (!in.variant.has_window) return add(v);
+      when(
+          block == first, [&] { add(without_dead_values(v, block)); }, [&] { add(v); });
+    });
+  });
+  loop(0, count, [&](const Expr& head) { finish(kv_head + as_int32(head), sums.load(matrix(head)), resume(head)); });
+}
+
+// Slots before the window may have been given away, and 0 * NaN is NaN.
+Expr Walk::without_dead_values(const Expr& v, const Expr& block) const {
+  return in.variant.has_window ? where(key_of(block) + row_indices(tiling.keys) < in.first_key(lowest), 0, v) : v;
 }
 
 // The mask changes no block's number. It lets the compiler prove that positions fit 32 bits.

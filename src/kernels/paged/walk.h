@@ -19,7 +19,14 @@ struct Walk {
   lang::Expr run(const std::function<lang::Expr()>& load_queries, const lang::Expr& first, const lang::Expr& end,
                  attend::OnlineSoftmax& softmax) const;
 
+  // The same for `count` key heads from `kv_head` on, which take turns at each block, so that a page is read in one go.
+  // Both functions are called for each key head.
+  using Finish = std::function<void(const lang::Expr& kv_head, const lang::Expr& sums, const attend::OnlineSoftmax&)>;
+  void run_heads(int count, const std::function<lang::Expr(const lang::Expr& kv_head)>& load_queries,
+                 const lang::Expr& first, const lang::Expr& end, const Finish& finish) const;
+
  private:
+  lang::Expr without_dead_values(const lang::Expr& v, const lang::Expr& block) const;
   lang::Expr key_of(const lang::Expr& block) const;
   lang::Expr load(const lang::Expr& block, int which) const;
   lang::Expr start_scores(const lang::Expr& q, const lang::Expr& block) const;
