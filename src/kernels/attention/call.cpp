@@ -1,5 +1,7 @@
 #include "kernels/attention/call.h"
 
+#include <algorithm>
+
 #include "runtime/executable.h"
 #include "runtime/memory.h"
 
@@ -11,6 +13,13 @@ using runtime::is_gpu;
 // Outside an array loads give zero and stores are dropped, so an absent one needs no kernel of its own.
 ArrayView rows_or_empty(const Problem& problem, const std::optional<ArrayView>& array) {
   return array ? problem.canonical(*array) : ArrayView(nullptr, DType::F32, {0, 0, 0}, problem.q.device);
+}
+
+// It follows from the sizes alone, so the bits do not depend on the number of threads.
+int64_t most_pieces(const Problem& problem, const Schedule& schedule) {
+  const ArrayView& q = problem.q;
+  const int64_t indices = std::max<int64_t>(q.shape[0] * q.shape[1] / schedule.heads_packed, 1);
+  return std::min({schedule.indices_wanted / indices, problem.k.shape[2] / kShortestPiece, int64_t{kMostPieces}});
 }
 
 BackwardVariant choose_backward(const Problem& problem, const AttentionGradientViews& gradients,
@@ -43,6 +52,10 @@ Call::Call(const Problem& problem, const AttentionOutputs& outputs, const std::s
   arguments.insert(arguments.end(), {problem.canonical(outputs.out), rows_or_empty(problem, outputs.lse)});
   if (problem.options.score) arguments.emplace_back(rows_or_empty(problem, outputs.lse_remainder));
   setup_.add_visits();
+  if (setup_.visits_differ_by_head()) schedule_.heads_packed = 1;
+  const int64_t pieces = most_pieces(problem, schedule_);
+  setup_.variant.splits_keys = pieces > 1;
+  if (pieces > 1) arguments.emplace_back(pieces);
 }
 
 BackwardCall::BackwardCall(const Problem& problem, const AttentionGradientViews& gradients,

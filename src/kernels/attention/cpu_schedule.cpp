@@ -4,10 +4,11 @@ namespace zellige::attend {
 
 // 64 x 64 is as fast as any larger block, and finer for masks. A few queries get a smaller one, in which the back end
 // runs its lanes along the keys.
-Schedule cpu_schedule(const std::string&, const ArrayView& q, const ArrayView&, const ArrayView&) {
+Schedule cpu_schedule(const std::string&, const ArrayView& q, const ArrayView& k, const ArrayView&) {
   const int64_t length = q.shape[2];
-  const int queries = length <= 4 ? 4 : length <= 16 ? 8 : length <= 32 ? 32 : 64;
-  return {.blocks = {queries, 64}};
+  if (length > kFewQueries) return {.blocks = {length <= 32 ? 32 : 64, 64}};
+  const int queries = length == 1 ? 1 : length <= 4 ? 4 : 8;
+  return {.blocks = {queries, 64}, .heads_packed = heads_to_pack(q, k, queries, 64), .indices_wanted = 128};
 }
 
 }  // namespace zellige::attend

@@ -3,10 +3,13 @@
 // The order of the loop is its software pipeline: the scores of one visit start, then the values of the visit before,
 // and the softmax runs while that second product does. Visits go from last to first, so that the only one that can
 // cross the end of the keys is the one before the loop.
+//
+// With only a few queries, a block also holds several heads of one group, and may take just one piece of its visits.
 #include "kernels/attention/forward.h"
 
 #include "kernels/attention/shared_parameters.h"
 #include "kernels/attention/softmax.h"
+#include "kernels/attention/splits.h"
 #include "support/lru_cache.h"
 
 namespace zellige::attend {
@@ -17,6 +20,7 @@ using masking::as_position;
 using masking::kWordBits;
 
 constexpr size_t kKernelsKept = 256;
+constexpr int kMergedTogether = 8;
 
 struct Parameters : SharedParameters {
   const Schedule& schedule;
@@ -25,39 +29,69 @@ struct Parameters : SharedParameters {
   std::optional<Ref> lse_remainder =
       score ? std::optional(output(DType::F32, {kAnySize, kAnySize, kAnySize})) : std::nullopt;
   std::optional<VisitTables> visits = tables_for(schedule.blocks);
+  Expr most_pieces = variant.splits_keys ? clamp(parameter(DType::I32), 1, kMostPieces) : Expr(1);
+  std::optional<Pieces> pieces =
+      variant.splits_keys
+          ? std::optional<Pieces>(std::in_place, q.size(0) * q.size(2) * most_pieces, q.size(1), variant.value_size)
+          : std::nullopt;
 
   Expr query_blocks() const { return ceil_div(q.size(2), schedule.blocks.queries); }
+  Expr first_slot(const Expr& b, const Expr& query) const { return (b * q.size(2) + query) * most_pieces; }
+
+  // `h` is a scalar or a column. `put(array, tile)` writes the tile's rows to their queries and heads.
+  void write(const Expr& h, const Expr& sums, const OnlineSoftmax& softmax,
+             const std::function<void(const Ref&, const Expr&)>& put) const {
+    const OnlineSoftmax::Result result = sinks ? softmax.finish(cast(sinks->at({h}), DType::F32)) : softmax.finish();
+    put(lse, result.lse);
+    if (lse_remainder) put(*lse_remainder, result.lse_remainder);
+    put(out, where(result.is_empty, 0.0, sums * result.factor));
+  }
+
+  void write_rows(const Expr& b, const Expr& h, const Index& queries, const Expr& sums,
+                  const OnlineSoftmax& softmax) const {
+    write(h, sums, softmax, [&](const Ref& array, const Expr& tile) {
+      std::vector<Index> place{b, h, queries};
+      if (array.rank() == 4) place.push_back(cols(0, variant.value_size));
+      array.store(place, tile);
+    });
+  }
 };
 
-// One block of queries in one sample and head.
+// One block of queries in one sample, and in one head or one pack of them.
 class QueryBlock {
  public:
-  QueryBlock(const Parameters& in, const Expr& index) : in_(in), shape_(in.schedule.blocks) {
-    const Work work = choose_work(index, in.q, in.query_blocks(), in.schedule.heads_together);
+  QueryBlock(const Parameters& in, const Expr& index)
+      : in_(in), shape_(in.schedule.blocks), packed_(in.schedule.heads_packed), rows_(in.schedule.rows()) {
+    const Work work =
+        choose_work(trunc_div(index, in.most_pieces), in.q, in.query_blocks(), in.schedule.heads_together, packed_);
     b_ = work.b;
-    h_ = work.h;
-    kv_head_ = trunc_div(h_, in.group_size());
+    h_ = packed_ == 1 ? work.h : work.h + cast(row_indices(rows_) % packed_, DType::I32);
+    kv_head_ = trunc_div(work.h, in.group_size());
     kv_len_ = in.kv_len(b_);
-    if (!in.visits) {
+    if (in.visits) {
+      const VisitTables::Row row = in.visits->row(b_, work.h, work.rank);
+      first_query_ = row.start;
+      first_visit_ = row.first_visit;
+      count_ = in.kv_lens ? in.visits->visits_before(row, kv_len_) : row.count;
+    } else {
       first_query_ = as_position(work.rank * shape_.queries);
       count_ = ceil_div(kv_len_, shape_.keys);
-      return;
     }
-    const VisitTables::Row row = in.visits->row(b_, h_, work.rank);
-    first_query_ = row.start;
-    first_visit_ = row.first_visit;
-    count_ = row.count;
-    if (in.kv_lens) count_ = in.visits->visits_before(row, kv_len_);
+    if (!in.pieces) return;
+    piece_ = trunc_rem(index, in.most_pieces);
+    const Expr length = Splits(count_, kShortestPiece / shape_.keys, in.most_pieces).length;
+    first_visit_ = first_visit_ + piece_ * length;
+    count_ = as_position(clamp(count_ - piece_ * length, 0, length));
   }
 
   void run() const {
     const Variant& variant = in_.variant;
     const DType weight_dtype = in_.schedule.narrow_weights ? variant.dtype : DType::F32;
-    Var out(full(shape_.queries, variant.value_size, 0.0));
-    OnlineSoftmax softmax(shape_.queries, in_.unit());
+    Var out(full(rows_, variant.value_size, 0.0));
+    OnlineSoftmax softmax(rows_, in_.unit());
 
     when(count_ > 0, [&] {
-      const Expr q = whole(in_.q.load({b_, h_, rows(first_query_, shape_.queries), cols(0, variant.head_size)}));
+      const Expr q = load_queries();
       Visit last = visit(count_ - 1, tile_of(count_ - 1));
       Var tile(tile_of(count_ - 2));  // read a step ahead, since the addresses of the bits depend on it
       const OnlineSoftmax::Step first = softmax.add(finish_scores(start_scores(q, last), last, true));
@@ -76,15 +110,31 @@ class QueryBlock {
       out = add_values(out * decay, weights, key);
     });
 
-    const OnlineSoftmax::Result result =
-        in_.sinks ? softmax.finish(cast(in_.sinks->at({h_}), DType::F32)) : softmax.finish();
-    const Index queries = rows(first_query_, shape_.queries);
-    in_.lse.store({b_, h_, queries}, result.lse);
-    if (in_.lse_remainder) in_.lse_remainder->store({b_, h_, queries}, result.lse_remainder);
-    in_.out.store({b_, h_, queries, cols(0, variant.value_size)}, where(result.is_empty, 0.0, out * result.factor));
+    finish(out, softmax);
   }
 
  private:
+  // Within the block, of each row of its tiles.
+  Expr query_of_row() const { return floor_div(row_indices(rows_), packed_); }
+
+  Expr load_queries() const {
+    const int width = in_.variant.head_size;
+    if (packed_ > 1) return in_.q.at({b_, h_, first_query_ + query_of_row(), col_indices(width)});
+    return whole(in_.q.load({b_, h_, rows(first_query_, rows_), cols(0, width)}));
+  }
+
+  void finish(const Expr& sums, const OnlineSoftmax& softmax) const {
+    const Expr query = first_query_ + query_of_row();
+    if (in_.pieces)
+      return in_.pieces->store(in_.first_slot(b_, query) + piece_, h_, query < in_.q.size(2), sums, softmax);
+    if (packed_ == 1) return in_.write_rows(b_, h_, rows(first_query_, rows_), sums, softmax);
+    in_.write(h_, sums, softmax, [&](const Ref& array, const Expr& tile) {
+      std::vector<Expr> place{b_, h_, query};
+      if (array.rank() == 4) place.push_back(col_indices(tile.cols()));
+      array.set(place, tile);
+    });
+  }
+
   struct Visit {
     Expr key;
     Expr is_partial = false;
@@ -97,7 +147,7 @@ class QueryBlock {
   }
 
   Visit visit(const Expr& number, const Expr& tile) const {
-    if (!in_.visits) return {as_position(number * shape_.keys)};
+    if (!in_.visits) return {as_position((first_visit_ + number) * shape_.keys)};
     return {as_position(in_.visits->starts.at({first_visit_ + number})), tile != masking::kWholeBlock, tile};
   }
 
@@ -106,15 +156,16 @@ class QueryBlock {
   Expr start_scores(const Expr& q, Visit& at) const {
     const Expr k = in_.k.load({b_, kv_head_, rows(at.key, shape_.keys), cols(0, in_.variant.head_size)});
     const Expr scores = dot(q, transpose(whole(k)));
-    if (in_.visits && !in_.mask) at.words = in_.visits->words_of(at.tile);
+    if (in_.visits && !in_.mask)
+      at.words = packed_ == 1 ? in_.visits->words_of(at.tile) : in_.visits->words_of(at.tile, query_of_row());
     return scores;
   }
 
   Expr finish_scores(Expr scores, const Visit& at, bool may_cross_end) const {
-    const Expr row = first_query_ + row_indices(shape_.queries);
+    const Expr row = first_query_ + query_of_row();
     const Expr i = row + in_.offset.of(b_), j = at.key + col_indices(shape_.keys);
     scores = in_.scaled(scores);
-    if (in_.score) scores = full(shape_.queries, shape_.keys, (*in_.score)({scores, b_, h_, i, j}));
+    if (in_.score) scores = full(rows_, shape_.keys, (*in_.score)({scores, b_, h_, i, j}));
 
     Var masked(scores);
     const Expr keys_left = may_cross_end ? kv_len_ - at.key : Expr(shape_.keys);
@@ -147,8 +198,17 @@ class QueryBlock {
 
   const Parameters& in_;
   masking::BlockShape shape_;
-  Expr b_ = 0, h_ = 0, kv_head_ = 0, kv_len_ = 0, first_query_ = 0, first_visit_ = 0, count_ = 0;
+  int packed_, rows_;
+  Expr piece_ = 0, b_ = 0, h_ = 0, kv_head_ = 0, kv_len_ = 0, first_query_ = 0, first_visit_ = 0, count_ = 0;
 };
+
+void merge_pieces(const Parameters& in, const Expr& index) {
+  const Work work = choose_work(index, in.q, in.q.size(2), 1);
+  OnlineSoftmax softmax(1, in.unit());
+  const Expr sums =
+      in.pieces->merge(in.first_slot(work.b, work.rank), in.most_pieces, work.h, kMergedTogether, softmax);
+  in.write_rows(work.b, work.h, rows(work.rank, 1), sums, softmax);
+}
 
 }  // namespace
 
@@ -158,7 +218,9 @@ Kernel forward_kernel(const Variant& variant, const Schedule& schedule) {
     return trace_kernel("attention", [&] {
       const Parameters in{{variant}, schedule};
       const auto body = [&](const Expr& index) { QueryBlock(in, index).run(); };
-      grid(in.q.size(0) * in.q.size(1) * in.query_blocks(), body, schedule.grid);
+      const Expr planes = in.q.size(0) * in.q.size(1);
+      grid(trunc_div(planes, schedule.heads_packed) * in.query_blocks() * in.most_pieces, body, schedule.grid);
+      if (in.pieces) grid(planes * in.q.size(2), [&](const Expr& index) { merge_pieces(in, index); });
     });
   });
 }

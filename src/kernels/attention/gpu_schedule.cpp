@@ -9,6 +9,7 @@ namespace {
 using masking::BlockShape;
 
 constexpr int kHeadsTogether = 4;
+constexpr int kIndicesWanted = 1024;  // several for each multiprocessor
 constexpr int kStages = 2;
 constexpr int kWarpgroupRows = 64;
 
@@ -44,9 +45,17 @@ Schedule for_plain_layout(const std::string& target, int64_t q_len, int64_t widt
 
 }  // namespace
 
-Schedule gpu_schedule(const std::string& target, const ArrayView& q, const ArrayView&, const ArrayView& v) {
-  if (target == "sm_90a" && q.dtype != DType::F32) return for_tensor_cores(q.shape[2], q.shape[3], v.shape[3]);
-  return for_plain_layout(target, q.shape[2], std::max(q.shape[3], v.shape[3]), q.dtype);
+Schedule gpu_schedule(const std::string& target, const ArrayView& q, const ArrayView& k, const ArrayView& v) {
+  const int64_t length = q.shape[2];
+  const bool has_tensor_cores = target == "sm_90a" && q.dtype != DType::F32;
+  Schedule schedule = has_tensor_cores ? for_tensor_cores(length, q.shape[3], v.shape[3])
+                                       : for_plain_layout(target, length, std::max(q.shape[3], v.shape[3]), q.dtype);
+  if (length > kFewQueries) return schedule;
+  schedule.indices_wanted = kIndicesWanted;
+  const int queries = length == 1 ? 1 : length <= 4 ? 4 : kFewQueries;
+  schedule.heads_packed = heads_to_pack(q, k, queries, schedule.blocks.queries);
+  if (schedule.heads_packed > 1) schedule.blocks.queries = queries;
+  return schedule;
 }
 
 }  // namespace zellige::attend

@@ -1,6 +1,7 @@
 // The sizes and choices that fit attention's one algorithm to a target.
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 #include "kernels/attention/visits.h"
@@ -15,7 +16,23 @@ struct Schedule {
   // Whether the softmax's weights are rounded to the values' dtype, which tensor cores need.
   bool narrow_weights = false;
   lang::Schedule grid{.dynamic = true};
+  // For a few queries. A tile's rows then hold this many heads of one group for each query, which read each key once.
+  int heads_packed = 1;
+  // The keys are cut into pieces until there are about this many indices, for a second grid to merge; 0 for never.
+  int indices_wanted = 0;
+
+  int rows() const { return blocks.queries * heads_packed; }
 };
+
+inline constexpr int kFewQueries = 16;
+
+// The most heads that divide the group and, with `queries` each, fit in `rows`.
+inline int heads_to_pack(const ArrayView& q, const ArrayView& k, int queries, int rows) {
+  const int64_t group = q.shape[1] / std::max<int64_t>(k.shape[1], 1);
+  int heads = std::max(rows / queries, 1);
+  while (group % heads != 0) --heads;
+  return heads;
+}
 
 // The backward pass. Its blocks go by keys, and the queries in one are a multiple of 32.
 struct BackwardSchedule : Schedule {

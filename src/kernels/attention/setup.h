@@ -18,6 +18,8 @@ class Setup {
   // Appends the arguments of a VisitTables for each shape.
   void add_visits();
 
+  bool visits_differ_by_head() const { return !visits_.empty() && visits_[0]->rows.shape[1] > 1; }
+
   Variant variant;
   std::vector<Argument> arguments;
 

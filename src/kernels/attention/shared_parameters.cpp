@@ -32,6 +32,13 @@ std::vector<Expr> VisitTables::words_of(const Expr& tile) const {
   return words;
 }
 
+std::vector<Expr> VisitTables::words_of(const Expr& tile, const Expr& positions) const {
+  std::vector<Expr> words;
+  words.reserve(shape.words());
+  for (int word = 0; word < shape.words(); ++word) words.push_back(bits.at({tile, word * shape.outer() + positions}));
+  return words;
+}
+
 std::optional<VisitTables> SharedParameters::tables_for(masking::BlockShape shape) const {
   return variant.has_visits ? std::optional(VisitTables{shape}) : std::nullopt;
 }
@@ -54,14 +61,14 @@ std::optional<Captures> SharedParameters::captures_of(const std::optional<Functi
 }
 
 // The runtime bounds a grid, so 32 bits suffice.
-Work choose_work(const Expr& wide_index, const Ref& array, const Expr& wide_blocks, int together) {
+Work choose_work(const Expr& wide_index, const Ref& array, const Expr& wide_blocks, int together, int packed) {
   const auto narrow = [](const Expr& x) { return cast(x, DType::I32); };
-  const Expr index = narrow(wide_index), blocks = narrow(wide_blocks), heads = narrow(array.size(1));
+  const Expr index = narrow(wide_index), blocks = narrow(wide_blocks), heads = trunc_div(narrow(array.size(1)), packed);
   const Expr first_plane = trunc_div(trunc_div(index, blocks), together) * together;
   const Expr planes = clamp(narrow(array.size(0)) * heads - first_plane, 1, together);
   const Expr place = index - first_plane * blocks;
   const Expr plane = (first_plane + trunc_rem(place, planes)) & INT32_MAX;
-  return {trunc_div(plane, heads), trunc_rem(plane, heads), as_position(trunc_div(place, planes))};
+  return {trunc_div(plane, heads), trunc_rem(plane, heads) * packed, as_position(trunc_div(place, planes))};
 }
 
 }  // namespace zellige::attend

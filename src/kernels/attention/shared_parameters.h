@@ -27,6 +27,8 @@ struct VisitTables {
   lang::Expr visits_before(const Row& row, const lang::Expr& end) const;
   // Those of a whole block lie outside the table, and so cost no read.
   std::vector<lang::Expr> words_of(const lang::Expr& tile) const;
+  // The same for a column of positions within the block.
+  std::vector<lang::Expr> words_of(const lang::Expr& tile, const lang::Expr& positions) const;
 };
 
 struct SharedParameters {
@@ -61,7 +63,9 @@ struct Work {
   lang::Expr rank;  // of the block within its head
 };
 
-// Spreads a grid over the `blocks` of each sample and head of `array`, a rank at a time within `together` heads.
-Work choose_work(const lang::Expr& index, const lang::Ref& array, const lang::Expr& blocks, int together);
+// Spreads a grid over the `blocks` of each sample and head of `array`, a rank at a time within `together` heads. Where
+// heads are `packed`, it gives the first of each pack.
+Work choose_work(const lang::Expr& index, const lang::Ref& array, const lang::Expr& blocks, int together,
+                 int packed = 1);
 
 }  // namespace zellige::attend

@@ -13,9 +13,9 @@ std::string bytes_of(std::initializer_list<int> numbers) {
 
 std::string key_of(const Variant& variant) {
   const auto code = [](std::optional<DType> dtype) { return dtype ? static_cast<int>(*dtype) : -1; };
-  std::string key =
-      bytes_of({code(variant.dtype), variant.head_size, variant.value_size, variant.has_visits, variant.scales_first,
-                variant.has_soft_cap, code(variant.sinks), code(variant.kv_lens), code(variant.offsets)});
+  std::string key = bytes_of({code(variant.dtype), variant.head_size, variant.value_size, variant.has_visits,
+                              variant.scales_first, variant.has_soft_cap, variant.splits_keys, code(variant.sinks),
+                              code(variant.kv_lens), code(variant.offsets)});
   if (variant.score) key += "score " + variant.score->text();
   if (variant.inline_mask) key += "mask " + variant.inline_mask->text();
   return key;
@@ -23,7 +23,7 @@ std::string key_of(const Variant& variant) {
 
 std::string key_of(const Schedule& schedule) {
   return bytes_of({schedule.blocks.queries, schedule.blocks.keys, schedule.heads_together, schedule.narrow_weights,
-                   schedule.grid.dynamic, schedule.grid.warpgroups, schedule.grid.stages});
+                   schedule.grid.dynamic, schedule.grid.warpgroups, schedule.grid.stages, schedule.heads_packed});
 }
 
 }  // namespace zellige::attend

@@ -16,6 +16,7 @@ struct Variant {
   bool has_visits = false;
   bool scales_first = false;  // the scale is not a plain positive number
   bool has_soft_cap = false;
+  bool splits_keys = false;
   std::optional<DType> sinks, kv_lens, offsets;
   std::optional<lang::Function> score;
   std::optional<lang::Function> inline_mask;  // for visits without bits

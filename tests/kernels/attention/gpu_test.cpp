@@ -52,6 +52,17 @@ bool used_wgmma_and_tma() {
   return !Gpu::is_emulated() || (emulator::counters().wgmmas > 0 && emulator::counters().tma_transfers > 0);
 }
 
+TEST(GpuAttention, PacksHeadsAndSplitsKeysForFewQueries) {
+  const auto sparse = [](auto, auto, auto i, auto j) { return (j + i) % 500 < 300; };
+  for (const char* target : {"sm_90a", "sm_80"}) {
+    const Gpu gpu(target);
+    EXPECT_TRUE(check(gpu, Operands({.queries = 1, .keys = 1100, .batch = 1, .heads = 4}), {})) << target;
+    EXPECT_EQ(used_wgmma_and_tma(), !Gpu::is_emulated() || target == std::string("sm_90a"));
+    const Operands x({.queries = 3, .keys = 1030, .batch = 1, .heads = 4, .kv_heads = 2});
+    EXPECT_TRUE(check(gpu, x, {.mask = sparse}, {.visible = sparse})) << target;
+  }
+}
+
 TEST(GpuAttention, TakesAnyLengths) {
   const Gpu gpu;
   for (const auto& [queries, keys] :
