@@ -20,6 +20,7 @@ SECTIONS = {
     "jax": "jax_cpu",
     "gpu": "gpu",
     "gpu-linear": "gpu_linear",
+    "gpu-paged": "gpu_paged",
 }
 
 

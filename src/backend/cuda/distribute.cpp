@@ -77,7 +77,7 @@ class Families {
 
 // Whether a split by rows would spare the op's result a trip through shared memory.
 bool makes_left_operand(const Facts& facts, const Placement& placement, const Op& op) {
-  return !ir::loads_tile(op.kind) && !op.results.empty() &&
+  return !ir::reads_memory(op.kind) && !op.results.empty() &&
          std::ranges::any_of(facts.uses(op.result()), [&](const Use& use) {
            return placement.tensor_dots.contains(use.op) && use.index == 0 && !use.op->attributes.transpose_a;
          });

@@ -14,7 +14,8 @@ using Kind = low::Statement::Kind;
 
 namespace {
 
-constexpr int kNoSwizzle = 16;  // panels of one chunk, which no pattern moves
+constexpr int kNoSwizzle = 16;   // panels of one chunk, which no pattern moves
+constexpr int kBoxesAtOnce = 8;  // whose pages the producer holds in registers
 
 // An access as boxes of one panel by some lines.
 class Boxes {
@@ -190,39 +191,42 @@ class Fill {
     const int all = reach_[shared_.outer()], lines = box_lines(all);
     const Boxes boxes(emitter_, load_, shared_, lines);
     const std::string tail = boxes.overhang(reach_), barrier = choose_barrier(tail);
-    emitter_.line("if (lane == 0) {");
+    emitter_.line("if (lane == 0) {");  // elect_one would cost registers, which a producer with 24 cannot spare
     emitter_.line(expect(barrier, round_up(all, lines)));
     for (int panel = 0; panel < panels_; ++panel) {
-      for (int line = 0; line < all; line += lines) {
-        emitter_.line("tma_load(", name_, " + ", panel * shared_.panel_bytes() + line * shared_.swizzle, ", ",
-                      boxes.at(concat(panel * shared_.panel_elements()), concat(line)), ", ", barrier, ");");
-      }
+      for (int line = 0; line < all; line += lines)
+        issue(panel, line, boxes.at(concat(panel * shared_.panel_elements()), concat(line)), barrier);
     }
     emitter_.line("}");
     finish(tail.empty() ? "" : clear(name_, all, valid_count(emitter_, load_, shared_.outer())));
   }
 
-  // Each lane takes one box of every panel. A dead box gets page -1, for which TMA writes zeros and reads nothing, so
-  // only the box in which the valid lines end can have a tail.
+  // Each lane looks up one box's page, but one issues them all: TMA reads uniform registers, so ptxas would take
+  // the lanes in turn, with a loop. A dead box gets page -1, for which TMA writes zeros and reads nothing, so only the
+  // box in which the valid lines end can have a tail.
   void from_pages() {
     const int all = reach_[shared_.outer()], lines = paged_box_lines(emitter_.facts, load_);
     const Window window(emitter_, load_);
-    const std::string first = concat("lane * ", lines), page = name_ + "_page";
-    emitter_.line("const i32 ", page, " = ", window.page(first), ";");
+    const std::string page = name_ + "_page";
+    emitter_.line("const i32 ", page, " = ", window.page(concat("lane * ", lines)), ";");
     emitter_.finish("the lookup runs while the stage is still in use");
 
     const Boxes boxes(emitter_, load_, shared_, lines);
     const std::string valid = valid_count(emitter_, load_, shared_.outer()), across = boxes.overhang(reach_);
     const std::string barrier = choose_barrier(join({concat(valid, " % ", lines, " != 0"), across}, " || "));
-    emitter_.line("if (lane == 0) ", expect(barrier, all));
-    emitter_.line("sync_warp();");
-    emitter_.line("if (lane < ", all / lines, ") {");
-    for (int panel = 0; panel < panels_; ++panel) {
-      emitter_.line("tma_load(", name_, " + ", panel * shared_.panel_bytes(), " + lane * ", lines * shared_.swizzle,
-                    ", ", boxes.at(concat(panel * shared_.panel_elements()), window.slot(first), page), ", ", barrier,
-                    ");");
+    for (int line = 0; line < all; line += kBoxesAtOnce * lines) {
+      const int end = std::min(line + kBoxesAtOnce * lines, all);
+      for (int at = line; at < end; at += lines)
+        emitter_.line("const i32 ", page, at, " = shuffle(", page, ", ", at / lines, ");");
+      emitter_.line("if (elect_one()) {");
+      if (line == 0) emitter_.line(expect(barrier, all));
+      for (int at = line; at < end; at += lines) {
+        for (int panel = 0; panel < panels_; ++panel)
+          issue(panel, at,
+                boxes.at(concat(panel * shared_.panel_elements()), window.slot(concat(at)), concat(page, at)), barrier);
+      }
+      emitter_.line("}");
     }
-    emitter_.line("}");
     const std::string last_box = concat(name_, " + ", valid, " / ", lines, " * ", lines * shared_.swizzle);
     finish(across.empty() ? clear(last_box, lines, concat(valid, " % ", lines)) : clear(name_, all, valid));
   }
@@ -234,6 +238,11 @@ class Fill {
     emitter_.line("const bool ", name_, "_has_tail = ", has_tail, ";");
     emitter_.line("const u32 ", name_, "_barrier = ", name_, "_has_tail ? landed : ", name_, "_full;");
     return name_ + "_barrier";
+  }
+
+  void issue(int panel, int line, const std::string& box, const std::string& barrier) {
+    emitter_.line("tma_load(", name_, " + ", panel * shared_.panel_bytes() + line * shared_.swizzle, ", ", box, ", ",
+                  barrier, ");");
   }
 
   std::string expect(const std::string& barrier, int lines) const {

@@ -155,7 +155,7 @@ class Placer {
     const Op* source = facts_.definition(dot.operands[0]);
     const Distribution& result = placement_.distributions.at(&dot);
     return !dot.attributes.transpose_a && a.kind == Home::Kind::Registers && a.distribution == result &&
-           result.split[1] == 1 && !(source && ir::loads_tile(source->kind));
+           result.split[1] == 1 && !(source && ir::reads_memory(source->kind));
   }
 
   std::string why_no_tma(const Op& op) const {

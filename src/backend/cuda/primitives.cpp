@@ -115,6 +115,13 @@ DEVICE void mbarrier_wait(u32 bar, u32 parity) {
                "@!done bra again; }" ::"r"(bar), "r"(parity) : "memory");
 }
 
+// True in one lane, always the same. Unlike a test of the lane, this tells ptxas so, which spares each TMA a loop.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 template <int N> DEVICE void registers_grow() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)); }
 template <int N> DEVICE void registers_shrink() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N)); }
 

@@ -24,6 +24,7 @@
 // Only on sm_90a:
 // Barriers    mbarrier_init(bar, arrivals), mbarrier_arrive(bar), mbarrier_arrive_expect(bar, bytes),
 //             mbarrier_wait(bar, parity)
+// Warps       elect_one()
 // Fences      fence_proxy_async() for shared memory, and fence_proxy_global()
 // TMA         tma_load(to, map, x..., bar), tma_store(map, x..., from), tma_add(map, x..., from) with 1 to 5
 //             coordinates, innermost first; bulk_load(to, from, bytes, bar), bulk_commit(),

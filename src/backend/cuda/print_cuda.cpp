@@ -34,6 +34,12 @@ RegisterSplit split_registers(const Kernel& kernel) {
   return needed <= 128 ? RegisterSplit{56, 224} : needed <= 208 ? RegisterSplit{40, 232} : RegisterSplit{24, 240};
 }
 
+// Two blocks of five warps share a multiprocessor only if a thread takes at most 168 registers.
+int blocks_to_fit(const Kernel& kernel) {
+  const bool is_light = kernel.has_producer() && dot_registers(kernel, kernel.consumer.body) <= 128;
+  return is_light ? kernel.launch.blocks_per_multiprocessor : 1;
+}
+
 class Printer {
  public:
   explicit Printer(const Kernel& kernel) : kernel_(kernel) {}
@@ -41,7 +47,7 @@ class Printer {
   std::string run() {
     // Told that one block is enough, ptxas spends registers freely. Only products repay that.
     text_ = concat("extern \"C\" __global__ void __launch_bounds__(", kernel_.launch.threads,
-                   kernel_.has_dots ? ", 1) " : ") ", kernel_.launch.name, "(");
+                   kernel_.has_dots ? concat(", ", blocks_to_fit(kernel_), ") ") : ") ", kernel_.launch.name, "(");
     for (const std::string& parameter : kernel_.parameters) {
       text_ += concat(&parameter == &kernel_.parameters.front() ? "\n    " : ",\n    ", parameter);
     }
@@ -120,7 +126,7 @@ class Printer {
   }
 
   void print_producer() {
-    line("// The producer. Its first lane issues the loads; the others help with pages and with tails.");
+    line("// The producer. One lane issues the loads; the others help with pages and with tails.");
     line("const u32 lane = thread % 32;");
     line("[[maybe_unused]] u32 tails = 0;");
     if (kernel_.work == Work::Strided) return print_work_loop(kernel_.producer);

@@ -1,5 +1,6 @@
-// The tiles are those of attention on contiguous arrays. None has been timed on a GPU.
+// docs/gpu.md has the estimates behind these sizes. None has been timed on a GPU.
 #include <algorithm>
+#include <bit>
 
 #include "kernels/attention/schedule.h"
 #include "kernels/paged/schedule.h"
@@ -8,24 +9,42 @@ namespace zellige::paged {
 namespace {
 
 constexpr int kShortestSplit = 512;  // keys
+constexpr int kBlocksAtOnce = 256;   // nearly two on each of Hopper's 132 multiprocessors
+constexpr int kWarpgroupRows = 64;
 
-Tiling tiling_for(const std::string& target, const Model& model, int queries) {
+// Keys and values come from one array, so they share a ring, which needs the stages of both of attention's.
+Tiling like_attention(const std::string& target, const Model& model, int queries) {
   const DType dtype = model.has_fp8_cache() || model.cache_dtype == model.dtype ? model.dtype : DType::F32;
   const ArrayView like(nullptr, dtype, {1, 1, queries, model.head_size});
-  const attend::Schedule schedule = attend::gpu_schedule(target, like, like, like);
+  attend::Schedule schedule = attend::gpu_schedule(target, like, like, like);
+  schedule.grid.stages *= 2;
+  // Without TMA the keys pass through registers too.
+  if (model.page_size % 8 != 0) schedule.blocks.keys = std::min(schedule.blocks.keys, 64);
   return {schedule.blocks.queries, schedule.blocks.keys, schedule.narrow_weights, schedule.grid};
+}
+
+// Memory bounds a decode. Two blocks share a multiprocessor, so that one loads while the other starts or ends a piece,
+// and the ring takes all that the queries and the widened tiles leave of a block's half.
+Tiling decode_tiling(const std::string& target, const Model& model) {
+  constexpr int kSharedBytes = 112 * 1024, kTileBytes = 16 * 1024;
+  const Tiling usual = like_attention(target, model, model.group);
+  if (!usual.narrow || model.head_size > 128) return usual;
+  const int line_bytes = 2 * static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(model.head_size, 64))));
+  const int ring_bytes = kSharedBytes - kWarpgroupRows * line_bytes - (model.has_fp8_cache() ? 2 * kTileBytes : 0);
+  const int stages = ring_bytes / (model.has_fp8_cache() ? kTileBytes / 2 : kTileBytes);
+  return {kWarpgroupRows, kTileBytes / line_bytes, true, {.dynamic = true, .warpgroups = 1, .stages = stages}};
 }
 
 }  // namespace
 
 Schedule gpu_schedule(const std::string& target, const Model& model) {
-  const Tiling decode = tiling_for(target, model, model.group);
+  const Tiling decode = decode_tiling(target, model);
   return {.few_queries = 16,
           .decode = decode,
           .shortest_split = kShortestSplit / decode.keys,
-          .most_splits = std::clamp(256 / model.kv_heads, 16, 64),
-          .decode_workers = 4096,
-          .prefill = tiling_for(target, model, 1024),
+          .most_splits = std::clamp(kBlocksAtOnce / model.kv_heads, 16, 128),
+          .decode_workers = 8 * kBlocksAtOnce,
+          .prefill = like_attention(target, model, 1024),
           .heads_together = 4,
           .merged_together = 32,
           .merge_workers = 2048,

@@ -73,6 +73,9 @@ DEVICE void mbarrier_arrive(u32 bar, LINE) { emulator::mbarrier_arrive(bar, 0, l
 DEVICE void mbarrier_arrive_expect(u32 bar, u32 bytes, LINE) { emulator::mbarrier_arrive(bar, bytes, line); }
 DEVICE void mbarrier_wait(u32 bar, u32 parity, LINE) { emulator::mbarrier_wait(bar, parity, line); }
 
+// Not the first lane, which the hardware does not promise.
+DEVICE bool elect_one() { return emulator::ballot(true) && thread_index() % 32 == 5; }
+
 template <int N> DEVICE void registers_grow(LINE) { emulator::set_registers(N, true, line); }
 template <int N> DEVICE void registers_shrink(LINE) { emulator::set_registers(N, false, line); }
 
