@@ -18,6 +18,7 @@ class PagedRows {
   };
   Row find(Expr row) const;
 
+  Expr corner() const { return corner_; }  // where the first slot of the first page would have it
   Expr first_slot() const;
   // The live columns of a live row.
   Expr first_col() const { return first_col_; }

@@ -12,25 +12,19 @@ using ir::Op;
 using ir::Value;
 
 constexpr int kMaxLinesInPass = 32;  // more would only wait for each other
+constexpr int kStreams = 2;          // runs of memory that are fetched at once; 4 and 8 were slower
 constexpr int kMaxChain = 16;        // of ops between a counter and an index
 
-// What scalars will be on the next trip of the loops around the code being emitted, as far as they follow from the
-// counters. After an inner loop's last trip comes its first.
-class NextTrip {
+// What scalars would be if some loops' counters had other values, as far as they follow from those.
+class OtherTrip {
  public:
-  explicit NextTrip(const Context& context) : context_(context) {
-    Expr steps = context.builder.constant(context.builder.type_of(DType::Bool), 1);
-    for (auto loop = context.open_loops.rbegin(); loop != context.open_loops.rend(); ++loop) {
-      const Value counter = (*loop)->blocks[0].arguments[0];
-      const Expr now = context.scalar(counter), next = select(steps, now + 1, now);
-      steps = next >= context.scalar((*loop)->operands[1]);
-      changed_[counter] = select(steps, context.scalar((*loop)->operands[0]), next);
-    }
-  }
+  OtherTrip(const Context& context, std::map<Value, Expr> counters)
+      : context_(context), changed_(std::move(counters)) {}
 
-  Expr scalar(Value value) {
-    const Expr next = changed(value, kMaxChain);
-    return next ? next : context_.scalar(value);
+  bool changes(Value value) { return bool{changed(value, kMaxChain)}; }
+  Expr scalar(Value value) { return changes(value) ? changed_.at(value) : context_.scalar(value); }
+  PagedRows rows_of(const Op& load) {
+    return {context_, load, [&](Value value) { return scalar(value); }};
   }
 
  private:
@@ -50,6 +44,74 @@ class NextTrip {
   std::map<Value, Expr> changed_;
 };
 
+Value counter_of(const Op* loop) { return loop->blocks[0].arguments[0]; }
+
+// After an inner loop's last trip comes its first.
+OtherTrip next_trip(const Context& context) {
+  std::map<Value, Expr> counters;
+  Expr steps = context.builder.constant(context.builder.type_of(DType::Bool), 1);
+  for (size_t depth = context.open_loops.size(); depth-- > 0;) {
+    const Op* loop = context.open_loops[depth];
+    const Expr now = context.scalar(counter_of(loop)), next = select(steps, now + 1, now);
+    steps = next >= context.scalar(loop->operands[1]);
+    counters[counter_of(loop)] = select(steps, context.scalar(loop->operands[0]), next);
+  }
+  return {context, std::move(counters)};
+}
+
+// A tile that starts in a page is taken to stay in it.
+View in_page(const Context& context, const Op& load, const PagedRows& rows) {
+  const PagedRows::Row top = rows.find(context.builder.int64(0));
+  const Expr pitch = context.stride(load.operands[0], load.attributes.row_axis);
+  return {select(top.is_live, top.address, context.arena(0)), select(top.is_live, pitch, 0)};
+}
+
+// Whether the innermost loop, of a fixed length, goes across the same rows of a page, which an outer one moves on.
+bool sweeps_page(const Context& context, const Op& load) {
+  if (context.open_loops.size() < 2 || context.type(load.result()).rows() % kStreams != 0) return false;
+  const Op* inner = context.open_loops.back();
+  const Expr begin = context.scalar(inner->operands[0]), end = context.scalar(inner->operands[1]);
+  if (!begin.is_constant() || !end.is_constant()) return false;
+  const ir::PagedAccess access(load);
+  OtherTrip other(context, {{counter_of(inner), begin}});
+  const auto changes = [&](Value index) { return index && other.changes(index); };
+  return !changes(access.origin[access.slot_axis]) && std::ranges::none_of(access.table_indices, changes) &&
+         std::ranges::any_of(access.origin, changes);
+}
+
+// The trips of such a loop fetch between them all that its next run reads, but in the order of memory, which the
+// hardware then follows too. Its loads from one array are taken to lie side by side.
+std::function<Expr(Expr)> sweep(const Context& context, const Op& load) {
+  Builder& builder = context.builder;
+  const Op *inner = context.open_loops.back(), *outer = context.open_loops.end()[-2];
+  int loads = 0, own = 0;
+  ir::walk(inner->blocks[0], [&](const Op& op) {
+    if (&op == &load) own = loads;
+    loads += op.kind == ir::OpKind::LoadPages && op.operands[0] == load.operands[0];
+  });
+  const Expr begin = context.scalar(inner->operands[0]), later = context.scalar(counter_of(outer)) + 1;
+  const auto rows_at = [&](Expr trip) {
+    return OtherTrip(context, {{counter_of(inner), trip}, {counter_of(outer), later}}).rows_of(load);
+  };
+  const auto place = [&](const PagedRows& rows) {
+    return builder.cast(LLVMPtrToInt, rows.corner(), builder.int_type(64));
+  };
+  const auto since_begin = [&](Value value) { return builder.resize(context.scalar(value) - begin, DType::I64); };
+  const PagedRows first = rows_at(begin);
+  const View page = in_page(context, load, first);
+  const Layout tile = context.layout(load.result());
+  const int depth = tile.rows / kStreams, row_bytes = tile.cols * tile.element_bytes;
+  const Expr step = place(rows_at(begin + 1)) - place(first), trips = at_least(since_begin(inner->operands[1]), 1);
+  const Expr done = (since_begin(counter_of(inner)) * loads + own) * depth;
+  return [=, &builder](Expr row) {
+    const auto divide = [&](Expr a, Expr b) { return builder.binary(LLVMUDiv, a, b); };
+    const Expr round = divide(row, row.like(kStreams)), piece = done + round;
+    const Expr trip = divide(piece, row.like(loads)), slot = divide(trip, trips);
+    const Expr along = (trip - slot * trips) * step + (piece - trip * loads - own) * row_bytes;
+    return builder.advance(page.base, ((row - round * kStreams) * depth + slot) * page.pitch + along);
+  };
+}
+
 }  // namespace
 
 RowPrefetcher::RowPrefetcher(const Context& context, const WatchedLoad& watched, int passes) {
@@ -63,13 +125,15 @@ RowPrefetcher::RowPrefetcher(const Context& context, const WatchedLoad& watched,
     address_of_ = [next](Expr row) { return next.at(row, row.like(0)); };
     return;
   }
-  NextTrip next(context);
-  const PagedRows rows(context, *watched.load, [&](Value value) { return next.scalar(value); });
-  if (may_stay_in_page(context.plan, *watched.load)) {
-    const PagedRows::Row top = rows.find(context.builder.int64(0));
-    const Expr pitch = context.stride(watched.load->operands[0], watched.load->attributes.row_axis);
-    const View in_page{select(top.is_live, top.address, context.arena(0)), select(top.is_live, pitch, 0)};
-    address_of_ = [in_page](Expr row) { return in_page.at(row, row.like(0)); };
+  const Op& load = *watched.load;
+  const bool stays = may_stay_in_page(context.plan, load);
+  if (stays && sweeps_page(context, load)) {
+    address_of_ = sweep(context, load);
+    return;
+  }
+  const PagedRows rows = next_trip(context).rows_of(load);
+  if (stays) {
+    address_of_ = [page = in_page(context, load, rows)](Expr row) { return page.at(row, row.like(0)); };
     return;
   }
   address_of_ = [rows, idle = context.arena(0)](Expr number) {

@@ -65,8 +65,28 @@ TEST(Pages, ThinDotsReadThemAsTheyLie) {
     const Array a = small_integers(F32, {few, 48}), x = small_integers(dtype, {3, 32, 48}), table = table_of({2, 0, 1});
     expect_as_interpreted(kernel, {a, x, table, y}, y);
     if (few <= 3)
-      EXPECT_THAT(kernel.explain(std::vector<Argument>{a, x, table, y}, "baseline"), HasSubstr("from both operands as they lie"));
+      EXPECT_THAT(kernel.explain(std::vector<Argument>{a, x, table, y}, "baseline"),
+                  HasSubstr("from both operands as they lie"));
   }
+}
+
+// Here the prefetches look ahead in the table, past its end on the last trip.
+TEST(Pages, AnInnerLoopMayGoAcrossTheRows) {
+  const Kernel kernel = trace_kernel("across", [] {
+    const Ref x = input(F32, {kAnySize, 16, 3, 32}), table = input(I32, {kAnySize}), y = output(F32, {5, 32});
+    grid(1, [&](const Expr&) {
+      Var total(full(5, 32, 0.0));
+      loop(0, table.size(0), [&](const Expr& page) {
+        loop(0, 3, [&](const Expr& part) {
+          const Expr tile = whole(x.load_pages(table, rows(page * 16, 16), {part, cols(0, 32)}));
+          total = dot(cast(row_indices(5) + col_indices(16), F32), tile, total);
+        });
+      });
+      y.store({rows(0, 5), cols(0, 32)}, total);
+    });
+  });
+  const Array y = guarded(F32, {5, 32});
+  expect_as_interpreted(kernel, {small_integers(F32, {3, 16, 3, 32}), table_of({1, 9, 0, 2}), y}, y);
 }
 
 }  // namespace
