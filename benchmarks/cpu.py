@@ -14,22 +14,19 @@ from zellige import _bench, _core
 DOCUMENT_LENGTHS = [300, 724, 100, 512, 412]
 
 
-def fma_loop():
-    """A call that runs only FMAs, of the width that zellige uses here, and returns how many operations that was."""
+def compiled(name):
+    """A C++ file of this folder, built for this CPU and for vectors of the width that zellige uses here."""
     width = {"avx512": 64, "avx2": 32}.get(_core.default_cpu_target(), 16)
+    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", f"-DVECTOR_BYTES={width}"]
     with tempfile.TemporaryDirectory() as folder:
-        flags = [
-            "-O2",
-            "-march=native",
-            "-ffp-contract=fast",
-            "-fopenmp",
-            "-shared",
-            "-fPIC",
-            f"-DVECTOR_BYTES={width}",
-        ]
-        source, library = Path(__file__).with_name("fma_peak.cpp"), f"{folder}/fma_peak.so"
+        source, library = Path(__file__).with_name(f"{name}.cpp"), f"{folder}/{name}.so"
         subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
-        run_chains = ctypes.CDLL(library).run_chains
+        return ctypes.CDLL(library)
+
+
+def fma_loop():
+    """A call that runs only FMAs, and returns how many operations that was."""
+    run_chains = compiled("fma_peak").run_chains
     run_chains.restype = ctypes.c_double
     run_chains.argtypes = [ctypes.c_int64, ctypes.c_float, ctypes.c_float, ctypes.c_void_p]
     return lambda: run_chains(20_000_000, 0.5, 1.0, ctypes.byref(ctypes.c_float()))

@@ -15,6 +15,7 @@ SECTIONS = {
     "training-all-cores": "training",
     "linear": "linear",
     "linear-all-cores": "linear",
+    "paged": "paged",
     "language": "language",
     "latency": "latency",
     "jax": "jax_cpu",

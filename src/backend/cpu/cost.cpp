@@ -14,7 +14,6 @@ using ir::OpKind;
 constexpr double kAssumedTrips = 8;
 constexpr double kCyclesToTransposeVector = 4;
 constexpr double kCyclesToCombineLanes = 8;
-constexpr double kCyclesToCombineLanesOfMany = 4;  // for each vector
 
 class CostModel {
  public:
@@ -45,8 +44,7 @@ class CostModel {
         return vectors + (op.attributes.axis == 1 ? kCyclesToCombineLanes * domain.rows() : 0);
       case OpKind::Dot:
         if (op.attributes.transpose_b)
-          return domain.cols() *
-                 (vectors_in(program_.type(op.operands[0])) / 2 + kCyclesToCombineLanesOfMany * domain.rows());
+          return domain.cols() * (vectors_in(program_.type(op.operands[0])) / 2 + domain.rows());
         return vectors * DotShape(program_, op, target_).depth / 2;
       case kPack:
         return (op.attributes.transpose_a ? kCyclesToTransposeVector : 0.5) * vectors;
