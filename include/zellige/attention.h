@@ -47,6 +47,11 @@ struct AttentionOptions {
   std::variant<int64_t, ArrayView> q_offset = int64_t{0};
   // Integers of shape [] or [B], clamped to [0, Sk]. Keys from there on cost nothing and may hold NaN.
   std::optional<ArrayView> kv_lens;
+  // The share of the weights that is set to zero, from 0 to 1; the others grow to make up for it, and the lse is as
+  // without. Which ones depends only on the seed and on (b, h, i + q_offset, j).
+  double dropout = 0;
+  // A number, or an array that holds one, or one that holds its high and its low 32 bits, as a JAX key does.
+  std::variant<int64_t, ArrayView> seed = int64_t{0};
   Layout layout = Layout::BHSD;
   bool return_lse = false;
   // The backward pass then gives the same bits on every run, as the forward pass always does. It may be slower.

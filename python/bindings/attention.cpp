@@ -91,6 +91,7 @@ void bind_options(nb::module_& module) {
       .def_rw("mask", &Options::mask)
       .def_rw("scale", &Options::scale)
       .def_rw("soft_cap", &Options::soft_cap)
+      .def_rw("dropout", &Options::dropout)
       .def_rw("deterministic", &Options::deterministic)
       .def_rw("stream", &Options::stream)
       .def("score_reads", [](const Options& options,
@@ -101,6 +102,8 @@ void bind_options(nb::module_& module) {
       .def("set_kv_lens", [](Options& options, const Array& lengths) { options.kv_lens = options.keep(lengths); })
       .def("set_q_offset", [](Options& options, int64_t offset) { options.q_offset = offset; })
       .def("set_q_offset", [](Options& options, const Array& offsets) { options.q_offset = options.keep(offsets); })
+      .def("set_seed", [](Options& options, int64_t seed) { options.seed = seed; })
+      .def("set_seed", [](Options& options, const Array& seed) { options.seed = options.keep(seed); })
       .def("set_segment_ids",
            [](Options& options, const Array& q_ids, const Array& kv_ids) {
              options.q_segment_ids = options.keep(q_ids);

@@ -2,6 +2,8 @@
 //
 //   dP = dO V^T     dS = P * (dP - delta)     dV += P^T dO     dK += dS^T Q     dQ += dS K
 //
+// Dropout zeroes and scales the same elements of dP, and of the P in dV.
+//
 // The grid by keys computes the scores transposed, so that P^T and dS^T feed their products as they stand.
 #include <array>
 #include <cmath>
@@ -42,7 +44,8 @@ class Pair {
     if (visits && !in.mask) words_ = visits->words_of(at.tile);
   }
 
-  const Expr& weigh(const Expr& products, const Statistics& statistic) {
+  // Gives the weights that met the values, less the gain of dropout.
+  Expr weigh(const Expr& products, const Statistics& statistic) {
     const Expr outer = at_.outer + row_indices(shape_.outer()), inner = at_.inner + col_indices(shape_.inner());
     const Expr &row = shape_.by_keys ? inner : outer, &j = shape_.by_keys ? outer : inner;
     const Expr i = row + in_.offset.of(at_.b);
@@ -73,12 +76,15 @@ class Pair {
       if (in_.mask) visible = visible & (*in_.mask)({at_.b, at_.h, i, j, row});
       masked = where(visible, masked, -INFINITY);
     });
-    return weights_ = exp2(masked);
+    weights_ = exp2(masked);
+    if (!in_.dropout) return weights_;
+    kept_ = in_.dropout->keeps(at_.b, at_.h, i, j);
+    return where(kept_, weights_, 0.0);
   }
 
   // The gradient of the scaled products, given that of the weights.
   Expr pull_back(const Expr& d_weights, const Expr& delta) {
-    Expr gradient = weights_ * (d_weights - delta);
+    Expr gradient = weights_ * ((in_.dropout ? where(kept_, d_weights * in_.dropout->gain(), 0.0) : d_weights) - delta);
     if (derivative_) {
       const Derivative::Cotangents cotangents = derivative_->pull_back(gradient);
       reads_ = cotangents.reads;
@@ -101,7 +107,7 @@ class Pair {
   const BackwardParameters& in_;
   masking::BlockShape shape_;
   Place at_;
-  Expr scaled_ = 0, weights_ = 0;
+  Expr scaled_ = 0, weights_ = 0, kept_ = true;
   std::vector<Expr> words_;
   std::optional<Derivative> derivative_;
   std::vector<Derivative::Read> reads_;
@@ -172,7 +178,7 @@ void run_key_block(const BackwardParameters& in, const Work& work) {
     for_each_visit(in.by_keys, shape, row_of(in.by_keys, shape, head, in.q.size(2)), visit);
   });
   in.dk.store({work.b, work.h, rows(key, shape.keys), cols(0, head_size)}, dk * in.scale);
-  in.dv.store({work.b, work.h, rows(key, shape.keys), cols(0, value_size)}, dv);
+  in.dv.store({work.b, work.h, rows(key, shape.keys), cols(0, value_size)}, in.dropout ? dv * in.dropout->gain() : dv);
 }
 
 void run_query_block(const BackwardParameters& in, const Work& work, const Expr& index) {

@@ -44,7 +44,7 @@ struct Parameters : SharedParameters {
     const OnlineSoftmax::Result result = sinks ? softmax.finish(cast(sinks->at({h}), DType::F32)) : softmax.finish();
     put(lse, result.lse);
     if (lse_remainder) put(*lse_remainder, result.lse_remainder);
-    put(out, where(result.is_empty, 0.0, sums * result.factor));
+    put(out, where(result.is_empty, 0.0, sums * (dropout ? result.factor * dropout->gain() : result.factor)));
   }
 
   void write_rows(const Expr& b, const Expr& h, const Index& queries, const Expr& sums,
@@ -95,7 +95,7 @@ class QueryBlock {
       Visit last = visit(count_ - 1, tile_of(count_ - 1));
       Var tile(tile_of(count_ - 2));  // read a step ahead, since the addresses of the bits depend on it
       const OnlineSoftmax::Step first = softmax.add(finish_scores(start_scores(q, last), last, true));
-      Var weights(cast(first.weights, weight_dtype)), decay(first.decay), key(cast(last.key, DType::I32));
+      Var weights(cast(drop(first.weights, last), weight_dtype)), decay(first.decay), key(cast(last.key, DType::I32));
 
       loop(1, count_, [&](const Expr& step) {
         Visit next = visit(count_ - 1 - step, tile);
@@ -103,7 +103,7 @@ class QueryBlock {
         const Expr scores = start_scores(q, next);
         out = add_values(out * decay, weights, key);
         const OnlineSoftmax::Step update = softmax.add(finish_scores(scores, next, false));
-        weights = cast(update.weights, weight_dtype);
+        weights = cast(drop(update.weights, next), weight_dtype);
         decay = update.decay;
         key = cast(next.key, DType::I32);
       });
@@ -180,6 +180,12 @@ class QueryBlock {
       masked = where(visible, masked, -INFINITY);
     });
     return masked;
+  }
+
+  Expr drop(const Expr& weights, const Visit& at) const {
+    if (!in_.dropout) return weights;
+    const Expr i = first_query_ + query_of_row() + in_.offset.of(b_);
+    return where(in_.dropout->keeps(b_, h_, i, at.key + col_indices(shape_.keys)), weights, 0.0);
   }
 
   Expr visible_bits(const Visit& at, const Expr& keys_left, bool may_cross_end) const {

@@ -122,6 +122,13 @@ Problem::Problem(const ArrayView& given_q, const ArrayView& given_k, const Array
     if (!has_shape(*sinks, {q.shape[1]}))
       refuse("sinks must have the shape [Hq] = [", q.shape[1], "], not ", to_string(*sinks));
   }
+  if (!(options.dropout >= 0 && options.dropout <= 1)) refuse("dropout must be from 0 to 1, not ", options.dropout);
+  if (const auto* seed = std::get_if<ArrayView>(&options.seed); seed != nullptr && options.dropout > 0) {
+    require_device("seed", *seed, q.device);
+    if (!is_integer(seed->dtype)) refuse<TypeError>("seed must hold integers, not ", to_string(*seed));
+    if (seed->rank > 1 || seed->size() < 1 || seed->size() > 2)
+      refuse("seed must have the shape [], [1] or [2], not ", to_string(*seed));
+  }
   if (options.kv_lens) kv_lens = one_for_each_sample("kv_lens", *options.kv_lens, q);
   if (const auto* array = std::get_if<ArrayView>(&options.q_offset)) {
     offset.array = one_for_each_sample("q_offset", *array, q);

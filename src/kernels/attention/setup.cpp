@@ -1,5 +1,6 @@
 #include "kernels/attention/setup.h"
 
+#include "kernels/attention/dropout.h"
 #include "kernels/attention/host_masks.h"
 
 namespace zellige::attend {
@@ -23,7 +24,9 @@ Setup::Setup(const Problem& problem, const std::vector<masking::BlockShape>& sha
          bit_pool_bytes);
   }
 
-  const masking::Offset offset = variant.score || variant.inline_mask ? problem.offset : masking::Offset();
+  variant.has_dropout = options.dropout > 0;
+  const bool reads_positions = variant.score || variant.inline_mask || variant.has_dropout;
+  const masking::Offset offset = reads_positions ? problem.offset : masking::Offset();
   variant.offsets = offset.dtype();
   arguments.reserve(24);
   arguments.insert(arguments.end(), {q, k, v, problem.scale, options.soft_cap.value_or(1), offset.argument()});
@@ -34,6 +37,10 @@ Setup::Setup(const Problem& problem, const std::vector<masking::BlockShape>& sha
   if (problem.kv_lens) {
     variant.kv_lens = problem.kv_lens->dtype;
     arguments.emplace_back(*problem.kv_lens);
+  }
+  if (variant.has_dropout) {
+    if (const auto* seed = std::get_if<ArrayView>(&options.seed)) variant.seed = seed->dtype;
+    Dropout::add_arguments(options, arguments);
   }
   for (const std::optional<lang::Function>* function : {&variant.score, &variant.inline_mask})
     if (*function) arguments.insert(arguments.end(), (*function)->captures().begin(), (*function)->captures().end());

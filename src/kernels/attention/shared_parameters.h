@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "kernels/attention/dropout.h"
 #include "kernels/attention/positions.h"
 #include "kernels/attention/variant.h"
 
@@ -41,6 +42,7 @@ struct SharedParameters {
   masking::OffsetParameter offset{variant.offsets};
   std::optional<lang::Ref> sinks = vector_of(variant.sinks);
   std::optional<lang::Ref> kv_lens = vector_of(variant.kv_lens);
+  std::optional<Dropout> dropout = variant.has_dropout ? std::optional(Dropout(variant.seed)) : std::nullopt;
   std::optional<lang::Captures> score = captures_of(variant.score);
   std::optional<lang::Captures> mask = captures_of(variant.inline_mask);
 

@@ -17,7 +17,8 @@ struct Variant {
   bool scales_first = false;  // the scale is not a plain positive number
   bool has_soft_cap = false;
   bool splits_keys = false;
-  std::optional<DType> sinks, kv_lens, offsets;
+  bool has_dropout = false;
+  std::optional<DType> sinks, kv_lens, offsets, seed;
   std::optional<lang::Function> score;
   std::optional<lang::Function> inline_mask;  // for visits without bits
 };

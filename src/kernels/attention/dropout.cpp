@@ -1,0 +1,62 @@
+#include "kernels/attention/dropout.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace zellige::attend {
+namespace {
+
+using namespace lang;
+using enum DType;
+
+// The language's own right shift copies the sign.
+Expr fold(const Expr& x, int shift) {
+  const int bits = 8 * bytes_of(x.dtype());
+  return x ^ ((x >> shift) & ((int64_t{1} << (bits - shift)) - 1));
+}
+
+Expr times(const Expr& x, uint64_t factor) { return x * constant(factor, x.dtype()); }
+
+// The finalisers of SplitMix64 and of MurmurHash3: bijections in which each bit flips half of the others.
+Expr mix64(const Expr& x) {
+  return fold(times(fold(times(fold(x + 0x1E3779B97F4A7C15, 30), 0xBF58476D1CE4E5B9), 27), 0x94D049BB133111EB), 31);
+}
+Expr mix32(const Expr& x) { return fold(times(fold(times(fold(x, 16), 0x85EBCA6B), 13), 0xC2B2AE35), 16); }
+
+}  // namespace
+
+Dropout::Dropout(std::optional<DType> seed_array) : threshold_(parameter(I32)), gain_(parameter(F32)) {
+  if (seed_array) {
+    array_ = input(*seed_array, {kAnySize});
+  } else {
+    number_ = parameter(I64);
+  }
+}
+
+void Dropout::add_arguments(const AttentionOptions& options, std::vector<Argument>& arguments) {
+  const double share = options.dropout;
+  arguments.emplace_back(std::min<int64_t>(INT32_MIN + std::llround(std::ldexp(share, 32)), INT32_MAX));
+  arguments.emplace_back(share < 1 ? 1 / (1 - share) : 0.0);
+  const auto* array = std::get_if<ArrayView>(&options.seed);
+  if (array == nullptr) {
+    arguments.emplace_back(std::get<int64_t>(options.seed));
+  } else {
+    arguments.emplace_back(array->rank == 0 ? array->insert_axis(0) : *array);
+  }
+}
+
+Expr Dropout::seed() const {
+  if (!array_) return number_;
+  const Expr first = cast(array_->at({0}), I64), second = cast(array_->at({1}), I64);
+  return where(array_->size(0) == 1, first, (first << 32) | (second & 0xFFFFFFFF));
+}
+
+// Each query and each key is hashed in full, which leaves two multiplications for each pair.
+Expr Dropout::keeps(const Expr& b, const Expr& h, const Expr& i, const Expr& j) const {
+  const Expr sample = mix64(mix64(seed()) + cast(b, I64)), head = mix64(sample + cast(h, I64));
+  const auto hash = [](const Expr& position, const Expr& key) { return mix32(cast(position, I32) + cast(key, I32)); };
+  const Expr first = fold(times(hash(i, head) ^ hash(j, sample), 0x85EBCA6B), 15);
+  return times(first ^ hash(i, head >> 32), 0xC2B2AE35) >= threshold_;
+}
+
+}  // namespace zellige::attend
