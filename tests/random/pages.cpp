@@ -16,7 +16,8 @@ ir::Value Generator::load_pages(const Type& type) {
   const bool has_across = width > 1 || dice_.percent(50);
 
   std::vector<int64_t> shape(pages, 2);
-  shape.insert(shape.end(), {dice_.pick({3, 9, 9}), slots});
+  shape.push_back(dice_.pick({3, 9, 9}));
+  shape.push_back(slots);
   if (dice_.percent(40)) shape.push_back(2);
   if (has_across) shape.push_back(dice_.pick({width, width, width, width + 8, std::max(width - 3, 1)}));
   const int rank = static_cast<int>(shape.size()), across = has_across ? rank - 1 : ir::kNoAxis;
