@@ -43,7 +43,7 @@ class Pages(Array):
             "those, gather with `x[table[p // S], p % S]`"
         )
 
-    def _refuse(self, *arguments: Any) -> NoReturn:
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise CompileError("`zl.pages(x, table)` can only be read; write to `x`, or take a view of it first")
 
     __setitem__ = transpose = reshape = tile = untile = swizzle = unswizzle = _refuse

@@ -70,6 +70,25 @@ TEST(Pages, ThinDotsReadThemAsTheyLie) {
   }
 }
 
+// The arrays end inside the last tile, at an unreadable page.
+TEST(ThinDots, StopAtTheEndOfAPlainArray) {
+  for (const bool turned : {false, true}) {
+    const Kernel kernel = trace_kernel("edge", [&] {
+      const Ref a = input(F32, {3, 32}), b = input(BF16, {kAnySize, kAnySize}), y = output(F32, {3, kAnySize});
+      grid(2, [&](const Expr& block) {
+        const Expr right = turned ? transpose(b.load({rows(block * 72, 72), cols(0, 32)}))
+                                  : b.load({rows(0, 32), cols(block * 72, 72)});
+        y.store({rows(0, 3), cols(block * 72, 72)}, dot(a.load({rows(0, 3), cols(0, 32)}), right));
+      });
+    });
+    for (const int64_t length : {73, 80, 143}) {
+      const Array y = guarded(F32, {3, length});
+      const Array b = small_integers(BF16, {turned ? length : 32, turned ? 32 : length});
+      expect_as_interpreted(kernel, {small_integers(F32, {3, 32}), b, y}, y);
+    }
+  }
+}
+
 // Here the prefetches look ahead in the table, past its end on the last trip.
 TEST(Pages, AnInnerLoopMayGoAcrossTheRows) {
   const Kernel kernel = trace_kernel("across", [] {
