@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "ir/verify.h"
+#include "language/dependence.h"
 #include "language/tracer.h"
 #include "support/check.h"
 
@@ -52,6 +53,44 @@ void substitute(ir::Block& block, Value old, Value with) {
   for (ir::Op& op : block.ops) {
     std::ranges::replace(op.operands, old, with);
     for (ir::Block& inner : op.blocks) substitute(inner, old, with);
+  }
+}
+
+// The places, among a State's values, of the extents that each step would cut down to its own: those of `sum += tile`,
+// where the tile may be shorter in one step than in another.
+std::vector<size_t> extents_cut_by_steps(const ir::Block& body, Value counter, const std::vector<Value>& carried,
+                                         const std::vector<Value>& next) {
+  std::vector<size_t> places;
+  std::vector<Value> moving{counter};
+  for (size_t i = 0; i < carried.size(); ++i) {
+    if (next[i] == carried[i]) continue;
+    i % 3 == 0 ? moving.push_back(carried[i]) : places.push_back(i);
+  }
+  if (places.empty()) return {};
+  Dependence dependence(body);
+  std::erase_if(places, [&](size_t i) { return !dependence.sources_of(next[i]).contains(carried[i]); });
+  for (size_t i = 0; i < carried.size(); ++i)
+    if (i % 3 != 0) dependence.add(carried[i], next[i]);
+  std::erase_if(places, [&](size_t i) {
+    const std::set<Value> sources = dependence.sources_of(next[i]);
+    return std::ranges::none_of(moving, [&](Value value) { return sources.contains(value); });
+  });
+  return places;
+}
+
+// A short step updates only the start of such a tile, and leaves the rest as it was.
+void keep_what_short_steps_miss(Tracer& tracer, Value counter, const std::vector<Value>& carried,
+                                std::vector<Value>& next) {
+  for (const size_t place : extents_cut_by_steps(tracer.open_block(), counter, carried, next)) {
+    const size_t first = place - place % 3;
+    const Expr before = tracer.expr_of(carried[first]), extent = tracer.expr_of(next[place]);
+    const bool is_rows = place % 3 == 1;
+    Var tile(tracer.expr_of(next[first]));
+    when(extent < (is_rows ? before.rows() : before.cols()), [&] {
+      tile = where((is_rows ? row_indices(before.rows()) : col_indices(before.cols())) < extent, tile, before);
+    });
+    next[first] = tracer.value_of(tile);
+    next[place] = carried[place];
   }
 }
 
@@ -160,7 +199,9 @@ void loop(const Expr& begin, const Expr& end, const std::function<void(const Exp
   ir::Block block = tracer.block({counter}, [&] {
     state.write(carried);
     body(tracer.expr_of(counter));
-    return state.read();
+    std::vector<Value> next = state.read();
+    keep_what_short_steps_miss(tracer, counter, carried, next);
+    return next;
   });
 
   // Only now is it known which of them the body changes.

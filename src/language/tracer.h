@@ -64,6 +64,7 @@ class Tracer {
   Expr expr_of(ir::Value value) const;
   Ref ref_of(ir::Value value) const;
   const ir::Program& program() const { return program_; }
+  const ir::Block& open_block() const { return *open_.back(); }
   ir::Value new_value(ir::Type type) { return program_.new_value(std::move(type)); }
   void append(ir::Op op);
   ir::Value emit(ir::OpKind kind, std::vector<ir::Value> operands, ir::Type type,

@@ -144,3 +144,28 @@ def run_cases():
 
 def test_the_cases_hold_on_the_emulator():
     on_emulator(run_cases)
+
+
+@pytest.mark.parametrize("width", [5, 32, 37])
+def test_a_short_last_step_loses_nothing_of_a_carried_tile(width):
+    @zl.kernel
+    def lanes_first(x):
+        out = zl.empty((4, x.shape[0]))
+        for rows in zl.grid(x.shape[0], tile=8):
+            total, peak, twice = zl.zeros((8, 16)), zl.full((rows, 16), -np.inf), zl.zeros((16, rows))
+            start, by_hand = 0, zl.zeros((rows, 16))
+            for part in zl.tiles(x.shape[1], tile=16):
+                total += x[rows, part]
+                if part.start >= 0:
+                    peak = zl.maximum(peak, x[rows, part])
+                for _ in zl.tiles(2, tile=1):
+                    twice += x[rows, part].T
+                by_hand, start = by_hand + x[rows, start : start + 16], start + 16
+            out[0, rows] = total.sum(axis=1) + total.sum(axis=1).min()  # rows that are short in every step stay out
+            out[1, rows], out[2, rows], out[3, rows] = peak.max(axis=1), twice.sum(axis=0), by_hand.sum(axis=1)
+        return out
+
+    x = np.random.default_rng(0).integers(1, 1000, (5, width)).astype(np.float32)
+    expected = [x.sum(1) + x.sum(1).min(), x.max(1), 2 * x.sum(1), x.sum(1)]
+    np.testing.assert_array_equal(lanes_first(x), expected)
+    np.testing.assert_array_equal(lanes_first.interpret(x), expected)
