@@ -15,9 +15,9 @@ ir::Value Generator::load_pages(const Type& type) {
   const int pages = dice_.percent(20) ? 1 : 0;
   const bool has_across = width > 1 || dice_.percent(50);
 
-  std::vector<int64_t> shape(pages, 2);
-  shape.push_back(dice_.pick({3, 9, 9}));
-  shape.push_back(slots);
+  std::vector<int64_t> shape(pages + 2, 2);
+  shape[pages] = dice_.pick({3, 9, 9});
+  shape[pages + 1] = slots;
   if (dice_.percent(40)) shape.push_back(2);
   if (has_across) shape.push_back(dice_.pick({width, width, width, width + 8, std::max(width - 3, 1)}));
   const int rank = static_cast<int>(shape.size()), across = has_across ? rank - 1 : ir::kNoAxis;

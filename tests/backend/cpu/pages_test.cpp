@@ -64,9 +64,10 @@ TEST(Pages, ThinDotsReadThemAsTheyLie) {
     const Array y = guarded(F32, {few, 48});
     const Array a = small_integers(F32, {few, 48}), x = small_integers(dtype, {3, 32, 48}), table = table_of({2, 0, 1});
     expect_as_interpreted(kernel, {a, x, table, y}, y);
-    if (few <= 3)
+    if (few <= 3) {
       EXPECT_THAT(kernel.explain(std::vector<Argument>{a, x, table, y}, "baseline"),
                   HasSubstr("from both operands as they lie"));
+    }
   }
 }
 
