@@ -158,7 +158,7 @@ ir::Value Generator::reduce(const Type& type) {
 ir::Value Generator::dot_operand(DType dtype, int rows, int cols, double limit, bool& transposed) {
   transposed = dice_.percent(35);
   const Type type = transposed ? Type::tile(dtype, cols, rows) : Type::tile(dtype, rows, cols);
-  if (tensor_ && fuel_-- > 0 && dice_.percent(transposed ? 10 : 25)) {
+  if (tensor_ && fuel_-- > 0 && dice_.percent(transposed ? 10 : 40)) {
     double growth = 0;
     return cast(tame(dot(type.with_dtype(F32), {}, growth), limit), dtype);
   }

@@ -93,7 +93,8 @@ double cost_of_access(const Facts& facts, const Op& op, const RegisterLayout& la
   const bool by_columns = tiled && op.attributes.row_axis == array.unit_axis && layout.extent(0) > 1;
   const int lines =
       by_columns ? ceil_div(cols, layout.run()) * ceil_div(rows * bytes, 128) : rows * ceil_div(cols * bytes, 128);
-  return layout.size() / run * (4.0 + lines) * (facts.in_loop(op) ? kLoopWeight : 1);
+  const int accesses = layout.size() / run;
+  return accesses * (4.0 + lines) * (facts.in_loop(op) ? kLoopWeight : 1);
 }
 
 // Roughly, the instructions that one thread spends on an op.

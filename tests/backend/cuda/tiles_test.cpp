@@ -34,8 +34,10 @@ void run_both_ways(const Body& body, int64_t count, const Schedule& schedule = {
   for (const char* target : {"sm_90a", "sm_80"}) run(single(BF16, body, schedule), BF16, count, target);
 }
 
+// Whole, because a sum of products whose rows may be short in some step is awaited in each, and these test the
+// pipeline.
 Expr square(const Ref& array, const Expr& step, int side = 32) {
-  return array.load({rows(step * side, side), cols(0, side)});
+  return whole(array.load({rows(step * side, side), cols(0, side)}));
 }
 
 void put(const Ref& out, const Expr& tile, int row = 0) {
