@@ -1,0 +1,204 @@
+"""attn_implementation="zellige" against "eager": outputs, generated tokens and the parameters' gradients."""
+
+import copy
+import functools
+import inspect
+
+import pytest
+import torch
+import transformers
+from reference import compiles
+from transformers import masking_utils
+
+import zellige as zl
+import zellige.transformers
+
+LENGTH, VOCABULARY = 70, 50
+SMALL = {
+    "vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 16,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2, "pad_token_id": 0,
+    "bos_token_id": None, "eos_token_id": None,
+}  # fmt: skip
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**SMALL),
+    "gemma2": lambda: transformers.Gemma2Config(
+        **SMALL, sliding_window=20, attn_logit_softcapping=1.5, query_pre_attn_scalar=9
+    ),
+    "gpt-oss": lambda: transformers.GptOssConfig(
+        **SMALL, sliding_window=20, num_local_experts=2, num_experts_per_tok=2
+    ),
+}
+
+
+def both(make, config):
+    """The same weights under each implementation."""
+    models = []
+    for name in ("zellige", "eager"):
+        torch.manual_seed(0)
+        models.append(make.from_config(copy.deepcopy(config), attn_implementation=name).eval())
+    return models
+
+
+@functools.cache
+def small(name):
+    return both(transformers.AutoModelForCausalLM, CONFIGS[name]())
+
+
+def batch(side=None, length=LENGTH):
+    tokens = torch.randint(1, VOCABULARY, (2, length), generator=torch.Generator().manual_seed(length))
+    is_token = (torch.arange(length) < torch.tensor([[length], [length // 3 if side else length]])).long()
+    return {"input_ids": tokens, "attention_mask": is_token.flip(1) if side == "left" else is_token}
+
+
+def assert_near(got, expected):
+    assert got.shape == expected.shape
+    assert (got - expected).abs_().max().item() <= 1e-4 * expected.abs().max().item() + 1e-7
+
+
+def outputs_and_gradients(model, inputs, counts):
+    model.zero_grad()
+    out = model(**inputs)[0]
+    out = out if counts is None else out[counts.bool()]
+    rows = out.flatten(0, -2)
+    torch.nn.functional.cross_entropy(rows, torch.arange(len(rows)) % VOCABULARY).backward()
+    return out.detach(), {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+
+
+def check(models, inputs, counts=None):
+    """`counts` leaves out padding, where a query may see no key, and eager attention then averages all of them."""
+    launches = zl.stats()["launches"]
+    out, gradients = outputs_and_gradients(models[0], inputs, counts)
+    assert zl.stats()["launches"] > launches
+    expected, expected_gradients = outputs_and_gradients(models[1], inputs, counts)
+    assert_near(out, expected)
+    assert gradients.keys() == expected_gradients.keys()
+    for name, gradient in gradients.items():
+        assert_near(gradient, expected_gradients[name])
+
+
+def generate(model, inputs, count=6, **options):
+    return model.generate(
+        **inputs, max_new_tokens=count, do_sample=False, output_logits=True, return_dict_in_generate=True, **options
+    )
+
+
+def check_generation(models, inputs, **options):
+    got, expected = (generate(model, inputs, **options) for model in models)
+    assert got.sequences.tolist() == expected.sequences.tolist()
+    assert_near(torch.stack(got.logits), torch.stack(expected.logits))
+
+
+def test_the_signatures_are_those_of_the_installed_transformers():
+    for interface in (transformers.AttentionInterface(), transformers.AttentionMaskInterface()):
+        ours, stock = (list(inspect.signature(interface[name]).parameters) for name in ("zellige", "sdpa"))
+        assert ours[:7] == stock[:7]
+
+
+@pytest.mark.parametrize("side", [None, "left", "right"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_padding(name, side):
+    inputs = batch(side)
+    check(small(name), inputs, inputs["attention_mask"])
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_packed_sequences(name):
+    tokens = batch()["input_ids"]
+    positions = torch.stack([torch.cat([torch.arange(n) for n in sizes]) for sizes in ((30, 1, 39), (66, 4))])
+    inputs = {"input_ids": tokens, "position_ids": positions, "use_cache": False}
+    check(small(name), inputs)
+    model = small(name)[0]
+    assert_near(model(**inputs).logits[0, 31:], model(tokens[:1, 31:]).logits[0])
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("side", [None, "left"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_generation(name, side, cache):
+    check_generation(small(name), batch(side, 17), cache_implementation=cache)  # the window fills on the way
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_prompt_may_come_in_chunks(cache):
+    check_generation(small("gemma2"), batch("left"), cache_implementation=cache, prefill_chunk_size=24)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_step_plans_once_and_compiles_nothing(cache):
+    model = small("llama")[0]
+    generate(model, batch("left", 17), cache_implementation=cache)
+    before, plans = compiles(), zl.stats()["plans"]
+    generate(model, batch("left", 55), 20, cache_implementation=cache)
+    assert (compiles() - before, zl.stats()["plans"] - plans) == (0, 20)
+
+
+@pytest.mark.parametrize("kind", [torch.bool, torch.float32])
+def test_a_callers_own_mask(kind):
+    torch.manual_seed(0)
+    visible = (torch.rand(2, 1, LENGTH, LENGTH) < 0.5) | torch.eye(LENGTH, dtype=torch.bool)
+    added = (torch.randn(visible.shape) * (kind != torch.bool)).masked_fill(~visible, torch.finfo().min)
+    ours, eager = small("gemma2")
+    tokens = batch()["input_ids"]
+    assert_near(ours(tokens, visible if kind == torch.bool else added).logits, eager(tokens, added).logits)
+
+
+def test_a_mask_is_dense_only_for_code_that_computes_with_it():
+    inputs = batch("right")
+    models = small("llama")
+    embeds = torch.zeros(2, LENGTH, 1)
+    masks = [masking_utils.create_causal_mask(x.config, embeds, inputs["attention_mask"], None) for x in models]
+    models[0](inputs["input_ids"], masks[0].contiguous().to("cpu"))
+    assert "dense" not in vars(masks[0])
+    for mask in masks:
+        mask[..., 5:9] = torch.finfo().min
+    assert torch.equal(*masks)
+    assert_near(*(model(inputs["input_ids"], mask).logits for model, mask in zip(models, masks, strict=True)))
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_keeps_the_plan(reentrant):
+    models = both(transformers.AutoModelForCausalLM, CONFIGS["llama"]())
+    models[0].train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    plans = zl.stats()["plans"]
+    check(models, {**batch("right"), "use_cache": False})
+    assert zl.stats()["plans"] - plans == 2  # by queries, and by keys
+
+
+def test_t5_has_position_biases_and_cross_attention():
+    config = transformers.T5Config(
+        vocab_size=VOCABULARY, d_model=32, d_kv=16, d_ff=32, num_layers=2, num_heads=2, decoder_start_token_id=0
+    )
+    models = both(transformers.AutoModelForSeq2SeqLM, config)
+    check(models, {**batch("right"), "decoder_input_ids": batch(length=21)["input_ids"]})
+    check_generation(models, batch("right"))
+
+
+def test_what_cannot_be_given_is_said():
+    model, q = small("llama")[0], torch.zeros(1, 1, 3, 16)
+    attend = transformers.AttentionInterface()["zellige"]
+    with pytest.raises(ValueError, match="LlamaForCausalLM passes `block_indices`"):
+        attend(model, q, q, q, None, block_indices=q)
+    with pytest.raises(ValueError, match=r"attention_mask has shape \(2, 1, 70, 9\)"):
+        model(batch()["input_ids"], torch.zeros(2, 1, LENGTH, 9))
+    with pytest.warns(UserWarning, match="no attention weights"):
+        model(**batch(), output_attentions=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "side"),
+    [
+        ("openai-community/gpt2", transformers.AutoModelForCausalLM, "left"),
+        ("google-bert/bert-base-uncased", transformers.AutoModel, "right"),
+    ],
+    ids=["gpt2", "bert"],
+)
+def test_trained_models(name, make, side):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    texts = ["The tiles are cut by hand from glazed squares, laid face down on the floor, and then", "A fountain is"]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
+    models = [make.from_pretrained(name, attn_implementation=kind) for kind in ("zellige", "eager")]
+    check(models, inputs, inputs.attention_mask)
+    if models[0].can_generate():
+        check_generation(models, inputs)
