@@ -9,8 +9,10 @@ import sys
 
 import torch
 import transformers
+from transformers.masking_utils import create_causal_mask
 
 import zellige as zl
+import zellige.transformers
 
 PROMPT = (
     "Zellige is a style of mosaic tilework made from hand-chiselled pieces. The pieces are fitted together "
@@ -18,31 +20,25 @@ PROMPT = (
 )
 
 
-def zellige_attention(module, q, k, v, attention_mask, scaling=None, **kwargs):
-    # With a cache, the queries are the last of the keys. There is one sequence, so there is no padding to hide.
-    out = zl.attention(q, k, v, kwargs["zellige_mask"], scale=scaling, q_offset=k.shape[2] - q.shape[2])
-    return out.transpose(1, 2), None
-
-
 @torch.no_grad()
-def generate(model, tokens, count, options):
-    """Greedy decoding with a cache. `options(first, end)` gives the model's options for those positions."""
+def generate(model, tokens, count, is_kept):
+    """Greedy decoding with a cache. `is_kept(b, h, i, j)`, if given, narrows the causal mask."""
     cache, new, logits = transformers.DynamicCache(), tokens, []
     for _ in range(count):
-        end = tokens.shape[1]
-        result = model(new, cache, use_cache=True, **options(end - new.shape[1], end))
-        logits.append(result.logits[0, -1])
+        embeds = model.get_input_embeddings()(new)
+        mask = create_causal_mask(model.config, embeds, None, cache, and_mask_function=is_kept)
+        logits.append(model(new, cache, attention_mask=mask).logits[0, -1])
         new = logits[-1].argmax().view(1, 1)
         tokens = torch.cat([tokens, new], dim=1)
     return tokens[0, -count:].tolist(), torch.stack(logits)
 
 
-def compare(model, tokenizer, prompt, count, mask, stock_options):
+def compare(model, tokenizer, prompt, count, is_kept=None):
     model.set_attn_implementation("sdpa")
-    expected, expected_logits = generate(model, prompt, count, stock_options)
+    expected, expected_logits = generate(model, prompt, count, is_kept)
     model.set_attn_implementation("zellige")
     launches = zl.stats()["launches"]
-    tokens, logits = generate(model, prompt, count, lambda first, end: {"zellige_mask": mask})
+    tokens, logits = generate(model, prompt, count, is_kept)
 
     print(f"  {tokenizer.decode(tokens)!r}")
     if zl.stats()["launches"] - launches < count * model.config.n_layer:
@@ -61,7 +57,6 @@ def main():
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
 
-    transformers.AttentionInterface.register("zellige", zellige_attention)
     tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
     model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2").to(options.device)
     prompt = tokenizer(options.prompt, return_tensors="pt").input_ids.to(options.device)
@@ -72,16 +67,13 @@ def main():
     print(f"{options.prompt} ...\n")
 
     print("Causal:")
-    compare(model, tokenizer, prompt, options.tokens, zl.masks.causal(), lambda first, end: {})
+    compare(model, tokenizer, prompt, options.tokens)
 
-    def dense_window(first, end):
-        i, j = torch.arange(first, end)[:, None], torch.arange(end)
-        visible = (j <= i) & ((i - j < options.window) | (j < options.first))
-        return {"attention_mask": visible[None, None].to(options.device)}
+    def in_window(b, h, i, j):
+        return (i - j < options.window) | (j < options.first)
 
     print(f"A window of {options.window}, and the first {options.first} tokens:")
-    window = zl.masks.causal() & (zl.masks.window(options.window - 1) | zl.masks.prefix(options.first))
-    compare(model, tokenizer, prompt, options.tokens, window, dense_window)
+    compare(model, tokenizer, prompt, options.tokens, in_window)
 
 
 if __name__ == "__main__":
