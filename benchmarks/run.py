@@ -16,6 +16,7 @@ SECTIONS = {
     "linear": "linear",
     "linear-all-cores": "linear",
     "paged": "paged",
+    "drop-ins": "drop_ins",
     "language": "language",
     "latency": "latency",
     "jax": "jax_cpu",

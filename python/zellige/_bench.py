@@ -149,9 +149,16 @@ def _numpy_peer(case: Case, inputs: Sequence[Any], visible: np.ndarray) -> Call:
     return lambda: np.stack([_plain_attention(q[n], k[n], v[n], masks[n]) for n in planes]).reshape(q.shape)
 
 
-def _sdpa_peer(case: Case, inputs: Sequence[Any], visible: np.ndarray, backend: str | None = None) -> Call:
+def _sdpa_peer(
+    case: Case,
+    inputs: Sequence[Any],
+    visible: np.ndarray,
+    backend: str | None = None,
+    home: str = "torch.nn.functional",
+) -> Call:
     import torch
 
+    attend = importlib.import_module(home).scaled_dot_product_attention
     # It is told of a full or causal mask, for which it has faster paths.
     options: dict[str, Any] = {}
     if (visible == np.tri(case.length, dtype=np.bool_)).all():
@@ -162,7 +169,7 @@ def _sdpa_peer(case: Case, inputs: Sequence[Any], visible: np.ndarray, backend: 
     def call() -> Any:
         choose = torch.nn.attention
         with choose.sdpa_kernel(getattr(choose.SDPBackend, backend)) if backend else contextlib.nullcontext():
-            return torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
+            return attend(*inputs, **options)
 
     return call
 
@@ -212,6 +219,7 @@ def measure(
     makers: dict[str, Callable[[], Call]] = {
         "numpy": lambda: _numpy_peer(case, inputs, visible),
         "sdpa": lambda: _sdpa_peer(case, inputs, visible),
+        "drop-in": lambda: _sdpa_peer(case, inputs, visible, home="zellige.torch"),
         "cudnn": lambda: _sdpa_peer(case, inputs, visible, "CUDNN_ATTENTION"),
         "flex": lambda: _flex_peer(case, inputs, visible, torch_mask or case.mask, flex_mode),
     }
