@@ -133,8 +133,8 @@ def _attend(
         if isinstance(mask, _PlannedMask):
             mask = mask.dense
         if mask.dtype != torch.bool:
-            biases.append(mask)
-            mask = mask > torch.finfo(mask.dtype).min  # which is how transformers hides a key
+            bias, mask = mask, ~(mask <= torch.finfo(mask.dtype).min)  # which is how transformers hides a key
+            biases += [] if _sdpa.only_hides(bias, mask) else [bias]
 
     options: dict[str, Any] = {"dropout": dropout} if dropout else {}
     if biases:

@@ -88,6 +88,14 @@ def test_float_masks_and_their_gradients(shape):
     check(*inputs((2, 3, 2)), bias)
 
 
+@pytest.mark.parametrize("entry", [0, 3, math.nan])
+def test_one_entry_besides_0_and_minus_infinity_counts(entry):
+    bias = torch.zeros(Q_LEN, KV_LEN).masked_fill(~TRIANGLE, -math.inf)
+    bias[9, 4] = entry
+    q, k, v = inputs()
+    torch.testing.assert_close(sdpa(q, k, v, bias), stock(q, k, v, bias), equal_nan=True)
+
+
 def test_a_row_of_the_lowest_float_is_not_hidden():
     bias = torch.zeros(Q_LEN, KV_LEN).masked_fill(~TRIANGLE, torch.finfo().min)
     bias[3] = torch.finfo().min

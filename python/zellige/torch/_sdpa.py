@@ -50,9 +50,11 @@ def scaled_dot_product_attention(
     elif attn_mask is not None:
         visible = over_pairs(attn_mask, f"{_OP} attn_mask", (*leading, q_len, kv_len))
         if visible.dtype != torch.bool:
-            options["score"] = adding(visible)
+            bias = visible
             # Looking for blocks of -inf reads the whole mask once more, which pays if the heads share it.
-            visible = visible != -math.inf if visible.shape[1] < q.shape[1] else None
+            visible = ~bias.isneginf() if bias.shape[1] < q.shape[1] else None
+            if visible is None or not only_hides(bias, visible):
+                options["score"] = adding(bias)
         if visible is not None:
             mask = visible if mask is None else mask & visible
 
@@ -105,6 +107,15 @@ def over_pairs(values: Any, what: str, pairs: Sequence[int]) -> Any:
     values = values[(None,) * (max(len(pairs), 4) - values.ndim)]
     is_shared = math.prod(values.shape[:-3]) == 1
     return _one_batch_axis(values, values.shape[:-3] if is_shared else pairs[:-3], values.shape[-3])
+
+
+def only_hides(bias: Any, visible: Any) -> bool:
+    """Whether a bias is known to be 0 wherever it leaves a key visible. Adding it would nearly double a CPU's work."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    if type(bias) is not torch.Tensor or not bias.is_cpu or bias.requires_grad or torch._C._len_torch_dispatch_stack():
+        return False
+    return not (bias.bool() & visible).count_nonzero()
 
 
 def adding(*biases: Any) -> Callable[..., Any]:
