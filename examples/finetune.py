@@ -35,13 +35,13 @@ def pack(documents, length, generator):
     return torch.tensor(row[:length]).T
 
 
-def train(implementation, batches, device):
+def train(implementation, batches, layers, device):
     """Yields each step's loss and seconds."""
     # Each implementation draws its own dropout, which would part the losses.
     no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, attn_implementation=implementation, **no_dropout)
-    model.to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    model.to(device).train().requires_grad_(False)
+    optimizer = torch.optim.AdamW(model.transformer.h[-layers:].requires_grad_().parameters(), lr=1e-4, fused=True)
     for batch in batches:
         start = time.perf_counter()
         tokens, positions, labels = batch.to(device)
@@ -57,6 +57,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in {"steps": 10, "batch": 1, "length": 1024}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--layers", type=int, default=6, choices=range(1, 7), help="how many of the last ones learn")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     if min(options.steps, options.length) < 2 or options.batch < 1:
@@ -70,7 +71,9 @@ def main():
     print(f"{len(documents)} documents, packed into batches of {options.batch} x {options.length} tokens")
     print("step  zellige: loss      ms     SDPA: loss      ms")
     history = []
-    for step in zip(*(train(name, batches, options.device) for name in ("zellige", "sdpa")), strict=True):
+    for step in zip(
+        *(train(name, batches, options.layers, options.device) for name in ("zellige", "sdpa")), strict=True
+    ):
         print(f"{len(history):4}", *(f"{loss:14.4f} {seconds * 1e3:7.0f}" for loss, seconds in step), flush=True)
         history.append(step)
 

@@ -61,11 +61,6 @@ def test_gpt2_generates_the_stock_models_tokens():
     assert len(set(texts)) == 2  # so the window does hide something
 
 
-def test_fine_tuning_gives_sdpas_losses():
-    printed = run("examples/finetune.py", "--steps", "2", "--length", "72")
-    assert "The losses differ by at most" in printed
-
-
 def test_serving_from_pages_generates_the_stock_models_tokens():
     printed = run("examples/serve.py", "--tokens", "4", "--running", "5")
     assert printed.count("tokens per second") == 2

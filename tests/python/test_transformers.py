@@ -3,6 +3,9 @@
 import copy
 import functools
 import inspect
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -201,4 +204,10 @@ def test_trained_models(name, make, side):
     models = [make.from_pretrained(name, attn_implementation=kind) for kind in ("zellige", "eager")]
     check(models, inputs, inputs.attention_mask)
     if models[0].can_generate():
-        check_generation(models, inputs)
+        check_generation(models, inputs, count=4)
+
+
+def test_the_fine_tuning_example_gives_sdpas_losses(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["finetune.py", "--steps", "2", "--length", "100", "--layers", "1"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/finetune.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.split("differ by at most ")[1].split(". ")[0]) < 1e-4
