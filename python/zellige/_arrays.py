@@ -1,5 +1,6 @@
 """Arrays as the C++ core sees them. PyTorch and JAX are touched only once an array of theirs is met."""
 
+import functools
 import numbers
 import operator
 import sys
@@ -111,7 +112,8 @@ def as_array(values: Any, what: str) -> Any:
     """An array as it is, and a list of numbers as a NumPy array."""
     if isinstance(values, list | tuple | range):
         values = np.asarray(values) if len(values) else np.zeros(0, np.int64)
-    library_of(values, what)
+    if not is_read_by_dynamo():
+        library_of(values, what)
     return values
 
 
@@ -139,7 +141,7 @@ def integer(value: Any, what: str) -> int:
     try:
         if isinstance(value, bool):
             raise TypeError
-        number = operator.index(value)
+        number = value if type(value) is int else operator.index(value)  # which would pin it for Dynamo
     except TypeError:
         raise TypeError(f"{what} must be an integer, but is {value!r}") from None
     if not -(2**63) <= number < 2**63:
@@ -162,6 +164,27 @@ def is_symbolic(value: object) -> bool:
     """Whether it is one of the numbers that torch.compile traces."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def is_read_by_dynamo() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
+
+
+@functools.cache
+def torch_library() -> Any:
+    from zellige._torch import TORCH
+
+    return TORCH
+
+
+def is_traced_by_torch() -> bool:
+    """Whether tensors may have no values now, or be wrapped by a transform."""
+    if sys.modules.get("torch") is None:
+        return False
+    from zellige._torch import is_tracing
+
+    return is_read_by_dynamo() or is_tracing()
 
 
 def pinned(value: Any) -> Any:

@@ -1,5 +1,6 @@
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
@@ -23,6 +24,8 @@ def attention(
     segment_ids: Any = None,
     q_offset: Any = 0,
     kv_lens: Any = None,
+    dropout: float = 0,
+    seed: Any = None,
     layout: Literal["bhsd", "bshd"] = "bhsd",
     return_lse: Literal[False] = False,
     deterministic: bool = False,
@@ -52,6 +55,8 @@ def attention(  # type: ignore[misc]
     segment_ids: Any = None,
     q_offset: Any = 0,
     kv_lens: Any = None,
+    dropout: float = 0,
+    seed: Any = None,
     layout: str = "bhsd",
     return_lse: bool = False,
     deterministic: bool = False,
@@ -71,6 +76,9 @@ def attention(  # type: ignore[misc]
         segment_ids: `[B, S]` integers, or a `(q, kv)` pair. A pair of tokens is visible only if their ids are equal.
         q_offset: A number, or `[B]` of them, added to `i` for the mask and the score.
         kv_lens: A number, or `[B]` of them. Keys from there on cost nothing and may hold NaN.
+        dropout: The share of the weights that is set to zero. The others grow to make up for it.
+        seed: With the positions, decides which: an integer, an array of one, or a JAX key. PyTorch draws one if it is
+            left out.
         layout: "bshd" swaps the axes of heads and length in the inputs and the results, without a copy.
         return_lse: Also return the natural log of each softmax's denominator, in float32.
         deterministic: Makes the gradients' bits the same on every run, as the results' always are. It may be slower.
@@ -78,12 +86,44 @@ def attention(  # type: ignore[misc]
     Returns:
         `[B, Hq, Sq, Dv]`, the same kind of array as `q`, with its dtype and on its device; or `(out, lse)`.
     """
-    on_jax = "jax" in sys.modules and any(map(_arrays.is_jax, (q, k, v)))
+    torch = sys.modules.get("torch")
+    # After a graph break this runs with Dynamo still on, which would go on to read each function that it calls.
+    if torch and not torch.compiler.is_dynamo_compiling() and torch._C._dynamo.eval_frame.get_eval_frame_callback():
+        return torch.compiler.disable(attention)(**{name: x for name, x in locals().items() if name in _PARAMETERS})
+    if layout not in ("bhsd", "bshd"):
+        raise ValueError(f'[attention] layout must be "bhsd" or "bshd", but is {layout!r}')
+    if score is not None and not callable(score):
+        raise TypeError(
+            f"[attention] score must be a function of (s, b, h, i, j), but is a {type(score).__name__}; "
+            "to add an array, write `lambda s, b, h, i, j: s + zl.table(bias)[b, h, i, j]`"
+        )
+    on_torch = torch is not None and isinstance(q, kind := torch.Tensor) and isinstance(k, kind) and isinstance(v, kind)
+    if type(dropout) is not int or dropout:
+        dropout = _arrays.real(dropout, "[attention] dropout")
+    if dropout and seed is None:
+        if not on_torch:
+            raise ValueError("[attention] dropout needs a seed: pass `seed=`, an integer or, in JAX, a key")
+        # An op of PyTorch's, so that compiling, checkpointing and CUDA graphs treat it as they treat their own.
+        seed = sys.modules["torch"].randint(2**62, (), device=q.device)
+    if on_torch:
+        if _arrays.is_read_by_dynamo() or _arrays.torch_library().is_watched(q, k, v):
+            from zellige._torch_attention import recorded
+
+            given = {"scale": scale, "soft_cap": soft_cap, "set_sinks": sinks, "set_kv_lens": kv_lens}
+            given |= {"set_q_offset": q_offset, **({"dropout": dropout, "set_seed": seed} if dropout else {})}
+            settings: dict[str, Sequence[Any]] = {name: [value] for name, value in given.items() if value is not None}
+            if segment_ids is not None:
+                settings["set_segment_ids"] = _pair(segment_ids)
+            results = recorded((q, k, v), mask, score, settings, layout, deterministic, return_lse)
+            return tuple(results) if return_lse else results[0]
+        q, k, v = _arrays.torch_library().autocast(q, k, v)
+
+    on_jax = not on_torch and "jax" in sys.modules and any(map(_arrays.is_jax, (q, k, v)))
     if on_jax:
         from zellige.jax import _attention, _library
 
-        q, k, v, sinks, segment_ids, q_offset, kv_lens = _library.from_numpy(
-            (q, k, v, sinks, segment_ids, q_offset, kv_lens), "[attention] a NumPy array"
+        q, k, v, sinks, segment_ids, q_offset, kv_lens, seed = _library.from_numpy(
+            (q, k, v, sinks, segment_ids, q_offset, kv_lens, _library.key_bits(seed)), "[attention] a NumPy array"
         )
     library = _arrays.library_of(q, "[attention] q")
     if not type(q) is type(k) is type(v):
@@ -94,8 +134,6 @@ def attention(  # type: ignore[misc]
     options = _core.Options()
     if layout == "bshd":
         options.set_bshd()
-    elif layout != "bhsd":
-        raise ValueError(f'[attention] layout must be "bhsd" or "bshd", but is {layout!r}')
 
     def fill_options() -> None:
         if mask is not None:
@@ -109,7 +147,7 @@ def attention(  # type: ignore[misc]
         if sinks is not None:
             options.set_sinks(_tracing.capture(sinks, "[attention] sinks"))
         if segment_ids is not None:
-            options.set_segment_ids(*_segment_ids(segment_ids))
+            options.set_segment_ids(*(_tracing.capture(ids, "[attention] segment_ids") for ids in _pair(segment_ids)))
         if isinstance(q_offset, int | np.integer):
             if q_offset:
                 options.set_q_offset(_arrays.integer(q_offset, "[attention] q_offset"))
@@ -117,6 +155,12 @@ def attention(  # type: ignore[misc]
             options.set_q_offset(_integers(q_offset, "[attention] q_offset", library, q))
         if kv_lens is not None:
             options.set_kv_lens(_integers(kv_lens, "[attention] kv_lens", library, q))
+        if dropout:
+            options.dropout = dropout
+            what = "[attention] seed"
+            options.set_seed(
+                _tracing.capture(seed, what) if _arrays.find_library(seed) else _arrays.integer(seed, what)
+            )
         if deterministic:
             options.deterministic = True
 
@@ -129,27 +173,26 @@ def attention(  # type: ignore[misc]
     if stream := _arrays.stream_of(views[0]):
         options.stream = stream
     if library.may_differentiate((q, k, v), score is not None or sinks is not None):
-        from zellige import _autograd
+        from zellige._torch_attention import lowered
 
-        results = _autograd.attention(q, k, v, sinks, shape, options, fill_options, has_score=score is not None)
-        return results if return_lse else results[0]
+        results = lowered((q, k, v), sinks, options, fill_options, score is not None, bool(return_lse))
+        return tuple(results) if return_lse else results[0]
 
     fill_options()
     out = library.empty(q, shape)
+    _core.ask_for_huge_pages(out_view := library.view(out, "out"))
     if not return_lse:
-        _core.attention_into(library.view(out, "out"), None, None, *views, options)
+        _core.attention_into(out_view, None, None, *views, options)
         return out
     lse = library.empty(q, shape[:-1], float32=True)
-    _core.attention_into(library.view(out, "out"), library.view(lse, "lse"), None, *views, options)
+    _core.attention_into(out_view, library.view(lse, "lse"), None, *views, options)
     return out, lse
 
 
+_PARAMETERS = frozenset(inspect.signature(attention).parameters)
+
+
 def _trace_score(options: _core.Options, score: Callable[..., Any]) -> None:
-    if not callable(score):
-        raise TypeError(
-            f"[attention] score must be a function of (s, b, h, i, j), but is a {type(score).__name__}; "
-            "to add an array, write `lambda s, b, h, i, j: s + zl.table(bias)[b, h, i, j]`"
-        )
     try:
         _tracing.trace(
             score, (np.float32, *_tracing.POSITIONS), lambda scalar: options.trace_score(_tracing.body(scalar))
@@ -158,11 +201,11 @@ def _trace_score(options: _core.Options, score: Callable[..., Any]) -> None:
         raise _faults.blame("score", error, score) from error
 
 
-def _segment_ids(ids: Any) -> tuple[_core.Array, _core.Array]:
+def _pair(ids: Any) -> Sequence[Any]:
     pair = ids if isinstance(ids, tuple | list) else (ids, ids)
     if len(pair) != 2:
         raise ValueError(f"[attention] segment_ids must be one array or a (q, kv) pair, but has {len(pair)} items")
-    return _tracing.capture(pair[0], "[attention] segment_ids"), _tracing.capture(pair[1], "[attention] segment_ids")
+    return pair
 
 
 def _integers(values: Any, what: str, library: _arrays.Library, q: Any) -> _core.Array:

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from zellige import _arrays
-from zellige._tracing import Table, Traced
+from zellige._tracing import Table, Traced, recorder_of
 
 
 def _apply(name: str, *operands: Any) -> Any:
+    for operand in operands:
+        if (recorder := recorder_of(operand)) is not None:
+            return recorder.apply(name, *operands)
     uses_jax = any(map(_arrays.is_jax, operands)) and not any(isinstance(x, Traced) for x in operands)
     return getattr(sys.modules["jax"].numpy if uses_jax else np, name)(*operands)
 
@@ -114,7 +117,7 @@ def isfinite(x: Any) -> Any:
 
 
 def erf(x: Any) -> Any:
-    if _arrays.is_jax(x):
+    if recorder_of(x) is None and _arrays.is_jax(x):
         return sys.modules["jax"].lax.erf(x)
     return x.erf() if hasattr(x, "erf") else np.vectorize(math.erf, otypes=[float])(x)[()]
 

@@ -1,6 +1,5 @@
 """Everything that may be passed as a mask, lowered to the core's one type."""
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -47,6 +46,14 @@ class Mask:
     def __ror__(self, other: Any) -> "Mask":
         return as_mask(other) | self
 
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Dynamo takes any operator that has a tensor on one side for the tensor's."""
+        name = function.__name__.strip("_").removeprefix("bitwise_")
+        if name not in ("and", "rand", "or", "ror"):
+            return NotImplemented
+        return _combine(operator.and_ if name.endswith("and") else operator.or_, as_mask(args[0]), as_mask(args[1]))
+
     def __invert__(self) -> "Mask":
         # `^ True` is "not" for a Python bool too, which `~` turns into a negative number.
         return Mask((operator.invert, (self,)), lambda: ~self._lower(), lambda b, h, i, j: self(b, h, i, j) ^ True)
@@ -67,8 +74,8 @@ def not_callable(b: Any, h: Any, i: Any, j: Any) -> Any:
     raise _core.CompileError("a plan or a bool array cannot be called inside a function; combine them with `&` or `|`")
 
 
-def _lower_function(function: Callable[..., Any]) -> _core.Mask:
-    def boolean(scalar: Callable[..., Any], *positions: _tracing.Traced) -> Any:
+def traced(scalar: Callable[..., Any]) -> _core.Mask:
+    def boolean(*positions: _tracing.Traced) -> Any:
         result = scalar(*positions)
         if result is None or isinstance(result, tuple | list | str | Mask):
             raise _faults.not_boolean(repr(result))
@@ -76,12 +83,13 @@ def _lower_function(function: Callable[..., Any]) -> _core.Mask:
             raise _faults.not_boolean(dtype)
         return result
 
-    def make(scalar: Callable[..., Any]) -> _core.Mask:
-        return _core.traced_mask(_tracing.body(functools.partial(boolean, scalar)))
+    return _core.traced_mask(_tracing.body(boolean))
 
+
+def _lower_function(function: Callable[..., Any]) -> _core.Mask:
     reason: Exception
     try:
-        return _tracing.trace(function, _tracing.POSITIONS, make)
+        return _tracing.trace(function, _tracing.POSITIONS, traced)
     except _faults.UnsupportedPrimitive as error:
         reason = error
     except _core.CompileError as error:
@@ -98,7 +106,7 @@ def as_mask(mask: Any) -> Mask:
         if getattr(mask, "__module__", None) == "zellige.masks":
             raise TypeError(f"`{mask.__name__}` makes a mask, and is not one itself; write `{mask.__name__}(...)`")
         return Mask((as_mask, (mask,)), lambda: _lower_function(mask), mask)
-    if _arrays.find_library(mask):
+    if (_arrays.is_read_by_dynamo() and hasattr(mask, "shape")) or _arrays.find_library(mask):
         return Mask((as_mask, (mask,)), lambda: _core.dense_mask(_tracing.capture(mask, "the mask")), not_callable)
     raise TypeError(
         "a mask is a function of (b, h, i, j), one of zellige.masks, a bool array or a plan, "

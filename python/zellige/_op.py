@@ -6,7 +6,6 @@ jax/_op.py and _torch_op.py.
 
 import abc
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -66,6 +65,10 @@ class Op(abc.ABC):
         """
         raise NotImplementedError(f"[{self.name}] zellige has no derivative of this")
 
+    def prepare(self, results: Sequence[Any], arguments: Sequence[Any]) -> Sequence[Any]:
+        """In PyTorch, sees the real tensors just before `run`, and returns the arguments to run on."""
+        return arguments
+
     def label(self, number: int) -> str:
         """What opens an error's message about an argument."""
         return self._labels[number] if number < len(self._labels) else f"[{self.name}] argument {number}"
@@ -80,8 +83,7 @@ def entry(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def enter(*args: P.args, **kwargs: P.kwargs) -> R:
-        torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():
+        if _arrays.is_read_by_dynamo():
             from zellige._dynamo import call_unseen
 
             return call_unseen(function, args, kwargs)

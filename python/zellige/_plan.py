@@ -1,13 +1,41 @@
 import functools
 import hashlib
+import itertools
 import os
 import sys
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from zellige import _arrays, _core, _mask, _tracing
+
+Sizes = tuple[int, int, int | None, int | None]  # q_len, kv_len, batch and heads
+
+
+class _Keeper(bytearray):
+    """The one byte of a ticket, which keeps a plan alive."""
+
+    plan: _core.Plan
+
+
+_keepers: weakref.WeakValueDictionary[int, _Keeper] = weakref.WeakValueDictionary()
+_numbers = itertools.count(100_003)  # unlike other sizes, or Dynamo would take the two for always equal
+
+
+def _ticket_for(core: _core.Plan) -> Any:
+    """A plan enters a PyTorch graph as an array whose length names it, since a length may vary between calls."""
+    number, keeper = next(_numbers), _Keeper(1)
+    keeper.plan, _keepers[number] = core, keeper
+    ticket = np.ndarray(number, np.uint8, keeper, strides=(0,))
+    return torch.from_numpy(ticket) if (torch := sys.modules.get("torch")) else ticket
+
+
+def redeem(number: int) -> _core.Plan:
+    if (keeper := _keepers.get(number)) is None:
+        raise ValueError("[plan] it has been freed; keep a reference to it until the backward pass has run")
+    return keeper.plan
 
 
 class _Template:
@@ -16,6 +44,7 @@ class _Template:
     def __init__(self, core: _core.Plan, stand_ins: Sequence[_core.Array]) -> None:
         self._core = core
         self._stand_ins = stand_ins
+        self.ticket = None if stand_ins else _ticket_for(core)
         self.sizes = core.q_len, core.kv_len, core.batch, core.heads
 
     def over(self, tables: Sequence[Any], view: _tracing.Viewer) -> _core.Plan:
@@ -51,6 +80,7 @@ class Plan(_mask.Mask):
         super().__init__(recipe, lambda: template.over(tables, _tracing.capture).mask, _mask.not_callable)
         self._template = template
         self._tables = tables
+        self._sizes: Sizes = template.sizes
 
     @functools.cached_property
     def _core(self) -> _core.Plan:
@@ -59,7 +89,7 @@ class Plan(_mask.Mask):
     @property
     def shape(self) -> tuple[int, int, int, int]:
         """`(batch, heads, q_len, kv_len)`, with 1 for a size that was not given."""
-        q_len, kv_len, batch, heads = self._template.sizes
+        q_len, kv_len, batch, heads = self._sizes
         return 1 if batch is None else batch, 1 if heads is None else heads, q_len, kv_len
 
     @property
@@ -104,6 +134,18 @@ def plan(mask: Any, q_len: int, kv_len: int, batch: int | None = None, heads: in
     q_len, kv_len = _arrays.integer(q_len, "[plan] q_len"), _arrays.integer(kv_len, "[plan] kv_len")
     batch = None if batch is None else _arrays.integer(batch, "[plan] batch")
     heads = None if heads is None else _arrays.integer(heads, "[plan] heads")
+    sizes = q_len, kv_len, batch, heads
+    if _arrays.is_traced_by_torch():
+        from zellige._torch_mask import RecordedPlan
+
+        try:
+            return RecordedPlan(mask, sizes)
+        except _core.CompileError:
+            pass  # under a mode, its tensors may have values, and the host may evaluate it
+    return planned(lambda: _mask.lower(mask), sizes)
+
+
+def planned(lower: Callable[[], _core.Mask], sizes: Sizes) -> Plan:
     if sys.modules.get("jax"):
         register_pytree()
     arrays: list[_core.Array] = []
@@ -118,7 +160,7 @@ def plan(mask: Any, q_len: int, kv_len: int, batch: int | None = None, heads: in
         return arrays[-1]
 
     with _tracing.viewing(note):
-        lowered = _mask.lower(mask)
+        lowered = lower()
     stream = next(filter(None, map(_arrays.stream_of, arrays)), None)
-    core = _core.plan(lowered, q_len, kv_len, batch, heads, stream)
+    core = _core.plan(lowered, *sizes, stream)
     return Plan(_Template(core, [view for _, view in tables.values()]), [table for table, _ in tables.values()])

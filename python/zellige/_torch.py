@@ -12,6 +12,7 @@ from zellige._arrays import unsupported_dtype
 
 DTYPES = {getattr(torch, code.name): code for code in _core.DType}
 TORCH_DTYPES = {code: dtype for dtype, code in DTYPES.items()}
+ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 class _Torch:
@@ -54,12 +55,33 @@ class _Torch:
             raise ValueError("a CUDA graph cannot capture lengths, offsets or ids on the host; pass tensors on the GPU")
         return torch.from_numpy(values).to(like.device, non_blocking=True)
 
+    def is_watched(self, q: Any, k: Any, v: Any) -> bool:
+        return not (type(q) in ORDINARY and type(k) in ORDINARY and type(v) in ORDINARY) or q.is_meta or is_tracing()
+
+    def autocast(self, *arrays: Any) -> Sequence[Any]:
+        return [narrowed(array) for array in arrays] if torch._C._is_any_autocast_enabled() else arrays
+
     def may_differentiate(self, arrays: Sequence[Any], reads_others: bool) -> bool:
         q, k, v = arrays
         return bool(reads_others or q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
 
 
 TORCH = _Torch()
+
+
+def is_tracing() -> bool:
+    """Whether a tracer, a transform or a mode needs to see calls in PyTorch's dispatcher."""
+    return bool(
+        torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    )
+
+
+def narrowed(tensor: Any) -> Any:
+    """As autocast narrows the factors of a product."""
+    device = tensor.device.type
+    if tensor.dtype in (torch.float32, torch.bfloat16, torch.float16) and torch.is_autocast_enabled(device):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
 
 
 def refuse_tangent(tensor: Any, what: str) -> None:

@@ -165,6 +165,9 @@ class _Mapped(_op.Op):
         one = [_op.Type(x.shape[1:], x.dtype) if n in self.mapped else x for n, x in enumerate(arguments)]
         return [_op.Type((size, *shape), dtype) for shape, dtype in self.op.results(one)]
 
+    def prepare(self, results: Sequence[Any], arguments: Sequence[Any]) -> Sequence[Any]:
+        return self.op.prepare(results, arguments)
+
     def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
         read = [n for n, x in enumerate(arguments) if isinstance(x, _core.Array) and n not in self.written]
 

@@ -7,16 +7,14 @@ import torch
 from torch.autograd import forward_ad
 
 from zellige import _core, _op
-from zellige._torch import TORCH, TORCH_DTYPES, current_stream, refuse_tangent
+from zellige._torch import ORDINARY, TORCH, TORCH_DTYPES, current_stream, is_tracing, narrowed, refuse_tangent
 
 Runner = Callable[[_op.Op, Sequence[Any], Sequence[int]], Sequence[Any]]
-
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 def call_on_torch(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -> list[Any]:
     if op.autocast and torch._C._is_any_autocast_enabled():
-        arguments = [_narrowed(x) if n in op.autocast and n in places else x for n, x in enumerate(arguments)]
+        arguments = [narrowed(x) if n in op.autocast and n in places else x for n, x in enumerate(arguments)]
     for number in places:
         # As in PyTorch's own ops, a tensor of no axes on the host may join those on a GPU.
         if not arguments[number].ndim and arguments[number].is_cpu and number not in op.written:
@@ -34,13 +32,6 @@ def call_on_torch(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -
         results = allocate(types, arguments[places[0]])
         run(op, results, arguments, places)
     return results + [arguments[number] for number in op.written] if op.written else results
-
-
-def _narrowed(tensor: Any) -> Any:
-    device = tensor.device.type
-    if tensor.dtype in (torch.float32, torch.bfloat16, torch.float16) and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
 
 
 def needs_gradient(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -> bool:
@@ -61,10 +52,10 @@ def needs_gradient(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) 
 
 def _is_watched(arguments: Sequence[Any], places: Sequence[int]) -> bool:
     """Whether a tracer, a transform, a mode or a kind of tensor needs to see the call in PyTorch's dispatcher."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+    if is_tracing():
         return True
     for number in places:
-        if type(arguments[number]) not in _ORDINARY:
+        if type(arguments[number]) not in ORDINARY:
             return True
     return bool(arguments[places[0]].is_meta)
 
@@ -75,9 +66,9 @@ def allocate(types: Sequence[_op.Type], like: Any) -> list[Any]:
 
 
 def run(op: _op.Op, results: Sequence[Any], arguments: Sequence[Any], places: Sequence[int]) -> None:
-    views = list(arguments)
+    views = list(op.prepare(results, arguments))
     for number in places:
-        views[number] = TORCH.view_primal(arguments[number], op.label(number))
+        views[number] = TORCH.view_primal(views[number], op.label(number))
     for number in op.written:
         if _core.from_tensor(arguments[number], TORCH.dtype(arguments[number], "")) is None:
             raise ValueError(f"{op.label(number)} is written in place, but is misaligned or lazily negated; clone it")

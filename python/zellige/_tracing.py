@@ -109,7 +109,8 @@ def _record(op: str | _core.DType, operands: Sequence[Any]) -> "Traced":
 
 
 def _cast(x: Any, dtype: Any) -> "Traced":
-    return _record(dtype_code(dtype), [x])
+    """To a dtype, or to that of a traced value."""
+    return _record(dtype.expr.dtype if isinstance(dtype, Traced) else dtype_code(dtype), [x])
 
 
 def _truth(x: Any) -> "Traced":
@@ -126,8 +127,8 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
 
 
 def _to(x: Any, target: Any = None, *, dtype: Any = None, device: Any = None) -> Any:
-    torch = sys.modules["torch"]
-    dtype = target if isinstance(target, torch.dtype) else getattr(target, "dtype", dtype)
+    is_dtype = isinstance(target, Traced | sys.modules["torch"].dtype)
+    dtype = target if is_dtype else getattr(target, "dtype", dtype)
     return x if dtype is None else _cast(x, dtype)
 
 
@@ -135,7 +136,11 @@ def _new_scalar(value: int, x: Any, size: Any, *, dtype: Any = None, device: Any
     """FlexAttention's `and_masks`, `or_masks` and `noop_mask` start from one."""
     if size != ():
         raise Untraceable(f"a new tensor of size {size} cannot be traced")
-    return _cast(value, dtype) if dtype else Traced(_core.cast(to_expr(value), to_expr(x).dtype))
+    return _full_like(x, value, dtype=dtype)
+
+
+def _full_like(x: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Any:
+    return _cast(fill_value, x if dtype is None else dtype)
 
 
 _NATIVE = frozenset(_core.op_names())
@@ -151,21 +156,27 @@ _DERIVED: dict[str, Callable[..., Any]] = {
     "divmod": lambda a, b: (apply("floor_divide", a, b), apply("remainder", a, b)),
     "double": lambda x: _cast(x, np.float64),
     "float": lambda x: _cast(x, np.float32),
+    "full_like": _full_like,
     "int": lambda x: _cast(x, np.int32),
     "logical_and": lambda a, b: _truth(a) & _truth(b),
     "logical_not": lambda x: ~_truth(x),
     "logical_or": lambda a, b: _truth(a) | _truth(b),
     "logical_xor": lambda a, b: _truth(a) ^ _truth(b),
     "long": lambda x: _cast(x, np.int64),
+    "masked_fill": lambda x, mask, value: _record("where", [mask, value, x]),
     "new_ones": functools.partial(_new_scalar, 1),
     "new_zeros": functools.partial(_new_scalar, 0),
+    "ones_like": functools.partial(_full_like, fill_value=1),
     "positive": lambda x: x,
+    "reciprocal": lambda x: 1 / x,
     "relu": lambda x: _clip(x, 0),
     "rsqrt": lambda x: 1 / apply("sqrt", x),
     "sigmoid": lambda x: 1 / (1 + apply("exp", -x)),
     "square": lambda x: x * x,
     "to": _to,
+    "type_as": _to,
     "where": lambda condition, a, b: _record("where", [condition, a, b]),
+    "zeros_like": functools.partial(_full_like, fill_value=0),
 }
 
 # PyTorch's names, and those of its operators' methods less the underscores.
@@ -182,17 +193,78 @@ _ALIASES = {
 METHODS = (_NATIVE | _DERIVED.keys() | _ALIASES.keys()) - {"max", "min", "where"}
 
 
+ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor")
+
+Apply = Callable[..., Any]
+
+
+def require_traceable(name: str, options: list[str]) -> None:
+    name = _ALIASES.get(name, name)
+    if name not in _DERIVED and (name not in _NATIVE or options):
+        raise Untraceable(f"`{name}` cannot be traced" + (f" with the options {options}" if options else ""))
+
+
 def apply(name: str, *operands: Any, **options: Any) -> Any:
     name = _ALIASES.get(name, name)
     if name in _DERIVED:
         return _DERIVED[name](*operands, **options)
-    if name not in _NATIVE or options:
-        raise Untraceable(f"`{name}` cannot be traced" + (f" with the options {list(options)}" if options else ""))
+    require_traceable(name, list(options))
     return _record(name, operands)
+
+
+def apply_ufunc(apply: Apply, ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    if method != "__call__":
+        raise Untraceable(f"`{ufunc.__name__}.{method}` cannot be traced")
+    return apply(ufunc.__name__, *inputs, **options)
+
+
+def apply_numpy(apply: Apply, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if function not in (np.where, np.clip):
+        raise Untraceable(f"`numpy.{function.__name__}` cannot be traced")
+    return apply(function.__name__, *args, **{name.removeprefix("a_"): value for name, value in kwargs.items()})
+
+
+def apply_torch(apply: Apply, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name = function.__name__
+    if name.startswith("__"):  # `add_` writes in place, and is not `add`
+        name = name.strip("_")
+        if name[0] == "r" and name[1:] in (*ARITHMETIC, "div"):
+            return apply(name[1:], args[1], args[0])
+        if name[0] == "i" and name[1:] in (*ARITHMETIC, "div"):
+            name = name[1:]
+    if name == "where" and function is not sys.modules["torch"].where:
+        return apply("where", args[1], args[0], *args[2:], **kwargs)
+    if name == "getitem":
+        return Table(args[0])[args[1]]
+    if name in ("max", "min") and isinstance(args[-1], int):
+        raise Untraceable(f"`torch.{name}` along an axis cannot be traced")
+    return apply(name, *args, **kwargs)
 
 
 class _NoAttribute(Untraceable, AttributeError):
     pass
+
+
+def no_attribute(name: str) -> Exception:
+    return _NoAttribute(f"a traced value is one scalar, and has no attribute `{name}`")
+
+
+class Recorder:
+    """A scalar that notes what is done to it without the core. See _program.py."""
+
+    device = "cpu"
+
+    def apply(self, name: str, *operands: Any, **options: Any) -> Any:
+        raise NotImplementedError
+
+    def read(self, array: Any, indices: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+
+def recorder_of(value: Any) -> Recorder | None:
+    if _arrays.is_read_by_dynamo() and isinstance(value, sys.modules["torch"].Tensor):
+        return getattr(value, "zellige_recorder", None)
+    return value if isinstance(value, Recorder) else None
 
 
 class Traced(NDArrayOperatorsMixin):
@@ -215,30 +287,18 @@ class Traced(NDArrayOperatorsMixin):
         return f"<traced {self.expr.dtype.name}>"
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if method != "__call__":
-            raise Untraceable(f"`{ufunc.__name__}.{method}` cannot be traced")
-        return apply(ufunc.__name__, *inputs, **options)
+        return apply_ufunc(apply, ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if function not in (np.where, np.clip):
-            raise Untraceable(f"`numpy.{function.__name__}` cannot be traced")
-        return apply(function.__name__, *args, **{name.removeprefix("a_"): value for name, value in kwargs.items()})
+        return apply_numpy(apply, function, args, kwargs)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = function.__name__
-        name = name.strip("_") if name.startswith("__") else name  # `add_` writes in place, and is not `add`
-        if function is sys.modules["torch"].Tensor.where:
-            return apply("where", args[1], args[0], *args[2:], **(kwargs or {}))
-        if name == "getitem":
-            return Table(args[0])[args[1]]
-        if name in ("max", "min") and isinstance(args[-1], int):
-            raise Untraceable(f"`torch.{name}` along an axis cannot be traced")
-        return apply(name, *args, **(kwargs or {}))
+        return apply_torch(apply, function, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in METHODS:
-            raise _NoAttribute(f"a traced value is one scalar, and has no attribute `{name}`")
+            raise no_attribute(name)
         return functools.partial(apply, name, self)
 
     def __bool__(self) -> NoReturn:
@@ -255,7 +315,7 @@ class Traced(NDArrayOperatorsMixin):
 
 
 # `x += 1` rebinds x, as it does for a number.
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"):
+for _name in ARITHMETIC:
     setattr(Traced, f"__i{_name}__", getattr(Traced, f"__{_name}__"))
 
 
@@ -286,6 +346,9 @@ class Table:
             raise IndexError(f"a table of shape {tuple(self._array.shape)} is given {len(indices)} indices")
         if len(indices) < self._array.ndim:
             return Table(self._array, indices)
+        for index in indices:
+            if (recorder := recorder_of(index)) is not None:
+                return recorder.read(self._array, indices)
         stays_traced = _is_learned(self._array) and all(isinstance(index, int | np.integer) for index in indices)
         if stays_traced or any(isinstance(index, Traced) for index in indices):
             return read(self._array, indices)

@@ -1,40 +1,58 @@
 """Common masks. They combine with each other, with functions and with bool arrays by `&`, `|` and `~`."""
 
+from collections.abc import Callable as _Callable
 from typing import Any as _Any
+
+import numpy as _np
 
 from zellige import _arrays, _core, _tracing
 from zellige._mask import Mask
+from zellige._mask import Recipe as _Recipe
 
 __all__ = ["Mask", "causal", "chunked", "documents", "prefix", "window"]
+
+
+def _fixed(recipe: _Recipe, lower: _Callable[[], _core.Mask], predicate: _Callable[..., _Any]) -> Mask:
+    """A mask of numbers alone is lowered once, unless Dynamo is reading: it cannot follow a call into the core."""
+    if _arrays.is_read_by_dynamo():
+        return Mask(recipe, lower, predicate)
+    core = lower()
+    return Mask(recipe, lambda: core, predicate)
+
+
+def _checked(mask: Mask) -> Mask:
+    if not _arrays.is_traced_by_torch():
+        mask._lower()  # reports a bad array now
+    return mask
 
 
 def causal(offset: int = 0) -> Mask:
     """`j <= i + offset`."""
     offset = _arrays.integer(offset, "[causal] offset")
-    core = _core.causal(offset)
-    return Mask((causal, (offset,)), lambda: core, lambda b, h, i, j: j - i <= offset)
+    return _fixed((causal, (offset,)), lambda: _core.causal(offset), lambda b, h, i, j: j - i <= offset)
 
 
 def window(left: int, right: int = 0) -> Mask:
     """`i - left <= j <= i + right`."""
     left, right = _arrays.integer(left, "[window] left"), _arrays.integer(right, "[window] right")
-    core = _core.window(left, right)
-    return Mask((window, (left, right)), lambda: core, lambda b, h, i, j: (i - j <= left) & (j - i <= right))
+    return _fixed(
+        (window, (left, right)),
+        lambda: _core.window(left, right),
+        lambda b, h, i, j: (i - j <= left) & (j - i <= right),
+    )
 
 
 def chunked(size: int) -> Mask:
     """`i` and `j` lie in the same chunk of `size` positions."""
     size = _arrays.integer(size, "[chunked] size")
-    core = _core.chunked(size)
-    return Mask((chunked, (size,)), lambda: core, lambda b, h, i, j: i // size == j // size)
+    return _fixed((chunked, (size,)), lambda: _core.chunked(size), lambda b, h, i, j: i // size == j // size)
 
 
 def prefix(length: _Any) -> Mask:
     """`j < length`, for one length or `[B]` of them. `causal() | prefix(n)` is a prefix language model."""
-    if not isinstance(length, list | tuple) and not _arrays.find_library(length):
+    if not isinstance(length, (list, tuple)) and (isinstance(length, _np.generic) or not hasattr(length, "shape")):
         length = _arrays.integer(length, "[prefix] length")
-        core = _core.prefix(length)
-        return Mask((prefix, (length,)), lambda: core, lambda b, h, i, j: j < length)
+        return _fixed((prefix, (length,)), lambda: _core.prefix(length), lambda b, h, i, j: j < length)
     lengths = _arrays.as_array(length, "[prefix] length")
     table = _tracing.Table(lengths)
     mask = Mask(
@@ -42,8 +60,7 @@ def prefix(length: _Any) -> Mask:
         lambda: _core.prefix(_tracing.capture(lengths, "[prefix] length")),
         lambda b, h, i, j: j < (table[b] if lengths.shape not in ((), (1,)) else lengths.reshape(())),
     )
-    mask._lower()  # reports a bad array now
-    return mask
+    return _checked(mask)
 
 
 def documents(ids: _Any) -> Mask:
@@ -59,5 +76,4 @@ def documents(ids: _Any) -> Mask:
         lambda: _core.documents(_tracing.capture(ids, "[documents] ids")),
         lambda b, h, i, j: of(b, i) == of(b, j),
     )
-    mask._lower()  # reports a bad array now
-    return mask
+    return _checked(mask)

@@ -74,8 +74,7 @@ def with_a_tangent(x):
         (lambda x: zl.attention(x, x.numpy(), x), TypeError, "q is a PyTorch tensor but k is a NumPy array"),
         (lambda x: zl.attention(x, x, x.to("meta")), ValueError, "v is on meta"),
         (lambda x: zl.attention(x, x.to_sparse(), x), TypeError, "k has no plain strided memory"),
-        (lambda x: torch.vmap(zl.attention)(x, x, x), TypeError, "q has no plain strided memory"),
-        (lambda x: zl.attention(x.to(torch.float8_e4m3fn), x, x), TypeError, "q has dtype torch.float8_e4m3fn"),
+        (lambda x: zl.attention(x.to(torch.complex64), x, x), TypeError, "q has dtype torch.complex64"),
         (lambda x: zl.attention(x, x, x, scale=torch.tensor(1.0)), TypeError, "scale must be a Python or NumPy number"),
     ],
 )

@@ -35,6 +35,13 @@ def from_numpy(value: Any, what: str) -> Any:
     return jnp.asarray(value.astype(dtype))
 
 
+def key_bits(seed: Any) -> Any:
+    """The first two words of a random key. Anything else stays as it is."""
+    if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(seed)[..., :2]
+    return seed
+
+
 def read(table: Any, indices: tuple[Any, ...]) -> Any:
     """What `zellige.table` promises, in JAX's terms."""
     table = from_numpy(table, "a table")

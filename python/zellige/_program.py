@@ -1,0 +1,266 @@
+"""A mask or score function as plain data, for graphs that hold only tensors, numbers and text.
+
+The function runs on symbols, which note its steps. They use nothing but Python, so Dynamo follows them: it guards what
+the function reads, and makes its tensors inputs of the graph. The steps are replayed on the core's values at run time.
+Nothing here is imported before PyTorch is.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from zellige import _arrays, _core, _faults, _tracing
+from zellige._faults import Untraceable
+from zellige._torch import DTYPES, TORCH_DTYPES
+
+# An item is ("value", n), an argument's or a step's, or ("operand", n), ("dtype", name) or ("literal", itself).
+Item = tuple[str, Any]
+Step = tuple[str, tuple[Item, ...], tuple[tuple[str, Item], ...]]  # a name for `_tracing.apply`, items and options
+Program = tuple[tuple[Step, ...], Item]  # and its result
+
+MASK_ARGUMENTS = (torch.int64,) * 4
+SCORE_ARGUMENTS = (torch.float32, *MASK_ARGUMENTS)
+_IN_PLACE = ("add_", "sub_", "mul_", "div_", "floor_divide_", "remainder_", "pow_")
+_EXAMPLES = {"bool": True, "int": 1, "float": 1.0}
+
+
+class Operands:
+    """The tensors and numbers that programs read."""
+
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+
+    def add(self, value: Any) -> int:
+        if isinstance(value, torch.Tensor):
+            for number, other in enumerate(self.values):
+                if other is value:
+                    return number
+        self.values.append(value)
+        return len(self.values) - 1
+
+
+def as_tensor(array: Any, what: str) -> Any:
+    if isinstance(array, torch.Tensor):
+        return array
+    if isinstance(array, np.ndarray) and torch.compiler.is_dynamo_compiling():
+        return torch.as_tensor(array)
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"{what} must be a PyTorch tensor or a NumPy array, but is a {type(array).__name__}")
+    # A copy, since nothing would notice a change before the backward pass.
+    copy = np.array(array, _arrays.NUMPY_DTYPES[_arrays.NUMPY.dtype(array, what)])
+    return torch.from_numpy(copy.view(f"i{copy.itemsize}")).view(getattr(torch, copy.dtype.name))
+
+
+@functools.cache
+def dtype_after(name: str, kinds: tuple[Item, ...], options: tuple[tuple[str, Item], ...]) -> tuple[Any, str]:
+    """The dtype of a step's result, or why it has none. A value is given by its dtype, and an operand by an example."""
+    found = []
+
+    def body(b: _core.Expr, *others: _core.Expr) -> _core.Expr:
+        def find(kind: str, content: Any) -> Any:
+            if kind == "value":
+                return _tracing.Traced(_core.cast(b, DTYPES[content]))
+            return _EXAMPLES[content] if kind == "operand" else _constant(kind, content)
+
+        result = _tracing.apply(name, *(find(*item) for item in kinds), **{key: find(*item) for key, item in options})
+        found.append(TORCH_DTYPES[_tracing.to_expr(result).dtype])
+        return _core.Expr(True)
+
+    try:
+        _core.traced_mask(body)
+    except Exception as error:
+        return None, _faults.describe(error)
+    return found[0], ""
+
+
+def _constant(kind: str, content: Any) -> Any:
+    return getattr(torch, content) if kind == "dtype" else content
+
+
+class _Tape:
+    def __init__(self, operands: Operands) -> None:
+        self.operands = operands
+        self.dtypes: list[Any] = []  # of each value
+        self.steps: list[Step] = []
+
+    def new_value(self, dtype: Any) -> Any:
+        symbol = Symbol(self, len(self.dtypes), dtype)
+        self.dtypes.append(dtype)
+        if not torch.compiler.is_dynamo_compiling():
+            return symbol
+        # Dynamo compares a dynamic number only with a tensor. This one is no scalar, so that whatever is computed from
+        # it unnoticed is refused.
+        carrier = torch.empty(0, dtype=dtype, device="cpu")
+        carrier.zellige_recorder = symbol
+        return carrier
+
+    def apply(self, name: str, operands: Sequence[Any], options: dict[str, Any]) -> Any:
+        items, named = (
+            tuple([self.item(x) for x in operands]),
+            tuple([(key, self.item(options[key])) for key in options]),
+        )
+        step = name, tuple([self.kind(item) for item in items]), tuple([(key, self.kind(item)) for key, item in named])
+        if torch.compiler.is_dynamo_compiling():
+            from zellige._dynamo import dtype_after as constant_dtype_after
+
+            dtype, fault = constant_dtype_after(*step)
+        else:
+            dtype, fault = dtype_after(*step)
+        if fault:
+            raise Untraceable(fault)
+        self.steps.append((name, items, named))
+        return self.new_value(dtype)
+
+    def kind(self, item: Item) -> Item:
+        """The item as `dtype_after` takes it."""
+        kind, content = item
+        if kind == "operand":
+            number = self.operands.values[content]
+            is_bool, is_int = isinstance(number, (bool, torch.SymBool)), isinstance(number, (int, torch.SymInt))
+            return kind, "bool" if is_bool else "int" if is_int else "float"
+        return (kind, self.dtypes[content]) if kind == "value" else item
+
+    def item(self, value: Any) -> Item:
+        if isinstance(symbol := _tracing.recorder_of(value), Symbol):
+            return "value", symbol.number
+        if isinstance(value, _tracing.Table):
+            raise Untraceable(f"a table of shape {value.shape} is used without an index for each axis")
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, (torch.Tensor, np.ndarray)):
+            if value.ndim:
+                raise Untraceable(f"an array of shape {tuple(value.shape)} is used without an index for each axis")
+            return self.item(self.read(value, ()))
+        if isinstance(value, (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)):
+            return "operand", self.operands.add(value)
+        if isinstance(value, torch.dtype):
+            return "dtype", str(value)[len("torch.") :]
+        if isinstance(value, torch.device):
+            return "literal", None
+        if value is None or isinstance(value, str) or (isinstance(value, tuple) and not value):
+            return "literal", value
+        if isinstance(value, (type, np.dtype)):
+            return "dtype", _tracing.dtype_code(value).name
+        raise Untraceable(f"a {type(value).__name__} is used as a number")
+
+    def read(self, array: Any, indices: Sequence[Any]) -> Any:
+        table = as_tensor(array, "a captured array")
+        if table.dtype not in DTYPES:
+            raise Untraceable(f"a table has dtype {table.dtype}, which zellige cannot read")
+        items = ("operand", self.operands.add(table)), *[self.item(index) for index in indices]
+        self.steps.append(("read", items, ()))
+        return self.new_value(table.dtype)
+
+
+class Symbol(_tracing.Recorder):
+    """One scalar, such as the position `i`, in a function that is being recorded."""
+
+    def __init__(self, tape: _Tape, number: int, dtype: Any) -> None:
+        self.tape = tape
+        self.number = number
+        self.dtype = dtype
+
+    def apply(self, name: str, *operands: Any, **options: Any) -> Any:
+        if name == "divmod":
+            return self.apply("floor_divide", *operands), self.apply("remainder", *operands)
+        _tracing.require_traceable(name, list(options))
+        return self.tape.apply(name, operands, options)
+
+    def read(self, array: Any, indices: Sequence[Any]) -> Any:
+        return self.tape.read(array, indices)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return _tracing.apply_ufunc(self.apply, ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return _tracing.apply_numpy(self.apply, function, args, kwargs)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _Symbols().__torch_function__(function, types, args, kwargs)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _tracing.no_attribute(name)
+
+    def __bool__(self) -> NoReturn:
+        raise _core.CompileError(_tracing.NEEDS_A_BOOL)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Untraceable(_tracing.NEEDS_AN_ARRAY)
+
+
+class _Symbols(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Takes over each of PyTorch's functions that is given a symbol, or the tensor that carries one."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, function.__name__
+        if name in _IN_PLACE and isinstance(args[0], torch.Tensor) and _tracing.recorder_of(args[0]) is not None:
+            # Dynamo spells `x += y` as `x.add_(y)`. Only the latter changes x's aliases, so they may not be used again.
+            result = args[0].zellige_recorder.apply(name[:-1], *args, **kwargs)
+            args[0].zellige_recorder = None
+            return result
+        for argument in (*args, *kwargs.values()):
+            for item in argument if isinstance(argument, (tuple, list)) else (argument,):
+                if (symbol := _tracing.recorder_of(item)) is not None:
+                    return _tracing.apply_torch(symbol.apply, function, args, kwargs)
+        return function(*args, **kwargs)
+
+
+def _method(name: str, is_reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Symbol, *others: Any, **options: Any) -> Any:
+        return self.apply(name, *others, self) if is_reflected else self.apply(name, self, *others, **options)
+
+    return method
+
+
+for _name in _tracing.METHODS:
+    setattr(Symbol, _name, _method(_name))
+for _name in ("lt", "le", "eq", "ne", "gt", "ge", "neg", "abs", "invert"):
+    setattr(Symbol, f"__{_name}__", _method(_name))
+for _name in (*_tracing.ARITHMETIC, "divmod"):
+    setattr(Symbol, f"__{_name}__", _method(_name))
+    setattr(Symbol, f"__r{_name}__", _method(_name, is_reflected=True))
+setattr(Symbol, "__pos__", _method("positive"))  # noqa: B010
+
+
+def record(role: str, function: Callable[..., Any], dtypes: Sequence[Any], operands: Operands) -> Program:
+    """Runs the function on a symbol of each dtype. What it reads is added to `operands`."""
+    if torch.compiler.is_dynamo_compiling():
+        with _Symbols():
+            return _record(role, function, dtypes, operands)  # Dynamo names the user's line itself
+    try:
+        return _record(role, function, dtypes, operands)
+    except Exception as error:
+        raise _faults.blame(role, error, function) from error
+
+
+def _record(role: str, function: Callable[..., Any], dtypes: Sequence[Any], operands: Operands) -> Program:
+    tape = _Tape(operands)
+    result = function(*[tape.new_value(dtype) for dtype in dtypes])
+    if result is None:
+        raise Untraceable("the function returns None")
+    item = tape.item(result)
+    if role == "mask" and tape.kind(item)[1] not in (torch.bool, "bool"):
+        raise _faults.not_boolean(str(tape.kind(item)[1]))
+    return tuple(tape.steps), item
+
+
+def replay(program: Program, operands: Sequence[Any], *arguments: _tracing.Traced) -> Any:
+    values: list[Any] = list(arguments)
+
+    def find(kind: str, content: Any) -> Any:
+        if kind == "value":
+            return values[content]
+        return operands[content] if kind == "operand" else _constant(kind, content)
+
+    steps, result = program
+    for name, items, options in steps:
+        found = [find(*item) for item in items]
+        if name == "read":
+            values.append(_tracing.read(found[0], found[1:]))
+        else:
+            values.append(_tracing.apply(name, *found, **{key: find(*item) for key, item in options}))
+    return find(*result)
