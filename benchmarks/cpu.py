@@ -48,17 +48,19 @@ def judge(name, head_size, results, share_of_peak):
     return f"{target}x SDPA", f"{over_sdpa:.2f}x", verdict(over_sdpa >= target)
 
 
-def main(options):
+def compare(options, head_sizes, as_flex=False):
     shrink = 4 if options.smoke else 1
     lengths = [length // shrink for length in DOCUMENT_LENGTHS]
     peers = ["sdpa"] if options.smoke or options.no_flex else ["sdpa", "flex"]
     fma = fma_loop()
     operations = fma()
     rows, peaks = [], []
-    for head_size in (64, 128):
+    for head_size in head_sizes:
         for name, (mask, torch_mask) in five_masks(256, lengths, "cpu").items():
             case = _bench.Case(mask, length=sum(lengths), head_size=head_size)
-            results = _bench.measure(case, peers, options.rounds, torch_mask=torch_mask, beside={"peak": fma})
+            results = _bench.measure(
+                case, peers, options.rounds, torch_mask=torch_mask, beside={"peak": fma}, as_flex=as_flex
+            )
             require_correct(name, results)
             ours, peak = results["zellige"], results["peak"]
             peaks.append(operations / peak.median / 1e9)
@@ -66,8 +68,16 @@ def main(options):
             times = [milliseconds(results[who]) for who in ("zellige", *peers)]
             rows.append([name, head_size, *times, f"{ours.gflops:.0f}", *judge(name, head_size, results, share)])
 
-    cores = len(os.sched_getaffinity(0))
-    print(f"\n### CPU, {'one core' if cores == 1 else f'{cores} cores'}\n")
     print(f"float32, 8 heads of {sum(lengths)} tokens. The FMA peak was {statistics.median(peaks):.0f} GFLOP/s.")
     names = [{"sdpa": "SDPA, ms", "flex": "FlexAttention, ms"}[peer] for peer in peers]
     table(["Mask", "Head size", "zellige, ms", *names, "zellige, GFLOP/s", "Target", "Measured", ""], rows)
+
+
+def cores():
+    count = len(os.sched_getaffinity(0))
+    return "one core" if count == 1 else f"{count} cores"
+
+
+def main(options):
+    print(f"\n### CPU, {cores()}\n")
+    compare(options, (64, 128))

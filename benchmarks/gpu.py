@@ -15,7 +15,7 @@ HAND_WRITTEN_MS = {"forward": [1.56, 0.77, 0.23, 0.26, 1.69], "backward": [4.69,
 CUDNN_MS = {"forward": 1.61, "backward": 4.65}
 
 
-def compare(options, passes):
+def compare(options, passes, as_flex=False):
     peers = ["cudnn"] if options.no_flex else ["cudnn", "flex"]
     rows, slowness = [], None
     masks = five_masks(1024, DOCUMENT_LENGTHS, "cuda")
@@ -23,7 +23,9 @@ def compare(options, passes):
         case = _bench.Case(
             mask, batch=2, heads=16, length=8192, head_size=128, dtype="bfloat16", device="cuda", passes=passes
         )
-        results = _bench.measure(case, peers, options.rounds, torch_mask=torch_mask, flex_mode=options.flex_mode)
+        results = _bench.measure(
+            case, peers, options.rounds, torch_mask=torch_mask, flex_mode=options.flex_mode, as_flex=as_flex
+        )
         require_correct(name, results)
         ours, cudnn = results["zellige"], results["cudnn"]
         # cuDNN's time with no mask carries the hand-written kernel's times over to this GPU.

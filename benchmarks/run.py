@@ -20,6 +20,7 @@ SECTIONS = {
     "language": "language",
     "latency": "latency",
     "jax": "jax_cpu",
+    "flex": "flex",
     "gpu": "gpu",
     "gpu-linear": "gpu_linear",
     "gpu-paged": "gpu_paged",

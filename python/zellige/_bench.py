@@ -188,6 +188,13 @@ def _flex_peer(case: Case, inputs: Sequence[Any], visible: np.ndarray, function:
     return lambda: compiled(*inputs, block_mask=blocks)
 
 
+def _drop_in(case: Case, inputs: Sequence[Any], function: Any) -> Call:
+    from zellige.torch.flex_attention import create_block_mask, flex_attention
+
+    blocks = function and create_block_mask(function, case.batch, case.heads, case.length, case.length, case.device)
+    return lambda: flex_attention(inputs[0], inputs[1], inputs[2], block_mask=blocks)
+
+
 def measure(
     case: Case,
     peers: Sequence[str] = PEERS,
@@ -196,10 +203,12 @@ def measure(
     torch_mask: Callable[..., Any] | None = None,
     flex_mode: str | None = None,
     beside: Mapping[str, Call] | None = None,
+    as_flex: bool = False,
 ) -> dict[str, Result]:
     """Checks and times zellige, with a plan, and those of the peers that can run.
 
     FlexAttention gets `torch_mask` if `case.mask` reads NumPy arrays. What is `beside` is timed in the same rounds.
+    With `as_flex`, zellige is called through its drop-in for FlexAttention.
     """
     if case.length > MAX_LENGTH:
         raise ValueError(f"[bench] the length is {case.length}, but the check needs it to be at most {MAX_LENGTH}")
@@ -224,7 +233,10 @@ def measure(
         "flex": lambda: _flex_peer(case, inputs, visible, torch_mask or case.mask, flex_mode),
     }
 
-    calls: dict[str, Call] = {"zellige": timed(lambda: zl.attention(inputs[0], inputs[1], inputs[2], plan))}
+    def direct() -> Any:
+        return zl.attention(inputs[0], inputs[1], inputs[2], plan)
+
+    calls: dict[str, Call] = {"zellige": timed(_drop_in(case, inputs, torch_mask or case.mask) if as_flex else direct)}
     outputs = {"zellige": calls["zellige"]()}
     results = {name: Result(name) for name in ("zellige", *peers, *(beside or {}))}
     for name in peers:
