@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch._dynamo.comptime import comptime
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
@@ -27,7 +28,7 @@ class _PlannedMask(torch.Tensor):  # type: ignore[misc]
     `generate` and some models compute with the mask. Only then is it made dense.
     """
 
-    plan: zl.Plan | None  # None if every key is visible
+    zellige_plan: zl.Plan | None  # None if every key is visible
     make_dense: Callable[[], torch.Tensor]
 
     __torch_function__ = torch._C._disabled_torch_function_impl
@@ -35,7 +36,7 @@ class _PlannedMask(torch.Tensor):  # type: ignore[misc]
     @staticmethod
     def of(shape: Any, dtype: Any, device: Any, plan: zl.Plan | None, make_dense: Callable[[], Any]) -> Any:
         mask = torch.Tensor._make_wrapper_subclass(_PlannedMask, shape, dtype=dtype, device=device)
-        mask.plan, mask.make_dense = plan, make_dense
+        mask.zellige_plan, mask.make_dense = plan, make_dense
         return mask
 
     @functools.cached_property
@@ -75,20 +76,23 @@ def _make_mask(
         q_offset = q_offset.clone()  # a static cache advances it in place, during the step
     sizes = batch_size, q_length, kv_length, q_offset, kv_offset
     make_dense = functools.partial(masking_utils.eager_mask, *sizes, mask_function, attention_mask, **options)
-    if torch.compiler.is_compiling():
-        return make_dense()
-
+    is_compiling = torch.compiler.is_compiling()
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if options.get("allow_is_bidirectional_skip") and masking_utils._ignore_bidirectional_mask_sdpa(
         padding, kv_length, options.get("local_size")
     ):
         return None  # as the eager implementation does
-    if padding is not None and padding.is_cpu and padding.all():  # on a GPU, asking would wait for it
+    if padding is not None and padding.is_cpu and not is_compiling and padding.all():  # a GPU would be waited for
         padding = None
 
     def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
         allowed = mask_function(b, 0, i + q_offset, j + kv_offset)
         return allowed if padding is None else allowed & padding[b, j + kv_offset]
+
+    if is_compiling:
+        dense = make_dense()  # the compiler drops it, unless the model computes with it
+        dense.zellige_plan = zl.plan(visible, q_length, kv_length, batch_size)
+        return dense
 
     is_plain = mask_function is masking_utils.causal_mask_function and padding is None and isinstance(q_offset, int)
     if is_plain and q_offset - kv_offset >= kv_length - 1:
@@ -127,7 +131,7 @@ def _attend(
         is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         mask = _sdpa.CAUSAL if is_causal and pairs[2] > 1 else None
     elif _holds_plan(attention_mask, pairs):
-        mask = attention_mask.plan
+        mask = attention_mask.zellige_plan
     else:
         mask = _sdpa.over_pairs(attention_mask, f"{_OP} attention_mask", pairs)
         if isinstance(mask, _PlannedMask):
@@ -144,9 +148,16 @@ def _attend(
 
 
 def _holds_plan(mask: Any, pairs: tuple[int, ...]) -> bool:
-    if torch.compiler.is_compiling() or type(mask) is not _PlannedMask:
-        return False
-    return "dense" not in vars(mask) and mask.shape == (pairs[0], 1, *pairs[2:])
+    if not torch.compiler.is_compiling():
+        is_current = type(mask) is _PlannedMask and "dense" not in vars(mask)
+    elif is_current := not isinstance(mask, _PlannedMask) and hasattr(mask, "zellige_plan"):
+        comptime(_refuse_changed_mask)
+    return is_current and mask.shape == (pairs[0], 1, *pairs[2:])
+
+
+def _refuse_changed_mask(frame: Any) -> None:
+    if frame.get_local("mask").as_fake()._version:
+        raise ValueError(f"{_OP} under torch.compile, a mask must not be changed in place; change a clone of it")
 
 
 transformers.AttentionInterface.register("zellige", _attend)

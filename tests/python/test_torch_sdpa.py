@@ -136,6 +136,30 @@ def test_bfloat16_takes_a_float32_mask():
     torch.testing.assert_close(sdpa(q, k, v, bias), expected.bfloat16(), atol=0.03, rtol=0)
 
 
+def test_dropout_drops_weights_and_scales_the_rest():
+    q, k, _ = inputs(kv_len=SIZE)
+    identity = torch.eye(SIZE)  # so that the result is the weights
+    torch.manual_seed(1)
+    dropped = sdpa(q, k, identity, dropout_p=0.25)
+    torch.testing.assert_close(dropped, stock(q, k, identity) * (dropped != 0) / 0.75)
+    assert 0.22 < (dropped == 0).float().mean() < 0.28
+    torch.manual_seed(1)
+    assert torch.equal(dropped, sdpa(q, k, identity, dropout_p=0.25))
+    assert not sdpa(q, k, identity, dropout_p=1).any()
+
+
+def test_it_compiles_whole_with_dynamic_lengths():
+    compiled = torch.compile(sdpa, fullgraph=True, dynamic=True, backend="eager")
+    for q_len, stance in ((Q_LEN, "default"), (50, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            check(*inputs((2, 6), (2, 3), q_len=q_len), torch.randn(q_len, KV_LEN), ours=compiled, enable_gqa=True)
+
+
+def test_vmap():
+    tensors = *inputs(), torch.randn(2, Q_LEN, KV_LEN)
+    check(*tensors, ours=torch.vmap(sdpa), theirs=lambda q, k, v, bias: stock(q, k, v, bias[:, None]))
+
+
 def test_bad_arguments_are_named():
     q, k, v = inputs()
     for arguments, error, message in [

@@ -177,6 +177,65 @@ def test_t5_has_position_biases_and_cross_attention():
     check_generation(models, batch("right"))
 
 
+def test_dropout_acts_in_training_and_follows_the_seed():
+    model = both(transformers.AutoModelForCausalLM, transformers.LlamaConfig(**SMALL, attention_dropout=0.5))[0]
+
+    def logits(seed):
+        torch.manual_seed(seed)
+        return model(**batch("right")).logits
+
+    assert torch.equal(logits(0), small("llama")[0](**batch("right")).logits)
+    model.train()
+    assert torch.equal(logits(1), logits(1))
+    assert (logits(1) - logits(2)).abs().max() > 0.1
+
+
+def test_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        got, expected = (model(**batch("right")).logits for model in small("llama"))
+    torch.testing.assert_close(got, expected, atol=0.2, rtol=0)
+
+
+def compiled_models(backend):
+    torch.compiler.reset()
+    models = both(transformers.AutoModelForCausalLM, transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 1}))
+    models[0].forward = torch.compile(models[0].forward, fullgraph=True, backend=backend)
+    return models
+
+
+def test_a_compiled_model_trains_with_no_dense_mask():
+    shapes = set()
+
+    def backend(graph, inputs):
+        graph.graph.eliminate_dead_code()
+        shapes.update(getattr(node.meta.get("example_value"), "shape", None) for node in graph.graph.nodes)
+        graph.recompile()
+        return graph
+
+    inputs = batch("left")
+    check(compiled_models(backend), {**inputs, "use_cache": False}, inputs["attention_mask"])
+    assert (2, LENGTH, 32) in shapes
+    assert (2, 1, LENGTH, LENGTH) not in shapes
+
+
+def test_a_compiled_model_generates_from_a_static_cache():
+    check_generation(compiled_models("eager"), batch("left", 17), cache_implementation="static")
+
+
+def test_compiled_code_may_not_change_a_mask_in_place():
+    model, q = small("llama")[0], torch.zeros(1, 1, 3, 16)
+    attend = transformers.AttentionInterface()["zellige"]
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def step():
+        mask = masking_utils.create_causal_mask(model.config, q[0], None, None)
+        mask[..., 0] = -1
+        return attend(None, q, q, q, mask)
+
+    with pytest.raises(Exception, match="must not be changed in place"):
+        step()
+
+
 def test_what_cannot_be_given_is_said():
     model, q = small("llama")[0], torch.zeros(1, 1, 3, 16)
     attend = transformers.AttentionInterface()["zellige"]
