@@ -140,11 +140,17 @@ def _attend(
             bias, mask = mask, ~(mask <= torch.finfo(mask.dtype).min)  # which is how transformers hides a key
             biases += [] if _sdpa.only_hides(bias, mask) else [bias]
 
-    options: dict[str, Any] = {"dropout": dropout} if dropout else {}
-    if biases:
-        options["score"] = _sdpa.adding(*biases)
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    return zl.attention(q, k, v, mask, scale=scaling, soft_cap=softcap, sinks=s_aux, layout="bshd", **options), None
+    score = _sdpa.adding(*biases) if biases else None
+    options: dict[str, Any] = {
+        "score": score,
+        "scale": scaling,
+        "soft_cap": softcap,
+        "sinks": s_aux,
+        "dropout": dropout,
+    }
+    if pairs[2] == 1:  # the result is dense either way, and each view costs microseconds
+        return zl.attention(q, k, v, mask, **options).transpose(1, 2), None
+    return zl.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, layout="bshd", **options), None
 
 
 def _holds_plan(mask: Any, pairs: tuple[int, ...]) -> bool:

@@ -44,7 +44,7 @@ def scaled_dot_product_attention(
     q_len, kv_len = q.shape[2], k.shape[2]
 
     mask: Any = CAUSAL if is_causal else None
-    options: dict[str, Any] = {"dropout": dropout_p} if dropout_p else {}
+    options: dict[str, Any] = {}
     if attn_mask is not None and (offset := _causal_offset(attn_mask, q_len, kv_len)) is not None:
         mask, options["q_offset"] = CAUSAL, min(offset, 0) if is_causal else offset
     elif attn_mask is not None:
@@ -58,7 +58,7 @@ def scaled_dot_product_attention(
         if visible is not None:
             mask = visible if mask is None else mask & visible
 
-    out = zl.attention(q, k, v, mask, scale=scale, **options)
+    out = zl.attention(q, k, v, mask, scale=scale, dropout=dropout_p, **options)
     return out if len(leading) == 2 else out.reshape(*leading, q_len, v.shape[3])
 
 
