@@ -11,11 +11,13 @@ from typing import Any
 import torch
 import transformers
 from torch._dynamo.comptime import comptime
+from torch.nn.attention.flex_attention import BlockMask
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
 import zellige as zl
-from zellige.torch import _sdpa
+from zellige import _arrays
+from zellige.torch import _block_mask, _sdpa
 
 __all__: list[str] = []
 
@@ -76,20 +78,20 @@ def _make_mask(
         q_offset = q_offset.clone()  # a static cache advances it in place, during the step
     sizes = batch_size, q_length, kv_length, q_offset, kv_offset
     make_dense = functools.partial(masking_utils.eager_mask, *sizes, mask_function, attention_mask, **options)
-    is_compiling = torch.compiler.is_compiling()
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if options.get("allow_is_bidirectional_skip") and masking_utils._ignore_bidirectional_mask_sdpa(
         padding, kv_length, options.get("local_size")
     ):
         return None  # as the eager implementation does
-    if padding is not None and padding.is_cpu and not is_compiling and padding.all():  # a GPU would be waited for
+    # On a GPU, asking would wait for it.
+    if padding is not None and padding.is_cpu and not _arrays.is_traced_by_torch() and padding.all():
         padding = None
 
     def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
         allowed = mask_function(b, 0, i + q_offset, j + kv_offset)
         return allowed if padding is None else allowed & padding[b, j + kv_offset]
 
-    if is_compiling:
+    if torch.compiler.is_compiling():
         dense = make_dense()  # the compiler drops it, unless the model computes with it
         dense.zellige_plan = zl.plan(visible, q_length, kv_length, batch_size)
         return dense
@@ -132,6 +134,8 @@ def _attend(
         mask = _sdpa.CAUSAL if is_causal and pairs[2] > 1 else None
     elif _holds_plan(attention_mask, pairs):
         mask = attention_mask.zellige_plan
+    elif isinstance(attention_mask, BlockMask):
+        mask = _block_mask.mask_of(attention_mask, q, k)
     else:
         mask = _sdpa.over_pairs(attention_mask, f"{_OP} attention_mask", pairs)
         if isinstance(mask, _PlannedMask):

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from reference import compiles
+from torch.nn.attention.flex_attention import create_block_mask
 from transformers import masking_utils
 
 import zellige as zl
@@ -143,6 +144,12 @@ def test_a_callers_own_mask(kind):
     ours, eager = small("gemma2")
     tokens = batch()["input_ids"]
     assert_near(ours(tokens, visible if kind == torch.bool else added).logits, eager(tokens, added).logits)
+
+
+def test_a_callers_block_mask():
+    ours, eager = small("llama")
+    blocks = create_block_mask(lambda b, h, i, j: j <= i, None, None, LENGTH, LENGTH, device="cpu")
+    assert_near(ours(batch()["input_ids"], blocks).logits, eager(**batch()).logits)
 
 
 def test_a_mask_is_dense_only_for_code_that_computes_with_it():

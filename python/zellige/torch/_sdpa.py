@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import zellige as zl
+from zellige import _arrays
 
 _OP = "[scaled_dot_product_attention]"
 CAUSAL = zl.masks.causal()
@@ -111,9 +112,7 @@ def over_pairs(values: Any, what: str, pairs: Sequence[int]) -> Any:
 
 def only_hides(bias: Any, visible: Any) -> bool:
     """Whether a bias is known to be 0 wherever it leaves a key visible. Adding it would nearly double a CPU's work."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return False
-    if type(bias) is not torch.Tensor or not bias.is_cpu or bias.requires_grad or torch._C._len_torch_dispatch_stack():
+    if _arrays.is_traced_by_torch() or type(bias) is not torch.Tensor or not bias.is_cpu or bias.requires_grad:
         return False
     return not (bias.bool() & visible).count_nonzero()
 
