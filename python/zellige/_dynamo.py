@@ -9,8 +9,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from zellige import _program
-
 R = TypeVar("R")
 
 # A compiled graph may use a token for as long as the process lasts.
@@ -23,11 +21,6 @@ def _token_of(value: Any, identity: int) -> str:
     token = f"{type(value).__name__} {id(value)}"
     _objects[token] = value
     return token
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def dtype_after(name: str, kinds: Any, options: Any) -> tuple[Any, str]:
-    return _program.dtype_after(name, kinds, options)
 
 
 def _pack(value: Any) -> tuple[str, Any]:

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from zellige import _arrays
-from zellige._tracing import Table, Traced, recorder_of
+from zellige._tracing import Table, Traced, recorder_among, recorder_of
 
 
 def _apply(name: str, *operands: Any) -> Any:
-    for operand in operands:
-        if (recorder := recorder_of(operand)) is not None:
-            return recorder.apply(name, *operands)
+    if (recorder := recorder_among(*operands)) is not None:
+        return recorder.apply(name, *operands)
     uses_jax = any(map(_arrays.is_jax, operands)) and not any(isinstance(x, Traced) for x in operands)
     return getattr(sys.modules["jax"].numpy if uses_jax else np, name)(*operands)
 

@@ -23,7 +23,6 @@ Program = tuple[tuple[Step, ...], Item]  # and its result
 
 MASK_ARGUMENTS = (torch.int64,) * 4
 SCORE_ARGUMENTS = (torch.float32, *MASK_ARGUMENTS)
-_IN_PLACE = ("add_", "sub_", "mul_", "div_", "floor_divide_", "remainder_", "pow_")
 _EXAMPLES = {"bool": True, "int": 1, "float": 1.0}
 
 
@@ -80,7 +79,7 @@ def _constant(kind: str, content: Any) -> Any:
     return getattr(torch, content) if kind == "dtype" else content
 
 
-class _Tape:
+class Tape:
     def __init__(self, operands: Operands) -> None:
         self.operands = operands
         self.dtypes: list[Any] = []  # of each value
@@ -91,11 +90,9 @@ class _Tape:
         self.dtypes.append(dtype)
         if not torch.compiler.is_dynamo_compiling():
             return symbol
-        # Dynamo compares a dynamic number only with a tensor. This one is no scalar, so that whatever is computed from
-        # it unnoticed is refused.
-        carrier = torch.empty(0, dtype=dtype, device="cpu")
-        carrier.zellige_recorder = symbol
-        return carrier
+        from zellige._carriers import carrier_of
+
+        return carrier_of(symbol)
 
     def apply(self, name: str, operands: Sequence[Any], options: dict[str, Any]) -> Any:
         items, named = (
@@ -104,7 +101,7 @@ class _Tape:
         )
         step = name, tuple([self.kind(item) for item in items]), tuple([(key, self.kind(item)) for key, item in named])
         if torch.compiler.is_dynamo_compiling():
-            from zellige._dynamo import dtype_after as constant_dtype_after
+            from zellige._carriers import constant_dtype_after
 
             dtype, fault = constant_dtype_after(*step)
         else:
@@ -131,6 +128,11 @@ class _Tape:
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, (torch.Tensor, np.ndarray)):
+            if value.ndim == 2 and value.shape[0] == 0 and torch.compiler.is_dynamo_compiling():
+                raise Untraceable(
+                    "under torch.compile, use PyTorch's functions and Python's operators in place of NumPy's "
+                    "functions, `pow` and `divmod`, and write `x = x + y` for `x += y`"
+                )
             if value.ndim:
                 raise Untraceable(f"an array of shape {tuple(value.shape)} is used without an index for each axis")
             return self.item(self.read(value, ()))
@@ -158,7 +160,7 @@ class _Tape:
 class Symbol(_tracing.Recorder):
     """One scalar, such as the position `i`, in a function that is being recorded."""
 
-    def __init__(self, tape: _Tape, number: int, dtype: Any) -> None:
+    def __init__(self, tape: Tape, number: int, dtype: Any) -> None:
         self.tape = tape
         self.number = number
         self.dtype = dtype
@@ -180,7 +182,9 @@ class Symbol(_tracing.Recorder):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _Symbols().__torch_function__(function, types, args, kwargs)
+        kwargs = kwargs or {}
+        recorder = _tracing.recorder_among(*args, *kwargs.values())
+        return NotImplemented if recorder is None else _tracing.apply_torch(recorder.apply, function, args, kwargs)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _tracing.no_attribute(name)
@@ -190,23 +194,6 @@ class Symbol(_tracing.Recorder):
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Untraceable(_tracing.NEEDS_AN_ARRAY)
-
-
-class _Symbols(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Takes over each of PyTorch's functions that is given a symbol, or the tensor that carries one."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, function.__name__
-        if name in _IN_PLACE and isinstance(args[0], torch.Tensor) and _tracing.recorder_of(args[0]) is not None:
-            # Dynamo spells `x += y` as `x.add_(y)`. Only the latter changes x's aliases, so they may not be used again.
-            result = args[0].zellige_recorder.apply(name[:-1], *args, **kwargs)
-            args[0].zellige_recorder = None
-            return result
-        for argument in (*args, *kwargs.values()):
-            for item in argument if isinstance(argument, (tuple, list)) else (argument,):
-                if (symbol := _tracing.recorder_of(item)) is not None:
-                    return _tracing.apply_torch(symbol.apply, function, args, kwargs)
-        return function(*args, **kwargs)
 
 
 def _method(name: str, is_reflected: bool = False) -> Callable[..., Any]:
@@ -228,17 +215,18 @@ setattr(Symbol, "__pos__", _method("positive"))  # noqa: B010
 
 def record(role: str, function: Callable[..., Any], dtypes: Sequence[Any], operands: Operands) -> Program:
     """Runs the function on a symbol of each dtype. What it reads is added to `operands`."""
+    tape = Tape(operands)
     if torch.compiler.is_dynamo_compiling():
-        with _Symbols():
-            return _record(role, function, dtypes, operands)  # Dynamo names the user's line itself
+        from zellige._carriers import while_carrying
+
+        return while_carrying(tape, lambda: _record(role, function, dtypes, tape))  # Dynamo names the user's line
     try:
-        return _record(role, function, dtypes, operands)
+        return _record(role, function, dtypes, tape)
     except Exception as error:
         raise _faults.blame(role, error, function) from error
 
 
-def _record(role: str, function: Callable[..., Any], dtypes: Sequence[Any], operands: Operands) -> Program:
-    tape = _Tape(operands)
+def _record(role: str, function: Callable[..., Any], dtypes: Sequence[Any], tape: Tape) -> Program:
     result = function(*[tape.new_value(dtype) for dtype in dtypes])
     if result is None:
         raise Untraceable("the function returns None")

@@ -169,7 +169,7 @@ _DERIVED: dict[str, Callable[..., Any]] = {
     "ones_like": functools.partial(_full_like, fill_value=1),
     "positive": lambda x: x,
     "reciprocal": lambda x: 1 / x,
-    "relu": lambda x: _clip(x, 0),
+    "relu": lambda x, inplace=False: _clip(x, 0),
     "rsqrt": lambda x: 1 / apply("sqrt", x),
     "sigmoid": lambda x: 1 / (1 + apply("exp", -x)),
     "square": lambda x: x * x,
@@ -226,6 +226,8 @@ def apply_numpy(apply: Apply, function: Any, args: Sequence[Any], kwargs: dict[s
 
 def apply_torch(apply: Apply, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = function.__name__
+    if name in ("__bool__", "__int__", "__float__", "__index__"):
+        raise _core.CompileError(NEEDS_A_BOOL)
     if name.startswith("__"):  # `add_` writes in place, and is not `add`
         name = name.strip("_")
         if name[0] == "r" and name[1:] in (*ARITHMETIC, "div"):
@@ -234,6 +236,8 @@ def apply_torch(apply: Apply, function: Any, args: Sequence[Any], kwargs: dict[s
             name = name[1:]
     if name == "where" and function is not sys.modules["torch"].where:
         return apply("where", args[1], args[0], *args[2:], **kwargs)
+    if kwargs.get("inplace"):
+        raise Untraceable(f"`{name}` cannot be traced in place")
     if name == "getitem":
         return Table(args[0])[args[1]]
     if name in ("max", "min") and isinstance(args[-1], int):
@@ -261,10 +265,25 @@ class Recorder:
         raise NotImplementedError
 
 
+def may_be_carrier(value: Any) -> bool:
+    """See _carriers.py."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor) and value.ndim == 2 and value.shape[0] == 0
+
+
 def recorder_of(value: Any) -> Recorder | None:
-    if _arrays.is_read_by_dynamo() and isinstance(value, sys.modules["torch"].Tensor):
-        return getattr(value, "zellige_recorder", None)
-    return value if isinstance(value, Recorder) else None
+    if not may_be_carrier(value):
+        return value if isinstance(value, Recorder) else None
+    # The mode, which sees `to`, may know where a bare one came from.
+    return getattr(value if hasattr(value, "zellige_recorder") else value.to(value.dtype), "zellige_recorder", None)
+
+
+def recorder_among(*values: Any) -> Recorder | None:
+    for value in values:
+        recorder = recorder_among(*value) if isinstance(value, (tuple, list)) else recorder_of(value)
+        if recorder is not None:
+            return recorder
+    return None
 
 
 class Traced(NDArrayOperatorsMixin):
@@ -346,9 +365,8 @@ class Table:
             raise IndexError(f"a table of shape {tuple(self._array.shape)} is given {len(indices)} indices")
         if len(indices) < self._array.ndim:
             return Table(self._array, indices)
-        for index in indices:
-            if (recorder := recorder_of(index)) is not None:
-                return recorder.read(self._array, indices)
+        if (recorder := recorder_among(*indices)) is not None:
+            return recorder.read(self._array, indices)
         stays_traced = _is_learned(self._array) and all(isinstance(index, int | np.integer) for index in indices)
         if stays_traced or any(isinstance(index, Traced) for index in indices):
             return read(self._array, indices)

@@ -1,5 +1,6 @@
 """zl.attention as one of PyTorch's own ops: compiled, transformed, checkpointed and in workers."""
 
+import functools
 import gc
 import operator
 import traceback
@@ -73,9 +74,11 @@ def test_opcheck(device):
     torch.library.opcheck(operator, (key, [x.detach().requires_grad_(x.requires_grad) for x in tensors], *rest))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_one_graph_serves_all_lengths_tensors_and_numbers(device, backend):
-    function, counter = compiled(lambda *arguments: biased(zl.attention, *arguments), backend, dynamic=True)
+def test_one_graph_serves_all_lengths_tensors_and_numbers(device):
+    def call(*arguments):
+        return checkpoint.checkpoint(functools.partial(biased, zl.attention), *arguments, use_reentrant=False)
+
+    function, counter = compiled(call, dynamic=True)
     for length, reach in (70, 20), (100, 7), (37, 50):
         arguments = biased_arguments(device, length, size=reach + 5)
         got, expected = function(*arguments, reach), biased(reference, *arguments, reach)
@@ -117,7 +120,7 @@ def test_each_operator_takes_tensors_and_dynamic_numbers_on_either_side(device):
             for y in t, n:
                 for operation in "sub", "truediv", "floordiv", "mod", "lt", "eq", "lshift":
                     s = (s + getattr(operator, operation)(x, y)) / 2 + getattr(operator, operation)(y, x)
-            s += t**x / 100 + torch.where(x > 2, t, 0) + table[x]
+            s += t**x / 100 + torch.where(x > 2, t, 0) + table[abs(x - 3)] + abs(abs(s) - 1)
             return s.masked_fill(x == 1, -1.0).where(x != 5, t.to(s.dtype))
 
         return attention(q, k, v, score=score)
@@ -176,12 +179,36 @@ def test_what_cannot_be_traced_is_named_with_its_line(device):
         assert "torch.lgamma(s)" in "".join(traceback.format_exception_only(caught.value))
 
 
-@pytest.mark.filterwarnings("ignore:this mask is evaluated on the host", "ignore:Dynamo does not know")
-def test_a_mask_for_the_host_breaks_the_graph(device):
+def broken(b, h, i, j):
+    distance = abs(i - j)
+    torch._dynamo.graph_break()
+    return distance < 9
+
+
+@pytest.mark.filterwarnings("ignore:this mask is evaluated on the host")
+@pytest.mark.parametrize("mask", [broken, lambda b, h, i, j: torch.gcd(i, j) == 1])
+def test_a_mask_may_break_the_graph(device, mask):
     def call(q, k, v):
-        return zl.attention(q, k, v, lambda b, h, i, j: torch.gcd(i, j) == 1)
+        return zl.attention(q, k, v, mask)
 
     tensors = qkv(device)
+    assert_same(torch.compile(call, backend="eager")(*tensors), call(*tensors))
+
+
+def aliased(b, h, i, j):
+    shifted = i
+    shifted += 5
+    return (j <= shifted) & (j >= i)
+
+
+@pytest.mark.parametrize("mask", [aliased, lambda b, h, i, j: np.negative(i - j) < 5])
+def test_what_dynamo_hides_is_refused_or_breaks_the_graph(device, mask):
+    def call(*tensors):
+        return zl.attention(*tensors, mask)
+
+    tensors = qkv(device)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="under torch.compile, use PyTorch's functions"):
+        compiled(call)[0](*tensors)
     assert_same(torch.compile(call, backend="eager")(*tensors), call(*tensors))
 
 

@@ -28,6 +28,7 @@ class LazyBlockMask(upstream.BlockMask):  # type: ignore[misc]
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("kv_", "q_", "full_", "dq_")) and "_is_listed" not in self.__dict__:
             function, shape, device = self._made_from
+            device = ("cuda" if torch.cuda.is_available() else "cpu") if device is None else device
             listed = upstream.create_block_mask(
                 lambda b, h, i, j: function(b, h, i, j), *shape, device=device, BLOCK_SIZE=self.BLOCK_SIZE
             )

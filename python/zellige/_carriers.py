@@ -1,0 +1,90 @@
+"""What recording a function takes while Dynamo reads it. Only imported then.
+
+Dynamo compares a dynamic number with nothing but a tensor, and finds `__torch_function__` in no tuple of indices. So
+each symbol is carried by a tensor, and a mode takes over whatever is done to one. A carrier has the shape
+`(0, its symbol's number)`: that is no scalar, so anything that is computed from it unnoticed is refused.
+"""
+
+import operator
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo.comptime import comptime
+from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+
+from zellige import _program, _tracing
+
+_IN_PLACE = ("add_", "sub_", "mul_", "div_", "floor_divide_", "remainder_", "pow_")
+
+_inspected = threading.local()
+
+# A carrier must not outlive its graph. So if a function breaks the graph, the whole recording is left to plain Python.
+set_code_exec_strategy(_program.record.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def constant_dtype_after(name: str, kinds: Any, options: Any) -> tuple[Any, str]:
+    return _program.dtype_after(name, kinds, options)
+
+
+def carrier_of(symbol: _program.Symbol) -> Any:
+    carrier = torch.empty((0, symbol.number), dtype=symbol.dtype, device="cpu")
+    carrier.zellige_recorder = symbol
+    return carrier
+
+
+def _inspect(context: Any) -> None:
+    node = source = context.get_local("tensor").as_proxy().node
+    while source.target is operator.abs:
+        source = source.args[0]
+    _inspected.is_abs = source is not node and source.target is torch.empty
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _was_abs() -> bool:
+    return bool(_inspected.is_abs)
+
+
+def _is_abs_of_carrier(tensor: Any) -> bool:
+    """Dynamo puts Python's `abs` into its graph without showing it to a mode."""
+    comptime(_inspect)
+    return bool(_was_abs())
+
+
+class _Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, tape: _program.Tape) -> None:
+        super().__init__()
+        self.tape = tape
+
+    def _recovered(self, value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple([self._recovered(item) for item in value])
+        if _tracing.may_be_carrier(value) and not hasattr(value, "zellige_recorder") and _is_abs_of_carrier(value):
+            return self.tape.apply("absolute", [_program.Symbol(self.tape, value.shape[1], value.dtype)], {})
+        return value
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = self._recovered(tuple(args)), {key: self._recovered(x) for key, x in (kwargs or {}).items()}
+        name, recorder = function.__name__, _tracing.recorder_among(*args, *kwargs.values())
+        if recorder is None or name == "__get__":
+            return function(*args, **kwargs)
+        if name in _IN_PLACE and _tracing.recorder_of(args[0]) is not None:
+            # Dynamo spells `x += y` as `x.add_(y)`. Only the latter changes x's aliases, so they may not be used again.
+            result = recorder.apply(name[:-1], *args, **kwargs)
+            args[0].zellige_recorder = None
+            return result
+        return _tracing.apply_torch(recorder.apply, function, args, kwargs)
+
+
+def while_carrying(tape: _program.Tape, record: Callable[[], _program.Program]) -> _program.Program:
+    def in_mode() -> _program.Program:
+        with _Mode(tape):
+            return record()
+
+    # Inside a checkpoint, Dynamo takes entering a mode for a side effect, even one that is left again.
+    program: _program.Program = _disable_side_effect_safety_checks_for_current_subtracer(in_mode)
+    return program
