@@ -20,7 +20,7 @@ std::vector<Value> Builder::visible() const {
       if (op.kind != Constant) values.insert(values.end(), op.results.begin(), op.results.end());
     }
   }
-  std::erase_if(values, [&](Value value) { return program_.type(value).is_array(); });
+  std::erase_if(values, [&](Value value) { return program_.type(value).is_array() || hidden_.contains(value); });
   return values;
 }
 

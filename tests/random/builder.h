@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <limits>
+#include <set>
 #include <vector>
 
 #include "ir/ir.h"
@@ -25,6 +26,8 @@ class Builder {
   double& bound(ir::Value value) { return bounds_[value.id]; }
   // The scalars and tiles in scope, oldest first.
   std::vector<ir::Value> visible() const;
+  // Keeps a value whose last bits are not specified from being used again.
+  ir::Value hide(ir::Value value) { return *hidden_.insert(value).first; }
   bool is_in_scope(ir::Value value) const;
   bool is_used(ir::Value value) const { return used_[value.id]; }
   // 0 at the top level, and 1 directly in a grid.
@@ -56,6 +59,7 @@ class Builder {
   std::vector<ir::Block*> open_;
   std::vector<double> bounds_;
   std::vector<bool> used_;
+  std::set<ir::Value> hidden_;
 };
 
 }  // namespace zellige::test

@@ -126,8 +126,9 @@ ir::Value Generator::approximation(const Type& type) {
   const ir::OpKind kind = dice_.pick({Exp2, Log2, Tanh, Erf});
   Value x = tame(value(type), kSmall);
   if (kind == Log2) x = with_number(Add, x, kSmall + 1);
-  const Value scaled = with_number(Mul, elementwise(kind, {x}), 9);
-  const Value rounded = elementwise(Floor, {elementwise(Add, {scaled, constant(F32, ir::Scalar::from_float(0.4375))})});
+  const Value scaled = hide(with_number(Mul, hide(elementwise(kind, {x})), 9));
+  const Value rounded =
+      elementwise(Floor, {hide(elementwise(Add, {scaled, constant(F32, ir::Scalar::from_float(0.4375))}))});
   bound(rounded) = 72;
   return rounded;
 }
