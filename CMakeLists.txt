@@ -41,6 +41,13 @@ target_compile_features(zellige PUBLIC cxx_std_20)
 target_include_directories(zellige PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_link_libraries(zellige PRIVATE zellige_llvm OpenMP::OpenMP_CXX Threads::Threads ZLIB::ZLIB ${CMAKE_DL_LIBS})
 
+# A sanitised build precompiles these, for CI's sake. The others do not, so that they notice a missing include.
+set(zellige_common_headers <algorithm> <cmath> <functional> <map> <memory> <optional> <set> <span> <string>
+    <unordered_map> <variant> <vector>)
+if(ZELLIGE_SANITIZE)
+  target_precompile_headers(zellige PRIVATE ${zellige_common_headers})
+endif()
+
 include(cmake/install.cmake)
 if(ZELLIGE_PYTHON)
   add_subdirectory(python)
