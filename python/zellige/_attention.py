@@ -87,8 +87,9 @@ def attention(  # type: ignore[misc]
         `[B, Hq, Sq, Dv]`, the same kind of array as `q`, with its dtype and on its device; or `(out, lse)`.
     """
     torch = sys.modules.get("torch")
+    is_read = torch is not None and torch.compiler.is_dynamo_compiling()
     # After a graph break this runs with Dynamo still on, which would go on to read each function that it calls.
-    if torch and not torch.compiler.is_dynamo_compiling() and torch._C._dynamo.eval_frame.get_eval_frame_callback():
+    if torch is not None and not is_read and torch._C._dynamo.eval_frame.get_eval_frame_callback():
         return torch.compiler.disable(attention)(**{name: x for name, x in locals().items() if name in _PARAMETERS})
     if layout not in ("bhsd", "bshd"):
         raise ValueError(f'[attention] layout must be "bhsd" or "bshd", but is {layout!r}')
@@ -97,7 +98,8 @@ def attention(  # type: ignore[misc]
             f"[attention] score must be a function of (s, b, h, i, j), but is a {type(score).__name__}; "
             "to add an array, write `lambda s, b, h, i, j: s + zl.table(bias)[b, h, i, j]`"
         )
-    on_torch = torch is not None and isinstance(q, kind := torch.Tensor) and isinstance(k, kind) and isinstance(v, kind)
+    is_plain = torch is not None and not is_read and _arrays.torch_library().is_plain(q, k, v)
+    on_torch = is_plain or (torch is not None and isinstance(q, torch.Tensor) and _are_tensors(k, v))
     if type(dropout) is not int or dropout:
         dropout = _arrays.real(dropout, "[attention] dropout")
     if dropout and seed is None:
@@ -105,8 +107,8 @@ def attention(  # type: ignore[misc]
             raise ValueError("[attention] dropout needs a seed: pass `seed=`, an integer or, in JAX, a key")
         # An op of PyTorch's, so that compiling, checkpointing and CUDA graphs treat it as they treat their own.
         seed = sys.modules["torch"].randint(2**62, (), device=q.device)
-    if on_torch:
-        if _arrays.is_read_by_dynamo() or _arrays.torch_library().is_watched(q, k, v):
+    if on_torch and not is_plain:
+        if is_read or _arrays.torch_library().is_watched(q, k, v):
             from zellige._torch_attention import recorded
 
             given = {"scale": scale, "soft_cap": soft_cap, "set_sinks": sinks, "set_kv_lens": kv_lens}
@@ -190,6 +192,10 @@ def attention(  # type: ignore[misc]
 
 
 _PARAMETERS = frozenset(inspect.signature(attention).parameters)
+
+
+def _are_tensors(*arrays: Any) -> bool:
+    return all(isinstance(array, sys.modules["torch"].Tensor) for array in arrays)
 
 
 def _trace_score(options: _core.Options, score: Callable[..., Any]) -> None:

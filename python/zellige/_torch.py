@@ -55,6 +55,12 @@ class _Torch:
             raise ValueError("a CUDA graph cannot capture lengths, offsets or ids on the host; pass tensors on the GPU")
         return torch.from_numpy(values).to(like.device, non_blocking=True)
 
+    def is_plain(self, q: Any, k: Any, v: Any) -> bool:
+        """The common case, which is worth finding soon: ordinary tensors, no autocast, and nothing that watches."""
+        if not type(q) is type(k) is type(v) is torch.Tensor:
+            return False
+        return not (q.is_meta or is_tracing() or torch._C._is_any_autocast_enabled())
+
     def is_watched(self, q: Any, k: Any, v: Any) -> bool:
         return not (type(q) in ORDINARY and type(k) in ORDINARY and type(v) in ORDINARY) or q.is_meta or is_tracing()
 
