@@ -372,7 +372,7 @@ def test_forward_mode_and_second_derivatives_are_refused():
     [
         ({"k": reference.to_tensor(np.zeros((1, 1, 8, 16)), "cpu")}, TypeError, "q is a JAX array but k is a PyTorch"),
         ({"k": np.zeros((1, 1, 8, 15), np.float32)}, ValueError, "same head size"),
-        ({"v": np.zeros((1, 1, 8, 16), jnp.float8_e5m2)}, TypeError, "v has dtype float8_e5m2"),
+        ({"v": np.zeros((1, 1, 8, 16), jnp.float8_e5m2fnuz)}, TypeError, "v has dtype float8_e5m2fnuz"),
         ({"mask": zl.plan(causal, 256, 256)}, ValueError, "the plan is for 256 queries"),
         ({"mask": reference.to_tensor(np.ones((8, 8), bool), "cpu")}, TypeError, "cannot join JAX arrays"),
         ({"segment_ids": np.arange(8) << 32}, ValueError, "integers beyond int32"),

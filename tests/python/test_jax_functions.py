@@ -204,7 +204,7 @@ straight_through.defjvps(lambda tangent, result, x: tangent)
         ("score", lambda s, b, h, i, j: straight_through(s), "`straight_through` has a derivative of its own"),
         ("score", lambda s, b, h, i, j: s * lax.stop_gradient(s * jnp.abs(i)), "`stop_gradient` is not supported"),
         ("score", lambda s, b, h, i, j: jnp.sum(s * jnp.ones(300)), "`reduce_sum`.*1 to 256 elements"),
-        ("score", lambda s, b, h, i, j: jnp.asarray(s).astype(jnp.float8_e5m2) + 1, "gives float8_e5m2"),
+        ("score", lambda s, b, h, i, j: jnp.asarray(s).astype(jnp.float8_e5m2fnuz) + 1, "gives float8_e5m2fnuz"),
     ],
 )
 def test_faults_are_explained_with_their_line(role, function, message):
