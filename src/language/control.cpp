@@ -68,7 +68,7 @@ std::vector<size_t> extents_cut_by_steps(const ir::Block& body, Value counter, c
   }
   if (places.empty()) return {};
   Dependence dependence(body);
-  std::erase_if(places, [&](size_t i) { return !dependence.sources_of(next[i]).contains(carried[i]); });
+  std::erase_if(places, [&](size_t i) { return !dependence.is_computed_from(next[i], carried[i]); });
   for (size_t i = 0; i < carried.size(); ++i)
     if (i % 3 != 0) dependence.add(carried[i], next[i]);
   std::erase_if(places, [&](size_t i) {

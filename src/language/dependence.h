@@ -16,8 +16,11 @@ class Dependence {
   void add(ir::Value value, ir::Value source) { sources_[value].push_back(source); }
   // With the value itself.
   std::set<ir::Value> sources_of(ir::Value value) const;
+  // Whether an op computes with `source` on the way, and it is not just passed through branches and loops.
+  bool is_computed_from(ir::Value value, ir::Value source) const;
 
  private:
+  std::set<ir::Value> computed_;
   std::map<ir::Value, std::vector<ir::Value>> sources_;
 };
 
