@@ -46,6 +46,9 @@ set(zellige_common_headers <algorithm> <cmath> <functional> <map> <memory> <opti
     <unordered_map> <variant> <vector>)
 if(ZELLIGE_SANITIZE)
   target_precompile_headers(zellige PRIVATE ${zellige_common_headers})
+  # The tests spend most of their time in these.
+  set_source_files_properties(src/backend/interpreter/interpreter.cpp src/ir/evaluate.cpp src/ir/ir.cpp
+                              PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 endif()
 
 include(cmake/install.cmake)

@@ -67,5 +67,9 @@ def test_serving_from_pages_generates_the_stock_models_tokens():
     assert "All 36 tokens are the same" in printed
 
 
-def test_the_benchmarks_run_at_a_small_size():
-    assert run("benchmarks/run.py", "--smoke").count("\n| ") > 20
+# The sections for all cores run the same code as those for one.
+@pytest.mark.parametrize(
+    "section", ["one-core", "training", "linear", "paged", "drop-ins", "language", "latency", "jax", "flex"]
+)
+def test_a_benchmark_runs_at_a_small_size(section):
+    assert run("benchmarks/run.py", "--smoke", section).count("\n| ") > 4

@@ -18,6 +18,7 @@ import zellige as zl
 RAMP = """
 import json, os, resource, signal, sys
 import numpy as np
+import numpy.testing  # now, since a fork in the middle of an import would leave its lock taken
 import zellige as zl
 
 def run(length=300, size=16):

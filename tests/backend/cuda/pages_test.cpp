@@ -40,7 +40,7 @@ std::string run_through(DType dtype, int page_size, const std::string& target = 
   }
   if (count > 3) entries[1] = -7, entries[2] = count + 1;
   const Array a = numbers(BF16, {16, kWidth}), listed = table(entries), lengths = table({longest, 0, 128, 1});
-  const std::string explanation =
+  std::string explanation =
       expect_exact(products_through(dtype, page_size, step), {a, pages, listed, lengths, out}, {out}, target);
   for (int64_t i = 0; i < out.size(); ++i) {
     if (!std::isnan(number_at(out, i))) continue;
