@@ -6,13 +6,13 @@ import os
 import platform
 import subprocess
 import sys
-from pathlib import Path
 
 SECTIONS = {
     "one-core": "cpu",
     "all-cores": "cpu",
     "training": "training",
     "training-all-cores": "training",
+    "scaling": "scaling",
     "linear": "linear",
     "linear-all-cores": "linear",
     "paged": "paged",
@@ -30,14 +30,10 @@ SECTIONS = {
 def describe_machine():
     from importlib.metadata import version
 
-    from zellige import _core
+    from zellige import _core, _machine
 
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    model = next(
-        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine()
-    )
     print(
-        f"{model}, {len(os.sched_getaffinity(0))} cores, {_core.default_cpu_target()}; "
+        f"{_machine.processor()}, {len(os.sched_getaffinity(0))} cores, {_core.default_cpu_target()}; "
         f"zellige {_core.__version__}, PyTorch {version('torch')}, Python {platform.python_version()}.",
         flush=True,
     )

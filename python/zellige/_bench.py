@@ -55,12 +55,23 @@ def race(calls: Mapping[str, Call], rounds: int, device: str = "cpu") -> dict[st
     return seconds
 
 
-def _time_on_cpu(call: Call) -> float:
-    for _ in range(50):  # waits for the threads of the last call's library to stop spinning
+def wait_until_idle() -> None:
+    """Waits for the threads of the last call's library to stop spinning."""
+    for _ in range(50):
         busy = time.process_time()
         time.sleep(0.005)
         if time.process_time() - busy < 0.001:
             break
+
+
+def require_device(device: str) -> None:
+    has_torch = importlib.util.find_spec("torch") is not None
+    if device != "cpu" and not (has_torch and importlib.import_module("torch").cuda.is_available()):
+        raise ValueError("[bench] a GPU run needs PyTorch with CUDA, and a GPU; see `zellige doctor`")
+
+
+def _time_on_cpu(call: Call) -> float:
+    wait_until_idle()
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
@@ -212,9 +223,8 @@ def measure(
     """
     if case.length > MAX_LENGTH:
         raise ValueError(f"[bench] the length is {case.length}, but the check needs it to be at most {MAX_LENGTH}")
+    require_device(case.device)
     has_torch = importlib.util.find_spec("torch") is not None
-    if case.device != "cpu" and not (has_torch and importlib.import_module("torch").cuda.is_available()):
-        raise ValueError("[bench] a GPU run needs PyTorch with CUDA, and a GPU; see `zellige doctor`")
     plan = zl.plan(case.mask, case.length, case.length, case.batch, case.heads)
     visible = _visible(case)
     trains = case.passes != "forward"

@@ -3,20 +3,22 @@
 import argparse
 import ast
 import dataclasses
-import importlib.metadata
 import io
 import json
 import linecache
 import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import zellige as zl
-from zellige import _bench, _core, _faults
+from zellige import _bench, _core, _faults, _machine
+from zellige._sweep import command as _sweep
 
+_SIZES = ("batch", "heads", "length", "head_size")
 _EXPRESSION_HELP = 'Python, such as "i %% 48 <= j %% 48" or "causal() & window(256)"; it may use b, h, i, j, zl and np'
 
 
@@ -40,13 +42,6 @@ def _parse_mask(text: str) -> Callable[..., Any]:
     return value if callable(value) else function
 
 
-def _version_of(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
-
-
 def _doctor(_: argparse.Namespace) -> int:
     cuda = _core.cuda_status()
     ours = _bench.measure(_bench.Case(zl.masks.causal(), heads=2, length=100), peers=(), rounds=1)["zellige"]
@@ -59,7 +54,7 @@ def _doctor(_: argparse.Namespace) -> int:
         "GPUs": "; ".join(cuda.devices) or "none",
         "NVRTC": cuda.nvrtc or "missing",
         "NumPy": np.__version__,
-        "PyTorch": _version_of("torch"),
+        "PyTorch": _machine.version_of("torch") or "not installed",
     }
     print("\n".join(f"{name:14} {value}" for name, value in rows.items()))
     if cuda.problems:
@@ -77,15 +72,28 @@ def _mask(options: argparse.Namespace) -> int:
     return 0
 
 
+def _refuse(options: argparse.Namespace, names: Sequence[str], reason: str) -> None:
+    for name in names:
+        if getattr(options, name):
+            raise ValueError(f"[bench] --{name.replace('_', '-')} {reason}")
+
+
 def _run_bench(options: argparse.Namespace) -> int:
-    names = [field.name for field in dataclasses.fields(_bench.Case)]
-    sizes = {name: getattr(options, name) for name in names if name in options}
+    if options.sweep:
+        _refuse(options, ["mask", "length", "head_size", "dtype"], "is for one case; the sweep's flag ends in s")
+        _refuse(options, ["batch"], "is for one case; the sweep has --tokens")
+        return _sweep.run(options)
+    _refuse(options, _sweep.OPTIONS, "needs --sweep")
+    if unknown := set(options.peers or ()) - {*_bench.PEERS, "cudnn"}:
+        raise ValueError(f"[bench] the peer {unknown.pop()} needs --sweep")
+    sizes = {"mask": options.mask, **{name: getattr(options, name) or getattr(_bench.Case, name) for name in _SIZES}}
     sizes["dtype"] = options.dtype or ("float32" if options.device == "cpu" else "bfloat16")
+    sizes["device"] = options.device
     case = dataclasses.replace(_bench.Case(**sizes), mask=None if options.mask is None else _parse_mask(options.mask))
     peers = options.peers
     if peers is None:
         peers = [name for name in _bench.PEERS if name != "numpy" or case.device == "cpu"]
-    results = _bench.measure(case, peers, options.rounds)
+    results = _bench.measure(case, peers, options.rounds or 5)
     if options.json:
         rows = [
             {
@@ -98,8 +106,12 @@ def _run_bench(options: argparse.Namespace) -> int:
             }
             for result in results.values()
         ]
-        print(json.dumps(sizes | {"results": rows}, indent=2))
-    else:
+        text = json.dumps(sizes | {"results": rows}, indent=2)
+        if options.json == "-":
+            print(text)
+        else:
+            Path(options.json).write_text(text + "\n")
+    if options.json != "-":
         print(", ".join(f"{name.replace('_', ' ')} {value}" for name, value in sizes.items()))
         print(_bench.report(results))
     return 0 if results["zellige"].correct else 1
@@ -133,16 +145,21 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", help="check and time attention beside the installed peers")
     bench.set_defaults(run=_run_bench)
     bench.add_argument("--mask", metavar="EXPR", help=_EXPRESSION_HELP)
-    for size in ("batch", "heads", "length", "head_size"):
-        default = getattr(_bench.Case, size)
+    for size in _SIZES:
         bench.add_argument(
-            f"--{size.replace('_', '-')}", type=_at_least(1), default=default, help=f"default: {default}"
+            f"--{size.replace('_', '-')}", type=_at_least(1), help=f"default: {getattr(_bench.Case, size)}"
         )
     bench.add_argument("--dtype", choices=list(_bench.TOLERANCES), help="default: float32, or bfloat16 on a GPU")
     bench.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    bench.add_argument("--peers", nargs="*", choices=[*_bench.PEERS, "cudnn"], help="default: numpy sdpa flex")
-    bench.add_argument("--rounds", type=_at_least(1), default=5)
-    bench.add_argument("--json", action="store_true", help="print JSON")
+    bench.add_argument(
+        "--peers",
+        nargs="*",
+        choices=["numpy", *_sweep.PEERS],
+        help="default: numpy sdpa flex; in a sweep, the device's",
+    )
+    bench.add_argument("--rounds", type=_at_least(1), help="default: 5; in a sweep, 2 to 7 as time allows")
+    bench.add_argument("--json", nargs="?", const="-", metavar="FILE", help="print JSON, or write it to a file")
+    _sweep.add_options(bench)
     return parser
 
 

@@ -1,0 +1,120 @@
+"""The axes of the sweep, and the cells that they span."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+DECODE = "decode"  # a length: one query against the whole token count
+MASKS = ("full", "causal", "window", "documents", "modulo")
+GROUP = 4  # query heads to a key head, where they are grouped
+
+Axes = Mapping[str, Sequence[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """What all cells share."""
+
+    device: str
+    tokens: int
+    heads: int
+
+
+def default_scale(device: str) -> Scale:
+    if device != "cpu":
+        return Scale(device, tokens=32768, heads=16)
+    # A head for each core fills any machine, and keeps the time of a sweep about the same on all.
+    cores = len(os.sched_getaffinity(0))
+    return Scale(device, tokens=8192, heads=2 if cores <= 2 else -(-cores // GROUP) * GROUP)
+
+
+def default_axes(device: str) -> Axes:
+    """Cells vary the last axes fastest, so that neighbours share their inputs and masks."""
+    on_cpu = device == "cpu"
+    return {
+        "dtype": ("float32", "bfloat16", "float16") if on_cpu else ("bfloat16", "float16", "float32"),
+        "length": ("128", "512", "1000", "2048", "8192", *(() if on_cpu else ("32768",)), DECODE),
+        "head_size": ("64", "80", "96", "128", "192/128", "256"),
+        "grouping": ("equal", "grouped"),
+        "mask": MASKS,
+        "direction": ("forward", "backward"),
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    device: str
+    dtype: str
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    qk_size: int
+    v_size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """A value of each axis."""
+
+    dtype: str
+    length: str
+    head_size: str
+    grouping: str
+    mask: str
+    direction: str
+
+    @property
+    def exists(self) -> bool:
+        return not (self.length == DECODE and self.direction == "backward")
+
+    def shape(self, scale: Scale) -> Shape:
+        qk_size, _, v_size = self.head_size.partition("/")
+        if self.length == DECODE:
+            # Several contexts, so that they do not all sit in the processor's cache.
+            batch, q_len, kv_len = 4 if scale.device == "cpu" else 16, 1, scale.tokens
+        else:
+            q_len = kv_len = int(self.length)
+            batch = max(1, round(scale.tokens / q_len))
+        kv_heads = scale.heads
+        if self.grouping == "grouped":
+            kv_heads = scale.heads // GROUP if scale.heads % GROUP == 0 else 1
+        sizes = int(qk_size), int(v_size or qk_size)
+        return Shape(scale.device, self.dtype, batch, scale.heads, kv_heads, q_len, kv_len, *sizes)
+
+
+def every_cell(axes: Axes) -> list[Cell]:
+    cells = (Cell(**dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values()))
+    return [cell for cell in cells if cell.exists]
+
+
+def quick_cells(axes: Axes, device: str) -> list[Cell]:
+    """Two cells of each length, and whatever more it takes for every value of every axis to appear."""
+    cells = every_cell(axes)
+
+    def is_slow(cell: Cell) -> bool:
+        """Most CPUs have no 16-bit arithmetic, without which some peers crawl."""
+        is_long = cell.length != DECODE and int(cell.length) > 512
+        return device == "cpu" and cell.dtype != "float32" and (is_long or cell.direction == "backward")
+
+    chosen: list[Cell] = []
+
+    def choose(axis: str, value: str) -> None:
+        def staleness(cell: Cell) -> tuple[bool, int]:
+            # Squared, so that a value in common counts for less than a near copy.
+            shared = (sum(getattr(cell, name) == getattr(other, name) for name in axes) for other in chosen)
+            return is_slow(cell), sum(count**2 for count in shared)
+
+        if left := [cell for cell in cells if getattr(cell, axis) == value and cell not in chosen]:
+            chosen.append(min(left, key=staleness))
+
+    for length in [*axes["length"]] * 2:
+        choose("length", length)
+    for axis, values in axes.items():
+        for value in values:
+            if all(getattr(cell, axis) != value for cell in chosen):
+                choose(axis, value)
+    return [cell for cell in cells if cell in chosen]

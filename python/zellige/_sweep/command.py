@@ -1,0 +1,143 @@
+"""The sweep's flags, and a run from its first check to its last file."""
+
+import argparse
+import dataclasses
+import importlib
+import importlib.util
+import json
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from zellige import _bench, _machine
+from zellige._sweep import cells, summary
+
+# On a CPU, SDPA's own choice is its flash back end.
+DEFAULT_PEERS = {
+    "cpu": ("sdpa", "sdpa-math", "flex", "jax"),
+    "cuda": ("cudnn", "sdpa-flash", "sdpa-efficient", "sdpa-math", "flex", "jax", "jax-cudnn", "flash3", "flash4"),
+}
+PEERS = tuple(dict.fromkeys(DEFAULT_PEERS["cpu"] + DEFAULT_PEERS["cuda"]))
+# Where argparse keeps each axis.
+_FILTERS = {
+    "dtype": "dtypes",
+    "length": "lengths",
+    "head_size": "head_sizes",
+    "grouping": "groupings",
+    "mask": "masks",
+    "direction": "passes",
+}
+OPTIONS = ("quick", "plot", "tokens", "flex_mode", *_FILTERS.values())
+
+
+def _matching(pattern: str, example: str) -> Callable[[str], str]:
+    def value(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise argparse.ArgumentTypeError(f"must be like {example}, but is {text}")
+        return text
+
+    return value
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the sweep", "Each list replaces the values of an axis.")
+    add, axes, number = group.add_argument, cells.default_axes("cpu"), "[1-9][0-9]*"
+    add("--sweep", action="store_true", help="time many shapes, and sum them up")
+    add("--quick", action="store_true", help="a few cells that cover every value of every axis")
+    add("--plot", type=Path, metavar="FILE", help="draw the cells, as PNG, SVG or PDF")
+    add("--tokens", type=_matching(number, "8192"), help="in each batch (default: 8192, or 32768 on a GPU)")
+    add("--flex-mode", metavar="MODE", help="torch.compile's (default: max-autotune-no-cudagraphs in a full GPU sweep)")
+    lengths, sizes = _matching(f"{number}|decode", "512 or decode"), _matching(f"{number}(/{number})?", "64 or 192/128")
+    add("--lengths", nargs="+", type=lengths, metavar="N", help=f"{' '.join(axes['length'])}, and 32768 on a GPU")
+    add("--head-sizes", nargs="+", type=sizes, metavar="D[/DV]", help=" ".join(axes["head_size"]))
+    for axis in ("dtype", "grouping", "mask", "direction"):
+        add(f"--{_FILTERS[axis]}", nargs="+", choices=axes[axis])
+
+
+def _require(module: str, purpose: str, remedy: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise ValueError(f"[bench] {purpose} needs {module}; run `pip install {remedy}`")
+
+
+def _writable(path: Path) -> Path:
+    path = path.resolve()
+    if (path.exists() and not path.is_file()) or not os.access(path.parent, os.W_OK):
+        raise ValueError(f"[bench] cannot write {path}: it must be a plain file, in a folder that can be written")
+    return path
+
+
+def _save(document: dict[str, Any], path: Path) -> None:
+    """By a rename, so that the file is whole whenever the run ends."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(json.dumps(document, indent=1) + "\n")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _choose_cells(options: argparse.Namespace, scale: cells.Scale) -> list[cells.Cell]:
+    axes = {
+        axis: list(dict.fromkeys(getattr(options, _FILTERS[axis]) or values))
+        for axis, values in cells.default_axes(scale.device).items()
+    }
+    chosen = cells.quick_cells(axes, scale.device) if options.quick else cells.every_cell(axes)
+    if not chosen:
+        raise ValueError("[bench] these flags leave no cell: decoding has no backward pass")
+    if (longest := max(cell.shape(scale).q_len for cell in chosen)) > _bench.MAX_LENGTH:
+        raise ValueError(f"[bench] a length is {longest}, but the peers need it to be at most {_bench.MAX_LENGTH}")
+    return chosen
+
+
+def run(options: argparse.Namespace) -> int:
+    device = options.device
+    peers = list(dict.fromkeys(DEFAULT_PEERS[device] if options.peers is None else options.peers))
+    if unknown := set(peers) - set(PEERS):
+        raise ValueError(f"[bench] the sweep has no peer {unknown.pop()}; it has {', '.join(PEERS)}")
+    scale = cells.default_scale(device)
+    scale = cells.Scale(device, int(options.tokens or scale.tokens), options.heads or scale.heads)
+    chosen = _choose_cells(options, scale)
+    json_path = None if options.json in (None, "-") else _writable(Path(options.json))
+    if options.plot:
+        _require("matplotlib", "--plot", "'zellige[plot]'")
+        from zellige._sweep import plot
+
+        if options.plot.suffix[1:].lower() not in plot.formats():
+            raise ValueError(f"[bench] the plot's name must end in one of {', '.join(plot.formats())}: {options.plot}")
+        _writable(options.plot)
+    _require("torch", "the sweep", "torch")
+    _bench.require_device(device)
+    from zellige._sweep.measure import measure
+
+    flex_mode = options.flex_mode or (None if device == "cpu" or options.quick else "max-autotune-no-cudagraphs")
+    machine = _machine.describe(device)
+    rows: list[dict[str, Any]] = []
+    settings = dataclasses.asdict(scale) | {"peers": peers, "rounds": options.rounds, "flex_mode": flex_mode}
+    document = {"machine": machine, "settings": settings, "planned_cells": len(chosen), "summary": {}, "cells": rows}
+    log = sys.stderr if options.json == "-" else sys.stdout
+    title = f"{machine.get('gpu', machine['cpu'])}: {scale.tokens} tokens, {scale.heads} heads"
+    print(f"{title}; {len(chosen)} cells against {', '.join(peers) or 'no peer'}\n", file=log)
+    status = 0
+    try:
+        for cell in chosen:
+            rows.append(measure(cell, scale, peers, options.rounds, flex_mode))
+            if json_path:
+                _save(document, json_path)
+            print(summary.describe_cell(rows[-1]), file=log, flush=True)
+    except KeyboardInterrupt:
+        status = 130
+    if not rows:
+        return status
+
+    document["summary"] = totals = summary.summarise(rows, machine)
+    if json_path:
+        _save(document, json_path)
+    print("", summary.describe(rows, totals), sep="\n", file=log)
+    if options.json == "-":
+        print(json.dumps(document, indent=1))
+    if options.plot:
+        plot.draw(rows, title, options.plot)
+    return status or int(totals["failures"] > 0)

@@ -1,0 +1,250 @@
+"""zellige and its peers, each in the fastest form that a user could give it.
+
+Masks, layouts and padding are prepared beforehand, and are not timed. A peer that cannot take a cell raises.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import zellige as zl
+from zellige._sweep.cells import MASKS
+from zellige._sweep.problem import Pattern, Problem
+
+
+class RefusedError(Exception):
+    """Why a peer is not given a cell."""
+
+
+def _wait_for_torch(_: Any) -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+@dataclasses.dataclass
+class Contender:
+    check: Callable[[], Sequence[Any]]  # the first call; gives `[out]` or `[dq, dk, dv]`, laid out as the problem's
+    call: Callable[[], Any]
+    wait: Callable[[Any], Any] = _wait_for_torch  # for a call's result
+    setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext  # around any calls
+    compiles: bool = True  # so its first call says nothing of its speed
+
+
+def _same(x: Any) -> Any:
+    return x
+
+
+def _of_tensors(
+    problem: Problem,
+    attend: Callable[..., Any],
+    to_q: Callable[[Any], Any] = _same,
+    to_kv: Callable[[Any], Any] = _same,
+    from_q: Callable[[Any], Any] = _same,
+    from_kv: Callable[[Any], Any] = _same,
+    pads_values: bool = False,
+) -> Contender:
+    """The conversions lay out what is shaped like the queries, or like the keys, for `attend` and back."""
+    shape = problem.shape
+    padding = max(0, shape.qk_size - shape.v_size) if pads_values else 0
+
+    def pad(x: Any) -> Any:
+        return torch.nn.functional.pad(x, (0, padding)) if padding else x
+
+    inputs = [to_q(problem.q), to_kv(problem.k), to_kv(pad(problem.v))]
+    if not problem.is_backward:
+        return Contender(lambda: [from_q(attend(*inputs))[..., : shape.v_size]], lambda: attend(*inputs))
+
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    out, d_out = attend(*inputs), to_q(pad(problem.d_out))
+
+    def check() -> Sequence[Any]:
+        dq, dk, dv = torch.autograd.grad(out, inputs, to_q(pad(problem.probe)), retain_graph=True)
+        return from_q(dq), from_kv(dk), from_kv(dv)[..., : shape.v_size]
+
+    return Contender(check, lambda: torch.autograd.grad(out, inputs, d_out, retain_graph=True))
+
+
+def _free_bytes(device: str) -> int:
+    if device != "cpu":
+        torch.cuda.empty_cache()
+        return int(torch.cuda.mem_get_info()[0])
+    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    free = int(fields["MemAvailable"].split()[0]) * 1024
+    with contextlib.suppress(OSError, ValueError):  # a container's limit
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def _require_room_for_scores(problem: Problem) -> None:
+    """For peers that hold several copies of all scores. Running out of the host's memory would end the sweep."""
+    shape = problem.shape
+    needed = (6 if problem.is_backward else 4) * 4 * shape.batch * shape.heads * shape.q_len * shape.kv_len
+    if needed > 0.8 * (free := _free_bytes(shape.device)):
+        raise RefusedError(f"its scores would need about {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} are free")
+
+
+def _zellige(problem: Problem) -> Contender:
+    plan, offset = problem.pattern.plan, problem.pattern.q_offset
+    return _of_tensors(problem, lambda q, k, v: zl.attention(q, k, v, plan, q_offset=offset))
+
+
+@functools.lru_cache(len(MASKS))
+def _additive(pattern: Pattern, dtype: Any) -> Any:
+    """SDPA would turn a bool mask into this at every call."""
+    return torch.zeros_like(pattern.dense, dtype=dtype).masked_fill_(~pattern.dense, -torch.inf)
+
+
+def _sdpa(problem: Problem, backend: str | None = None) -> Contender:
+    shape, pattern, first_key = problem.shape, problem.pattern, problem.pattern.first_key
+    if backend == "MATH":
+        _require_room_for_scores(problem)
+    options: dict[str, Any] = {}
+    if first_key is None and pattern.name == "causal":
+        options["is_causal"] = True
+    elif first_key is None:
+        options["attn_mask"] = _additive(pattern, problem.q.dtype)
+
+    forms: dict[str, Any] = {}
+    group = shape.heads // shape.kv_heads
+    # On a CPU, the backward pass gives a thread no less than a key head.
+    starves = shape.device == "cpu" and problem.is_backward and shape.batch * shape.kv_heads < torch.get_num_threads()
+    if shape.q_len == 1 and not problem.is_backward:  # a group's queries become rows, which read the keys once
+        forms["to_q"] = lambda x: x.reshape(shape.batch, shape.kv_heads, group, -1)
+        forms["from_q"] = lambda x: x.reshape(shape.batch, shape.heads, 1, -1)
+        forms["to_kv"] = lambda x: x[:, :, first_key:]
+    elif group > 1 and (starves or backend == "EFFICIENT_ATTENTION"):
+        forms["to_kv"] = lambda x: x.repeat_interleave(group, 1)
+        forms["from_kv"] = lambda x: x.unflatten(1, (-1, group)).double().sum(2)
+    elif group > 1:
+        options["enable_gqa"] = True
+
+    def setting() -> contextlib.AbstractContextManager[Any]:
+        choose = torch.nn.attention
+        return choose.sdpa_kernel(getattr(choose.SDPBackend, backend)) if backend else contextlib.nullcontext()
+
+    # The flash back ends take one head size only, and beat the others even with wider values.
+    pads = backend == "FLASH_ATTENTION" or (backend is None and shape.device == "cpu")
+    attend = functools.partial(torch.nn.functional.scaled_dot_product_attention, **options)
+    with setting():
+        contender = _of_tensors(problem, attend, pads_values=pads, **forms)
+    return dataclasses.replace(contender, setting=setting, compiles=shape.device != "cpu")
+
+
+@functools.lru_cache(len(MASKS))
+def _block_mask(pattern: Pattern) -> Any:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    return create_block_mask(pattern.function, None, None, pattern.q_len, pattern.kv_len, device=pattern.device)
+
+
+def _flex(problem: Problem, mode: str | None) -> Contender:
+    import torch._functorch.config
+    from torch.nn.attention.flex_attention import flex_attention
+
+    shape = problem.shape
+    blocks = None if problem.pattern.first_key == 0 else _block_mask(problem.pattern)
+    torch.compiler.reset()
+    compiled = torch.compile(flex_attention, dynamic=False, mode=mode)
+    attend = functools.partial(compiled, block_mask=blocks, enable_gqa=shape.heads != shape.kv_heads)
+    # Or it refuses to run its backward pass twice on one graph.
+    setting = functools.partial(torch._functorch.config.patch, donated_buffer=False)
+    with setting():
+        return dataclasses.replace(_of_tensors(problem, attend), setting=setting)
+
+
+def _jax(problem: Problem, implementation: str) -> Contender:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # it shares the GPU
+    import jax
+
+    shape, pattern, first_key = problem.shape, problem.pattern, problem.pattern.first_key
+    if implementation == "xla":
+        _require_room_for_scores(problem)
+    options: dict[str, Any] = {"implementation": implementation, "scale": shape.qk_size**-0.5}
+    mask = None
+    if first_key is None and pattern.name in ("causal", "window"):
+        options["is_causal"] = True
+        options["local_window_size"] = (pattern.window - 1, 0) if pattern.name == "window" else None
+    elif first_key is None:
+        mask = jax.dlpack.from_dlpack(pattern.dense.contiguous()[None, None])
+
+    def to_jax(x: Any) -> Any:
+        """It takes one head size only."""
+        padded = torch.nn.functional.pad(x, (0, max(shape.qk_size, shape.v_size) - x.shape[3]))
+        return jax.dlpack.from_dlpack(padded.transpose(1, 2).contiguous())
+
+    def to_torch(x: Any, size: int) -> Any:
+        return torch.from_dlpack(x).transpose(1, 2)[..., :size]
+
+    @jax.jit  # type: ignore[untyped-decorator]
+    def attend(q: Any, k: Any, v: Any, mask: Any) -> Any:
+        with jax.default_matmul_precision("highest" if shape.dtype == "float32" else "default"):
+            return jax.nn.dot_product_attention(q, k, v, mask=mask, **options)
+
+    q, k, v = to_jax(problem.q), to_jax(problem.k[:, :, first_key:]), to_jax(problem.v[:, :, first_key:])
+    if not problem.is_backward:
+        forward = functools.partial(attend, q, k, v, mask)
+        return Contender(lambda: [to_torch(forward(), shape.v_size)], forward, jax.block_until_ready)
+
+    _, pullback = jax.vjp(lambda q, k, v: attend(q, k, v, mask), q, k, v)
+    backward = functools.partial(jax.jit(lambda pullback, d_out: pullback(d_out)), pullback)
+    sizes, d_out = (shape.qk_size, shape.qk_size, shape.v_size), to_jax(problem.d_out)
+    return Contender(
+        lambda: list(map(to_torch, backward(to_jax(problem.probe)), sizes)),
+        lambda: backward(d_out),
+        jax.block_until_ready,
+    )
+
+
+def _flash(problem: Problem, module: str) -> Contender:
+    """FlashAttention 3 or 4, which take `[B, S, H, D]`, and packed documents as sequences of their own."""
+    library = importlib.import_module(module)
+    shape, pattern, first_key = problem.shape, problem.pattern, problem.pattern.first_key
+    function, options = library.flash_attn_func, dict[str, Any](causal=first_key is None)
+    is_packed = first_key is None and pattern.name == "documents"
+    if first_key is None and pattern.name == "modulo":
+        raise RefusedError("it takes no mask written in Python")
+    if first_key is None and pattern.name == "window":
+        options["window_size"] = (pattern.window - 1, 0)
+    if is_packed:
+        ends = [b * shape.kv_len + end for b in range(shape.batch) for end in pattern.document_ends]
+        starts = torch.tensor([0, *ends], dtype=torch.int32, device=shape.device)
+        longest = int(starts.diff().max())
+        function = library.flash_attn_varlen_func
+        options |= {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": longest, "max_seqlen_k": longest}
+
+    def attend(q: Any, k: Any, v: Any) -> Any:
+        result = function(q, k, v, **options)
+        return result[0] if isinstance(result, tuple) else result  # some versions add the log-sum-exp
+
+    def there(x: Any) -> Any:
+        x = x.transpose(1, 2).contiguous()
+        return x.flatten(0, 1) if is_packed else x
+
+    def back(x: Any) -> Any:
+        return (x.unflatten(0, (shape.batch, -1)) if is_packed else x).transpose(1, 2)
+
+    return _of_tensors(problem, attend, there, lambda x: there(x[:, :, first_key:]), back, back)
+
+
+def prepare(name: str, problem: Problem, flex_mode: str | None) -> Contender:
+    makers: dict[str, Callable[[], Contender]] = {
+        "zellige": lambda: _zellige(problem),
+        "sdpa": lambda: _sdpa(problem),
+        "cudnn": lambda: _sdpa(problem, "CUDNN_ATTENTION"),
+        "sdpa-flash": lambda: _sdpa(problem, "FLASH_ATTENTION"),
+        "sdpa-efficient": lambda: _sdpa(problem, "EFFICIENT_ATTENTION"),
+        "sdpa-math": lambda: _sdpa(problem, "MATH"),
+        "flex": lambda: _flex(problem, flex_mode),
+        "jax": lambda: _jax(problem, "xla"),
+        "jax-cudnn": lambda: _jax(problem, "cudnn"),
+        "flash3": lambda: _flash(problem, "flash_attn_interface"),
+        "flash4": lambda: _flash(problem, "flash_attn.cute"),
+    }
+    return makers[name]()

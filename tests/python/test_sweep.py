@@ -1,0 +1,163 @@
+import json
+import math
+import sys
+import types
+
+import PIL.Image
+import pytest
+import torch
+
+import zellige as zl
+from zellige._command import main
+from zellige._sweep import cells, contenders, summary
+
+ONE = ["--lengths", "100", "--head-sizes", "16", "--dtypes", "float32", "--groupings", "equal", "--masks", "causal"]
+
+
+def sweep(tmp_path, *flags, status=0):
+    path = tmp_path / "sweep.json"
+    assert main(["bench", "--sweep", "--tokens=200", "--heads=4", "--rounds=1", f"--json={path}", *flags]) == status
+    return json.loads(path.read_text())
+
+
+def fake_flash_attention():
+    def dense(q, k, v, causal, window_size=(10**9, 0)):
+        distance = torch.arange(q.shape[1])[:, None] - torch.arange(k.shape[1])
+        mask = (distance >= 0) & (distance <= window_size[0]) if causal else None
+        inputs = (x.transpose(1, 2) for x in (q, k, v))
+        return torch.nn.functional.scaled_dot_product_attention(*inputs, mask, enable_gqa=True).transpose(1, 2), None
+
+    def packed(q, k, v, *, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal):
+        pieces = zip(*(x[None].split(cu_seqlens_q.diff().tolist(), 1) for x in (q, k, v)), strict=True)
+        return torch.cat([dense(*piece, causal)[0][0] for piece in pieces])
+
+    return types.SimpleNamespace(flash_attn_func=dense, flash_attn_varlen_func=packed)
+
+
+def test_each_peer_computes_each_mask(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", fake_flash_attention())
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    flags = ["--lengths", "100", "decode", "--head-sizes", "24/16", "--dtypes", "float32", "--groupings", "grouped"]
+    picture = tmp_path / "sweep.png"
+    document = sweep(tmp_path, *flags, "--peers", "sdpa", "sdpa-math", "flash3", "flash4", "--plot", str(picture))
+    assert len(document["cells"]) == document["planned_cells"] == 15
+    for cell in document["cells"]:
+        results = cell["results"]
+        assert "flash_attn" in results.pop("flash4")["skipped"]
+        if cell["mask"] == "modulo":
+            assert "no mask" in results.pop("flash3")["skipped"]
+        assert all(result["correct"] and 0 < result["error"] < 1e-5 for result in results.values()), cell
+        ours = results.pop("zellige")["ms"]
+        assert cell["speed_up"] == pytest.approx(min(result["ms"] for result in results.values()) / ours)
+    assert document["machine"]["versions"]["zellige"] == zl.__version__
+    assert "flash4, 15 cells" in capsys.readouterr().out
+    assert PIL.Image.open(picture).width > 1000
+
+
+@pytest.mark.parametrize(("mask", "dtype"), [("window", "float32"), ("documents", "bfloat16")])
+def test_jax_is_a_peer(tmp_path, mask, dtype):
+    for cell in sweep(tmp_path, *ONE, "--masks", mask, "--dtypes", dtype, "--head-sizes=24/16", "--peers=jax")["cells"]:
+        assert cell["best_peer"] == "jax", cell
+
+
+@pytest.mark.parametrize("spoiled", range(3))
+def test_a_wrong_gradient_fails_the_sweep(tmp_path, monkeypatch, capsys, spoiled):
+    attention = zl.attention
+
+    def wrong(*arguments, **options):
+        x = arguments[spoiled]
+        same_but_for_its_gradient = x + 1e-3 * (x - x.detach())
+        return attention(*arguments[:spoiled], same_but_for_its_gradient, *arguments[spoiled + 1 :], **options)
+
+    monkeypatch.setattr(zl, "attention", wrong)
+    forward, backward = sweep(tmp_path, *ONE, "--peers", "sdpa", status=1)["cells"]
+    assert forward["results"]["zellige"]["correct"]
+    assert backward["speed_up"] is None
+    assert "WRONG" in capsys.readouterr().out
+
+
+def test_a_peer_that_is_wrong_or_too_large_is_not_the_best(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda q, k, v, **_: v * math.nan)
+    monkeypatch.setattr(contenders, "_free_bytes", lambda device: 1000)
+    (cell,) = sweep(tmp_path, *ONE, "--passes", "forward", "--peers", "sdpa", "sdpa-math")["cells"]
+    assert (cell["results"]["sdpa"]["correct"], cell["results"]["sdpa"]["error"], cell["best_peer"]) == (
+        False,
+        None,
+        None,
+    )
+    assert "GiB" in cell["results"]["sdpa-math"]["skipped"]
+
+
+def test_an_interrupted_sweep_keeps_its_cells(tmp_path, monkeypatch):
+    attention = zl.attention
+
+    def interrupt_backward(q, *arguments, **options):
+        if q.requires_grad:
+            assert len(json.loads((tmp_path / "sweep.json").read_text())["cells"]) == 1
+            raise KeyboardInterrupt
+        return attention(q, *arguments, **options)
+
+    monkeypatch.setattr(zl, "attention", interrupt_backward)
+    document = sweep(tmp_path, *ONE, "--peers", "sdpa", status=130)
+    assert (len(document["cells"]), document["planned_cells"]) == (1, 2)
+    assert document["summary"]["geometric_means"]["causal"] == pytest.approx(document["cells"][0]["speed_up"])
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("narrowed", [{}, {"length": ["8192"]}, {"mask": ["window"], "dtype": ["float16"]}])
+def test_the_quick_cells_cover_every_value(device, narrowed):
+    axes = {**cells.default_axes(device), **narrowed}
+    chosen = cells.quick_cells(axes, device)
+    assert len(chosen) <= 16
+    assert all({getattr(cell, axis) for cell in chosen} == set(values) for axis, values in axes.items())
+
+
+def test_the_summary_judges_each_machine_by_its_targets():
+    def row(mask, dtype, **speed_ups):
+        best = min(speed_ups, key=speed_ups.get)
+        cell = vars(cells.Cell(dtype, "8192", "128", "equal", mask, "forward"))
+        results = {"zellige": {"correct": True}}
+        return cell | {"results": results, "speed_ups": speed_ups, "best_peer": best, "speed_up": speed_ups[best]}
+
+    def verdicts(rows, **machine):
+        return [(target["measured"], target["met"]) for target in summary.summarise(rows, machine)["targets"]]
+
+    two, three, unknown = pytest.approx(2), pytest.approx(3), (None, None)
+    rows = [
+        row("window", "float32", sdpa=19, flex=18),
+        row("modulo", "float32", sdpa=0.5),
+        row("full", "float16", sdpa=2),
+    ]
+    assert [met for _, met in verdicts(rows)] == [None, None, True, False, False]
+    assert summary.summarise(rows, {})["geometric_means"] == {"full": two, "causal": None, "sparse": three}
+    assert summary.summarise(rows, {})["worst_cells"][0]["mask"] == "modulo"
+    rows = [row("full", "bfloat16", cudnn=8, flash3=0.1), row("causal", "float16", cudnn=0.5)]
+    hopper = [(0.5, False), unknown, (two, True), (0.5, False), unknown, unknown, unknown]
+    assert verdicts(rows, gpu="H200", compute_capability="9.0") == hopper
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--quick"], "--quick needs --sweep"),
+        (["--peers", "jax"], "jax needs --sweep"),
+        (["--sweep", "--length", "128"], "--length is for one case"),
+        (["--sweep", "--peers", "numpy"], "no peer numpy"),
+        (["--sweep", "--lengths", "decode", "--passes", "backward"], "leave no cell"),
+        (["--sweep", "--lengths", "100000"], "at most 32768"),
+        (["--sweep", "--json", "absent/sweep.json"], "cannot write"),
+        (["--sweep", "--json", "."], "cannot write"),
+        (["--sweep", "--plot", "sweep.doc"], "must end in"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_timing(flags, message, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    assert main(["bench", *flags]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("module", "remedy"), [("matplotlib", "zellige[plot]"), ("torch", "pip install torch")])
+def test_a_missing_package_is_named_before_any_timing(module, remedy, capsys, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert main(["bench", "--sweep", "--plot", str(tmp_path / "sweep.png")]) == 1
+    assert remedy in capsys.readouterr().err
