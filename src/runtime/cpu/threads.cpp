@@ -63,7 +63,9 @@ void* arena_of_this_thread(int64_t bytes) noexcept {
 // A release alone does not order the stores that went past the caches.
 void publish_stores() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
+// A borrowed pool is never waited for, so it costs nothing if its threads come late.
 double seconds_worth_threads() {
+  if (borrowed != nullptr) return kMinSecondsWorthThreads;
   return std::max(kMinSecondsWorthThreads, seconds_to_stay_alone.load(std::memory_order_relaxed));
 }
 
