@@ -35,6 +35,24 @@ struct Elements {
     return sum;
   }
 
+  bool may_be_in_order(const ir::Type& array) const {
+    return varying.size() == 1 && varying[0].number == array.unit_axis;
+  }
+
+  // Whether the lanes are consecutive and inside the array. It is tested as it runs, so that it holds however the index
+  // was worked out: clamped, wrapped or read from a table.
+  Expr are_in_order() const {
+    Builder& builder = *base.builder;
+    const Expr index = varying[0].index, first = builder.lane(index, 0);
+    const Expr steps = builder.resize(builder.lane_numbers(DType::I32, index.lanes()), first.type());
+    return base_inside & builder.all(equal(index, first + steps) & below(index, varying[0].size));
+  }
+
+  Expr first_address() const {
+    Builder& builder = *base.builder;
+    return builder.advance(base, builder.resize(builder.lane(varying[0].index, 0), DType::I64) * varying[0].stride);
+  }
+
   struct Axis {
     int number;
     Expr index, size, stride;
@@ -90,19 +108,9 @@ Expr emit_gather(Point& point, const ir::Op& op) {
 
   const int lanes = point.domain.lanes;
   const auto any_order = [&] { return Exprs{gather_lanes(context, elements, array.dtype, lanes)}; };
-  const Elements::Axis& axis = elements.varying[0];
-  if (elements.varying.size() > 1 || axis.number != array.unit_axis) return any_order()[0];
-
-  // Tested as it runs, so that it holds however the index was worked out: clamped, wrapped or read from a table.
-  const Expr first = builder.lane(axis.index, 0);
-  const Expr steps = builder.resize(builder.lane_numbers(DType::I32, lanes), first.type());
-  const Expr in_order =
-      elements.base_inside & builder.all(equal(axis.index, first + steps) & below(axis.index, axis.size));
-  const auto as_vector = [&] {
-    const Expr address = builder.advance(elements.base, builder.resize(first, DType::I64) * axis.stride);
-    return Exprs{builder.load(address, array.dtype, lanes)};
-  };
-  return builder.branch(in_order, as_vector, any_order)[0];
+  if (!elements.may_be_in_order(array)) return any_order()[0];
+  const auto as_vector = [&] { return Exprs{builder.load(elements.first_address(), array.dtype, lanes)}; };
+  return builder.branch(elements.are_in_order(), as_vector, any_order)[0];
 }
 
 void emit_scatter(Point& point, const ir::Op& op) {
@@ -118,9 +126,14 @@ void emit_scatter(Point& point, const ir::Op& op) {
   const int lanes = point.domain.lanes;
   if (lanes == 1) return builder.when(wanted, [&] { write(elements.offsets(), value); });
 
-  const SpilledVector offsets(elements.offsets(), DType::I64, lanes), mask(wanted, DType::Bool, lanes);
-  const SpilledVector values(value, point.context.type(access.value).dtype, lanes);
-  builder.repeat(lanes, 1, [&](Expr lane) { builder.when(mask[lane], [&] { write(offsets[lane], values[lane]); }); });
+  const auto any_order = [&] {
+    const SpilledVector offsets(elements.offsets(), DType::I64, lanes), mask(wanted, DType::Bool, lanes);
+    const SpilledVector values(value, point.context.type(access.value).dtype, lanes);
+    builder.repeat(lanes, 1, [&](Expr lane) { builder.when(mask[lane], [&] { write(offsets[lane], values[lane]); }); });
+  };
+  if (op.kind != ir::OpKind::Scatter || !elements.may_be_in_order(point.context.type(access.array))) return any_order();
+  const auto as_vector = [&] { builder.store(elements.first_address(), builder.splat(value, lanes)); };
+  builder.either(elements.are_in_order() & builder.all(wanted), as_vector, any_order);
 }
 
 }  // namespace zellige::cpu

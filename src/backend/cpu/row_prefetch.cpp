@@ -80,7 +80,7 @@ bool sweeps_page(const Context& context, const Op& load) {
 }
 
 // The trips of such a loop fetch between them all that its next run reads, but in the order of memory, which the
-// hardware then follows too. Its loads from one array are taken to lie side by side.
+// hardware then follows too. Its loads from one array, and its trips, are taken to lie side by side.
 std::function<Expr(Expr)> sweep(const Context& context, const Op& load) {
   Builder& builder = context.builder;
   const Op *inner = context.open_loops.back(), *outer = context.open_loops.end()[-2];
@@ -103,12 +103,12 @@ std::function<Expr(Expr)> sweep(const Context& context, const Op& load) {
   const int depth = tile.rows / kStreams, row_bytes = tile.cols * tile.element_bytes;
   const Expr step = place(rows_at(begin + 1)) - place(first), trips = at_least(since_begin(inner->operands[1]), 1);
   const Expr done = (since_begin(counter_of(inner)) * loads + own) * depth;
+  const Expr trip = builder.binary(LLVMUDiv, done, done.like(loads)), slot = builder.binary(LLVMUDiv, trip, trips);
+  const Expr along = (trip - slot * trips) * step + (done - trip * loads - own) * row_bytes;
+  const Expr start = builder.opaque(builder.advance(page.base, slot * page.pitch + along)), apart = page.pitch * depth;
   return [=, &builder](Expr row) {
-    const auto divide = [&](Expr a, Expr b) { return builder.binary(LLVMUDiv, a, b); };
-    const Expr round = divide(row, row.like(kStreams)), piece = done + round;
-    const Expr trip = divide(piece, row.like(loads)), slot = divide(trip, trips);
-    const Expr along = (trip - slot * trips) * step + (piece - trip * loads - own) * row_bytes;
-    return builder.advance(page.base, ((row - round * kStreams) * depth + slot) * page.pitch + along);
+    const Expr round = builder.binary(LLVMUDiv, row, row.like(kStreams));
+    return builder.advance(start, (row - round * kStreams) * apart + round * row_bytes);
   };
 }
 

@@ -1,7 +1,7 @@
 // A dot of a few rows reads its right operand only once, so it runs at the speed at which that arrives. Both forms here
 // go through it in the order of memory, a few rows at a time, and fetch the same rows of the next tile meanwhile.
 #include <algorithm>
-#include <array>
+#include <bit>
 #include <numeric>
 
 #include "backend/cpu/dot_shape.h"
@@ -16,7 +16,7 @@ constexpr int kGroup = 4;  // lanes, within which shuffles are cheap
 constexpr int kBand = 4;   // rows of the left operand at a time
 constexpr int kMaxUnroll = 4, kMaxRowsAtOnce = 8;
 
-// The sum of each vector's lanes.
+// The sum of each vector's lanes, in vectors of kGroup.
 Exprs totals_of(Exprs vectors) {
   Builder& builder = *vectors[0].builder;
   const auto fold_two = [](Expr a, Expr b) {
@@ -33,7 +33,7 @@ Exprs totals_of(Exprs vectors) {
       std::iota(high.begin(), high.end(), low.size());
       four = builder.shuffle(four, four, low) + builder.shuffle(four, four, high);
     }
-    for (int lane = 0; lane < kGroup; ++lane) totals.push_back(builder.lane(four, lane));
+    totals.push_back(four);
   }
   return totals;
 }
@@ -90,16 +90,11 @@ class ThinDotEmitter {
     }
   }
 
-  Exprs load_right(const Piece& piece, Expr start, int offset) const {
-    if (offset * right_.element_bytes % kCacheLine == 0) {
-      for (const Expr row : piece.fetched)
-        builder_.prefetch(
-            builder_.advance(builder_.advance(row, start * right_.element_bytes), offset * right_.element_bytes));
-    }
-    Exprs vectors(piece.count);
-    for (int i = 0; i < piece.count; ++i)
-      vectors[i] = load_widened(context_.target, right_.at(piece.first + i, start + offset), right_type_.dtype, lanes_);
-    return vectors;
+  Expr load_right(const Piece& piece, int row, Expr start, int offset) const {
+    const int bytes = right_.element_bytes;
+    if (offset * bytes % kCacheLine == 0 && !piece.fetched.empty())
+      builder_.prefetch(builder_.advance(builder_.advance(piece.fetched[row], start * bytes), offset * bytes));
+    return load_widened(context_.target, right_.at(piece.first + row, start + offset), right_type_.dtype, lanes_);
   }
 
   // With transpose_b, the lanes run along the contracted axis, and each sum's lanes are added up at the end.
@@ -108,7 +103,8 @@ class ThinDotEmitter {
     const Exprs zeros(piece.rows * piece.count, builder_.zero(DType::F32, lanes_));
     const Exprs totals = totals_of(builder_.repeat(right_type_.cols(), trip_, zeros, [&](Expr start, Exprs sums) {
       for (int offset = 0; offset < trip_; offset += lanes_) {
-        const Exprs vectors = load_right(piece, start, offset);
+        Exprs vectors;
+        for (int i = 0; i < piece.count; ++i) vectors.push_back(load_right(piece, i, start, offset));
         auto sum = sums.begin();
         for (int r = 0; r < piece.rows; ++r) {
           const Expr factors = builder_.load(left_.at(band + r, start + offset), DType::F32, lanes_);
@@ -120,33 +116,44 @@ class ThinDotEmitter {
       }
       return sums;
     }));
-    for (int i = 0; i < zeros.size(); ++i)
-      builder_.store(result_.at(band + i / piece.count, piece.first + i % piece.count), totals[i]);
+    const int run = std::gcd(piece.count, kGroup);
+    for (int i = 0; i < zeros.size(); i += run) {
+      const Expr group = totals[i / kGroup];
+      std::vector<int> picks(run);
+      std::iota(picks.begin(), picks.end(), i % kGroup);
+      builder_.store(result_.at(band + i / piece.count, piece.first + i % piece.count),
+                     run == 1 ? builder_.lane(group, picks[0]) : builder_.shuffle(group, group, picks));
+    }
   }
 
-  // Otherwise the factors stay in registers, and the sums in the cache.
+  // Otherwise a few vectors of each sum stay in registers through the piece's rows.
   void add_scaled_rows(const Piece& piece, bool is_first) const {
     const Expr band = builder_.int64(piece.band);
-    Exprs factors;
-    for (int i = 0; i < piece.rows * piece.count; ++i) {
-      const Expr row = band + i / piece.count, k = piece.first + i % piece.count;
+    const int width = std::gcd(trip_ / lanes_, std::bit_floor<unsigned>(context_.target.registers / 2 / piece.rows));
+    const auto factor = [&](Expr row, Expr k) {
       const Expr address = op_.attributes.transpose_a ? left_.at(k, row) : left_.at(row, k);
-      factors.push_back(builder_.splat(builder_.load(address, DType::F32), lanes_));
-    }
+      return builder_.splat(builder_.load(address, DType::F32), lanes_);
+    };
     const auto so_far = [&](Expr row, Expr col) {
       if (!is_first) return builder_.load(result_.at(row, col), DType::F32, lanes_);
       if (op_.operands.size() == 2) return builder_.zero(DType::F32, lanes_);
       return Point(context_, step_, row, col).read_lanes(op_.operands[2]);
     };
     builder_.repeat(right_type_.cols(), trip_, [&](Expr start) {
-      for (int offset = 0; offset < trip_; offset += lanes_) {
-        const Exprs vectors = load_right(piece, start, offset);
-        auto factor = factors.begin();
-        for (int r = 0; r < piece.rows; ++r) {
-          Expr sum = so_far(band + r, start + offset);
-          for (const Expr vector : vectors) sum = builder_.multiply_add(*factor++, vector, sum);
-          builder_.store(result_.at(band + r, start + offset), sum);
+      for (int offset = 0; offset < trip_; offset += width * lanes_) {
+        const auto col = [&](int v) { return start + (offset + v * lanes_); };
+        Exprs sums;
+        for (int i = 0; i < piece.rows * width; ++i) sums.push_back(so_far(band + i / width, col(i % width)));
+        for (int k = 0; k < piece.count; ++k) {
+          Exprs vectors;
+          for (int v = 0; v < width; ++v) vectors.push_back(load_right(piece, k, start, offset + v * lanes_));
+          for (int r = 0; r < piece.rows; ++r) {
+            const Expr scale = factor(band + r, piece.first + k);
+            for (int v = 0; v < width; ++v)
+              sums[r * width + v] = builder_.multiply_add(scale, vectors[v], sums[r * width + v]);
+          }
         }
+        for (int i = 0; i < sums.size(); ++i) builder_.store(result_.at(band + i / width, col(i % width)), sums[i]);
       }
     });
   }
@@ -163,10 +170,11 @@ class ThinDotEmitter {
 
 }  // namespace
 
-// Half of the registers hold sums, or factors.
+// Half of the registers hold sums. With transpose_b, each row has its own.
 int rows_at_once(const ir::Program& program, const ir::Op& dot, const Target& target) {
   const int band = std::min(program.type(dot.result()).rows(), kBand);
-  return std::min({target.registers / 2 / band, kMaxRowsAtOnce, program.type(dot.operands[1]).rows()});
+  const int most = dot.attributes.transpose_b ? target.registers / 2 / band : kMaxRowsAtOnce;
+  return std::min({most, kMaxRowsAtOnce, program.type(dot.operands[1]).rows()});
 }
 
 // Rows in a page tend to lie a power of two apart, so that a walk down their columns would miss the cache at each step.
