@@ -41,7 +41,29 @@ Array from_numpy(nb::handle array, DType dtype) {
   return {view, share(array)};
 }
 
-// None if it is on another kind of device, misaligned or lazily negated; a RuntimeError if it has no strided memory.
+// `allocate(bytes)` returns an Array, which is kept as long as the stream is.
+Stream make_stream(uintptr_t handle, nb::handle allocate) {
+  return {reinterpret_cast<void*>(handle),
+          [allocate = share(allocate), kept = std::make_shared<std::vector<Array>>()](size_t bytes) {
+            const nb::gil_scoped_acquire gil;
+            return kept->emplace_back(nb::cast<Array>(nb::handle(allocate.get())(bytes))).data;
+          }};
+}
+
+// For dense arrays on the host.
+nb::dict array_interface(const Array& array) {
+  nb::list shape;
+  for (int axis = 0; axis < array.rank; ++axis) shape.append(array.shape[axis]);
+  nb::dict interface;
+  interface["version"] = 3;
+  interface["shape"] = nb::tuple(shape);
+  interface["typestr"] = concat("|V", bytes_of(array.dtype));
+  interface["data"] = nb::make_tuple(reinterpret_cast<uintptr_t>(array.data), false);
+  return interface;
+}
+
+}  // namespace
+
 // Reading the attributes from here takes less time than from Python.
 std::optional<Array> from_tensor(nb::handle tensor, DType dtype) {
   const auto name = [](const char* text) { return nb::handle(PyUnicode_InternFromString(text)); };
@@ -69,29 +91,6 @@ std::optional<Array> from_tensor(nb::handle tensor, DType dtype) {
   if (address % bytes_of(dtype) != 0 || holds(tensor.attr(is_neg)())) return {};
   return Array(view, share(tensor));
 }
-
-// `allocate(bytes)` returns an Array, which is kept as long as the stream is.
-Stream make_stream(uintptr_t handle, nb::handle allocate) {
-  return {reinterpret_cast<void*>(handle),
-          [allocate = share(allocate), kept = std::make_shared<std::vector<Array>>()](size_t bytes) {
-            const nb::gil_scoped_acquire gil;
-            return kept->emplace_back(nb::cast<Array>(nb::handle(allocate.get())(bytes))).data;
-          }};
-}
-
-// For dense arrays on the host.
-nb::dict array_interface(const Array& array) {
-  nb::list shape;
-  for (int axis = 0; axis < array.rank; ++axis) shape.append(array.shape[axis]);
-  nb::dict interface;
-  interface["version"] = 3;
-  interface["shape"] = nb::tuple(shape);
-  interface["typestr"] = concat("|V", bytes_of(array.dtype));
-  interface["data"] = nb::make_tuple(reinterpret_cast<uintptr_t>(array.data), false);
-  return interface;
-}
-
-}  // namespace
 
 SharedObject share(nb::handle object) {
   return {object.inc_ref().ptr(), [](PyObject* shared) {

@@ -8,6 +8,9 @@
 #include <nanobind/stl/vector.h>
 
 #include <memory>
+#include <optional>
+
+#include "zellige/array.h"
 
 namespace zellige::python {
 
@@ -16,6 +19,9 @@ namespace nb = nanobind;
 // A reference to a Python object that C++ may copy and drop on any thread, with or without the GIL.
 using SharedObject = std::shared_ptr<PyObject>;
 SharedObject share(nb::handle object);
+
+// None if it is on another kind of device, misaligned or lazily negated; a RuntimeError if it has no strided memory.
+std::optional<Array> from_tensor(nb::handle tensor, DType dtype);
 
 void bind_arrays(nb::module_& module);
 void bind_tracing(nb::module_& module);

@@ -98,10 +98,14 @@ def attention(  # type: ignore[misc]
             f"[attention] score must be a function of (s, b, h, i, j), but is a {type(score).__name__}; "
             "to add an array, write `lambda s, b, h, i, j: s + zl.table(bias)[b, h, i, j]`"
         )
-    is_plain = torch is not None and not is_read and _arrays.torch_library().is_plain(q, k, v)
+    is_plain = torch is not None and not is_read and (tensors := _arrays.torch_library()).is_plain(q, k, v)
     on_torch = is_plain or (torch is not None and isinstance(q, torch.Tensor) and _are_tensors(k, v))
     if type(dropout) is not int or dropout:
         dropout = _arrays.real(dropout, "[attention] dropout")
+    if is_plain and score is soft_cap is sinks is segment_ids is kv_lens is None and type(q_offset) is int:
+        is_bare = layout == "bhsd" and not (q_offset or dropout or return_lse)
+        if is_bare and (out := tensors.attend_directly(q, k, v, mask, scale)) is not None:
+            return out
     if dropout and seed is None:
         if not on_torch:
             raise ValueError("[attention] dropout needs a seed: pass `seed=`, an integer or, in JAX, a key")

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 from zellige import _core
 from zellige._arrays import unsupported_dtype
+from zellige._plan import Plan
 
 DTYPES = {getattr(torch, code.name): code for code in _core.DType}
 TORCH_DTYPES = {code: dtype for dtype, code in DTYPES.items()}
@@ -60,6 +61,17 @@ class _Torch:
         if not type(q) is type(k) is type(v) is torch.Tensor:
             return False
         return not (q.is_meta or is_tracing() or torch._C._is_any_autocast_enabled())
+
+    def attend_directly(self, q: Any, k: Any, v: Any, mask: Any, scale: Any) -> Any:
+        """Attention on plain tensors with no other option, or None if it needs the general path after all."""
+        dtype = q.dtype
+        if not (dtype is k.dtype is v.dtype and dtype in DTYPES and (scale is None or type(scale) is float)):
+            return None
+        if not (mask is None or type(mask) is Plan) or forward_ad._current_level >= 0:
+            return None
+        if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+            return None
+        return _core.attend_to_tensors(q, k, v, DTYPES[dtype], None if mask is None else mask._lower(), scale)
 
     def is_watched(self, q: Any, k: Any, v: Any) -> bool:
         return not (type(q) in ORDINARY and type(k) in ORDINARY and type(v) in ORDINARY) or q.is_meta or is_tracing()
