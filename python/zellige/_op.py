@@ -47,6 +47,8 @@ class Op(abc.ABC):
     autocast: Sequence[int] = ()  # the arguments that PyTorch's autocast narrows
     residuals = 0  # how many of the last results only `backward` needs. `run` may be given none of them
     keeps_results = True  # whether `backward` needs the other results
+    # If it was traced from Python state: names what has changed since, or gives None.
+    change: Callable[[], str | None] | None = None
 
     @abc.abstractmethod
     def results(self, arguments: Sequence[Any]) -> Sequence[Type]:

@@ -5,12 +5,14 @@ op. The results' sizes are arguments, so that a cached graph cannot disagree wit
 """
 
 import dataclasses
+import functools
 import itertools
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._guards import Guard, TracingContext
 
 from zellige import _core, _op, _torch_op
 from zellige._torch import TORCH
@@ -74,7 +76,21 @@ def _kind_of(value: Any) -> str:
     return "b" if isinstance(value, bool | torch.SymBool) else "i" if isinstance(value, int | torch.SymInt) else "r"
 
 
+@functools.cache
+def _guard_of(op: _op.Op) -> Guard:
+    """Dynamo never reads a kernel, so it must be told to compile again when what the kernel read has changed."""
+    from torch._dynamo.source import GlobalStateSource
+
+    def build(builder: Any, guard: Guard) -> None:
+        reason = f"the Python state that zellige's kernel {op.name} reads is unchanged"
+        builder.add_python_lambda_leaf_guard_to_root(["change() is None"], [reason], {"change": op.change})
+
+    return GlobalStateSource().make_guard(build)
+
+
 def _call_operator(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    if op.change is not None and (context := TracingContext.try_get()) is not None and op.change() is None:
+        context.guards_context.dynamo_guards.add(_guard_of(op))
     types = _op.result_types(op, TORCH, arguments, places)
     kinds = "".join("w" if number in op.written else _kind_of(value) for number, value in enumerate(arguments))
     pairs = list(zip(kinds, arguments, strict=True))

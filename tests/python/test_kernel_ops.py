@@ -236,6 +236,33 @@ def test_a_compiled_kernel_trains_and_notices_new_widths_options_and_kernels():
     assert_close(compiled(statistics, torch.tensor(X))[0].numpy(), X.sum(1))
 
 
+def test_a_compiled_graph_follows_the_python_state_that_its_kernels_read():
+    factors = {"forward": 2.0, "backward": 3.0}
+
+    def scaling(name):
+        @zl.kernel
+        def scale(x):
+            out = zl.empty(x.shape, x.dtype)
+            for rows in zl.grid(x.shape[0], tile=16):
+                out[rows, :] = x[rows, :] * factors[name]
+            return out
+
+        return scale
+
+    forward, backward = scaling("forward"), scaling("backward")
+    forward.backward(lambda x, y, dy: backward(dy))
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda x: forward(x), fullgraph=True, backend=counter)
+    for change in {}, {}, {"forward": 5.0}, {"backward": 7.0}:
+        factors.update(change)
+        x = torch.tensor(X, requires_grad=True)
+        y = compiled(x)
+        y.backward(torch.tensor(COTANGENT))
+        assert_close(y.detach().numpy(), X * factors["forward"])
+        assert_close(x.grad.numpy(), COTANGENT * factors["backward"])
+    assert counter.frame_count == 3
+
+
 def test_compile_time_values_of_any_type_cross_a_compiled_graph():
     class Shape(NamedTuple):
         tile: int

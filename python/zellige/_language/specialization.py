@@ -52,6 +52,7 @@ class Specialization(_op.Op):
         self.name, self.parameters = function.__name__, names
         self._gradients = functools.partial(backward.gradients, self.name, names, backward_pass, options)
         self._snapshot = Snapshot(function, *options.values())
+        self.change = self._snapshot.change
         default_tiles = DefaultTiles()
         while True:
             state = trace.Trace(arguments, function.__code__.co_filename, default_tiles)
