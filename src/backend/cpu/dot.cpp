@@ -32,8 +32,8 @@ class DotEmitter {
         rows_(context.demanded(op_.result(), 0)),
         cols_(context.demanded(op_.result(), 1)),
         trips_(context.reach(context.demands.depths[op_.result().id], shape_.depth, kDepthGranule) / unroll_) {
-    if (!context.prefetches.contains(&op_)) return;
-    for (const WatchedLoad& load : context.prefetches.at(&op_)) {
+    if (!context.prefetches.of_steps.contains(&op_)) return;
+    for (const WatchedLoad& load : context.prefetches.of_steps.at(&op_)) {
       if (load.load->kind == ir::OpKind::LoadPages)
         row_prefetchers_.emplace_back(context, load, bands_ * shape_.panels());
       else

@@ -109,6 +109,11 @@ Expr emit_gather(Point& point, const ir::Op& op) {
   const int lanes = point.domain.lanes;
   const auto any_order = [&] { return Exprs{gather_lanes(context, elements, array.dtype, lanes)}; };
   if (!elements.may_be_in_order(array)) return any_order()[0];
+  if (const auto found = context.prefetches.gathers.find(&op); found != context.prefetches.gathers.end()) {
+    const Expr history = context.arena(found->second);
+    builder.when(equal(point.row | point.col, 0), [&] { guess_next(elements.first_address(), history); });
+    builder.prefetch(guess_from_last(elements.first_address(), history));
+  }
   const auto as_vector = [&] { return Exprs{builder.load(elements.first_address(), array.dtype, lanes)}; };
   return builder.branch(elements.are_in_order(), as_vector, any_order)[0];
 }

@@ -26,7 +26,7 @@ class Explainer {
         is_turned_[op.operands[0]] = is_turned_[op.result()] = true;
       if (op.kind == OpKind::Scratch) scratch_bytes_ += dense_bytes_from(program_.type(op.result()), 0);
     });
-    for (const auto& [step, loads] : plan.prefetches)
+    for (const auto& [step, loads] : plan.prefetches.of_steps)
       for (const WatchedLoad& watched : loads) is_prefetched_[watched.load->result()] = true;
   }
 

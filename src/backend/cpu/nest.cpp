@@ -92,7 +92,7 @@ class Nest {
         domain_(context.domain(*steps[0])) {
     for (const Step* step : steps) {
       if (step->reduce) reductions_.push_back(step->reduce);
-      if (const auto found = context.prefetches.find(step->op); found != context.prefetches.end()) {
+      if (const auto found = context.prefetches.of_steps.find(step->op); found != context.prefetches.of_steps.end()) {
         for (const WatchedLoad& load : found->second) prefetchers_.emplace_back(context, load);
       }
     }

@@ -160,7 +160,24 @@ class Orienter {
       rows = std::max(rows, source_.type(operand).rows());
       cols = std::max(cols, source_.type(operand).cols());
     }
-    rewrite_as(op, prefers_transposed(Type::tile(DType::Bool, rows, cols)));
+    const Type domain = Type::tile(DType::Bool, rows, cols);
+    const std::optional<int> side =
+        op.kind == OpKind::Gather && is_matrix(domain) ? side_along_memory(op) : std::nullopt;
+    rewrite_as(op, side ? *side == 0 : prefers_transposed(domain));
+  }
+
+  // The side along which a gather moves on its array's axis of stride 1 and on no other, if the other side moves on
+  // some other axis. Its rows are then likely to be vector loads, which with a transpose cost less than gathering.
+  std::optional<int> side_along_memory(const Op& gather) const {
+    const ir::ElementAccess access(gather);
+    const int unit_axis = source_.type(access.array).unit_axis;
+    if (unit_axis == ir::kNoAxis) return {};
+    const Type& along = source_.type(access.indices[unit_axis]);
+    if (is_matrix(along) || has_one_element(along)) return {};
+    const int side = along.rows() > 1 ? 0 : 1;
+    const auto moves = [&](Value index) { return source_.type(index).extent(side) > 1; };
+    const bool is_long = along.extent(side) >= target_.lanes;
+    return is_long && std::ranges::count_if(access.indices, moves) == 1 ? std::optional(side) : std::nullopt;
   }
 
   // Made once for each shape of panel, in the block that defines the tile.

@@ -1,7 +1,9 @@
 #include "backend/cpu/prefetch.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "backend/cpu/orient.h"
 #include "backend/cpu/steps.h"
 
 namespace zellige::cpu {
@@ -36,6 +38,15 @@ class Planner {
     return load.attributes.col_axis == program_.type(load.operands[0]).unit_axis && bytes >= kMinBytes && bytes <= most;
   }
 
+  bool gathers_rows(const Op& op) const {
+    if (op.kind != OpKind::Gather || fusion_.is_scratch(op.operands[0]) || is_scattered(program_, op)) return false;
+    const ir::Type& tile = program_.type(op.result());
+    return int64_t{tile.rows()} * tile.cols() * bytes_of(tile.dtype) >= kMinBytes &&
+           std::ranges::none_of(ir::ElementAccess(op).indices, [&](ir::Value index) {
+             return program_.type(index).rows() > 1 && program_.type(index).cols() > 1;
+           });
+  }
+
   int64_t new_history() { return std::exchange(buffers_.arena_bytes, buffers_.arena_bytes + kCacheLine); }
 
   // The steps after a load that read through a tile of its shape, one for each loop nest: a reduction or a store is
@@ -66,7 +77,8 @@ class Planner {
       ++watched;
       const int64_t history = new_history();
       const int shares = static_cast<int>(passes.size());
-      for (int share = 0; share < shares; ++share) prefetches_[passes[share]].push_back({&op, history, share, shares});
+      for (int share = 0; share < shares; ++share)
+        prefetches_.of_steps[passes[share]].push_back({&op, history, share, shares});
     }
   }
 
@@ -78,11 +90,14 @@ class Planner {
         if (waiting.size() == kMaxWatchedLoads) waiting.erase(waiting.begin());
         waiting.push_back(step.op);
       } else if (step.op->kind == OpKind::Dot) {
-        for (const Op* load : std::exchange(waiting, {})) prefetches_[step.op].push_back({load, new_history()});
+        for (const Op* load : std::exchange(waiting, {}))
+          prefetches_.of_steps[step.op].push_back({load, new_history()});
       }
-      const size_t dots = prefetches_.size();
+      for (const Op* op : step.ops())
+        if (gathers_rows(*op)) prefetches_.gathers[op] = new_history();
+      const size_t dots = prefetches_.of_steps.size();
       for (const Steps& block : step.blocks) scan(block, step.op->kind == OpKind::If ? waiting : decltype(waiting){});
-      if (step.op->kind == OpKind::If && prefetches_.size() > dots) waiting.clear();
+      if (step.op->kind == OpKind::If && prefetches_.of_steps.size() > dots) waiting.clear();
     }
   }
 
@@ -108,6 +123,11 @@ Expr guess_next(Expr corner, Expr history) {
   Expr stride;
   exchange(kStrideSlot, [&](Expr old) { return stride = select(repeated, move, old); });
   return builder.advance(corner, stride);
+}
+
+Expr guess_from_last(Expr address, Expr history) {
+  Builder& builder = *address.builder;
+  return builder.advance(address, builder.load(builder.advance(history, 8 * kStrideSlot), DType::I64));
 }
 
 Prefetches plan_prefetches(const ir::Program& program, const Fusion& fusion, Buffers& buffers) {
@@ -141,10 +161,7 @@ NestPrefetcher::NestPrefetcher(const Context& context, const WatchedLoad& watche
   const Layout tile = context.layout(watched.load->result());
   const View view = view_in_array(context, *watched.load);
   const Expr history = context.arena(watched.history);
-  const Expr next =
-      watched.share == 0
-          ? guess_next(view.base, history)
-          : builder.advance(view.base, builder.load(builder.advance(history, 8 * kStrideSlot), DType::I64));
+  const Expr next = (watched.share == 0 ? guess_next : guess_from_last)(view.base, history);
   element_bytes_ = tile.element_bytes;
   corner_ = builder.advance(next, int64_t{tile.cols} * element_bytes_ * watched.share / shares_);
   pitch_ = view.pitch;

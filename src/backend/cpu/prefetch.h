@@ -23,14 +23,18 @@ struct WatchedLoad {
   int share = 0, shares = 1;  // which part of each row to fetch; the first part makes the guess
 };
 
-// The loads that each step fetches for.
-using Prefetches = std::map<const ir::Op*, std::vector<WatchedLoad>>;
+struct Prefetches {
+  std::map<const ir::Op*, std::vector<WatchedLoad>> of_steps;  // the loads that each step fetches for
+  std::map<const ir::Op*, int64_t> gathers;  // those that take whole rows fetch for themselves; each has a history
+};
 
 // Adds room for the histories to `buffers`.
 Prefetches plan_prefetches(const ir::Program& program, const Fusion& fusion, Buffers& buffers);
 
 // Where a load that is now at `corner` will be next.
 Expr guess_next(Expr corner, Expr history);
+// The same for any part of it, once that has been asked.
+Expr guess_from_last(Expr address, Expr history);
 
 // Spreads one tile over the inner loops of a dot, which run `passes` times with `trips` trips each. A trip fetches a
 // cache line of one row, and the next trip that of the next row.

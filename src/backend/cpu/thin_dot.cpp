@@ -52,8 +52,8 @@ class ThinDotEmitter {
         left_(context.view(op_.operands[0])),
         right_(context.view(op_.operands[1])),
         result_(context.buffer(op_.result())) {
-    if (!context.prefetches.contains(&op_)) return;
-    for (const WatchedLoad& load : context.prefetches.at(&op_)) {
+    if (!context.prefetches.of_steps.contains(&op_)) return;
+    for (const WatchedLoad& load : context.prefetches.of_steps.at(&op_)) {
       (load.load->result() == op_.operands[1] ? next_right_ : others_)
           .emplace_back(context, load, ceil_div(right_type_.rows(), at_once_));
     }
