@@ -34,7 +34,9 @@ def draw(rows: Sequence[Row], title: str, path: Path) -> None:
                 panel.plot([x for x, _ in means], [y for _, y in means], color=colour, linewidth=1, label=size)
             panel.axhline(1, color="black", linewidth=0.8)
             panel.set(title=f"{mask}, {direction}", yscale="log", xticks=range(len(lengths)), xticklabels=lengths)
-            panel.yaxis.set_major_locator(LogLocator(2, (1, 1.5)))
+            extremes = [0.75, 1.5, *speed_ups(rows, {"mask": [mask]})]
+            panel.set_ylim(min(extremes) / 1.05, max(extremes) * 1.05)
+            panel.yaxis.set_major_locator(LogLocator(2, (1, 1.25, 1.5, 1.75) if max(extremes) < 3 else (1, 1.5)))
             panel.yaxis.set_major_formatter("{x:g}x")
             panel.yaxis.set_minor_formatter(NullFormatter())
             panel.tick_params(labelsize=8)
