@@ -7,6 +7,7 @@
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/cuda/status.h"
 #include "runtime/executable.h"
+#include "runtime/precompiled.h"
 #include "zellige/errors.h"
 #include "zellige/stats.h"
 
@@ -48,6 +49,14 @@ nb::dict stats_by_name() {
   return result;
 }
 
+// Each as (folder, target, problem).
+nb::list precompiled_entries(const nb::bytes& only_folder) {
+  nb::list entries;
+  for (const auto& [folder, target, problem] : runtime::survey_precompiled(only_folder.c_str()))
+    entries.append(nb::make_tuple(nb::bytes(folder.c_str()), target, problem));
+  return entries;
+}
+
 void bind_runtime(nb::module_& module) {
   using runtime::cuda::Status;
   nb::class_<Status>(module, "CudaStatus")
@@ -60,6 +69,7 @@ void bind_runtime(nb::module_& module) {
   module.def("cpu_targets", runtime::cpu_targets);
   module.def("default_cpu_target", runtime::default_cpu_target);
   module.def("cache_directory", [] { return nb::bytes(runtime::cache_directory().c_str()); });
+  module.def("precompiled_entries", precompiled_entries);
   module.def("stats", stats_by_name);
 }
 

@@ -1,55 +1,36 @@
 """The `zellige` command."""
 
 import argparse
-import ast
 import dataclasses
 import io
 import json
-import linecache
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import zellige as zl
-from zellige import _bench, _core, _faults, _machine
+from zellige import _bench, _core, _flags, _machine
+from zellige._precompile import command as _precompile
 from zellige._sweep import command as _sweep
 
 _SIZES = ("batch", "heads", "length", "head_size")
 _EXPRESSION_HELP = 'Python, such as "i %% 48 <= j %% 48" or "causal() & window(256)"; it may use b, h, i, j, zl and np'
 
 
-def _parse_mask(text: str) -> Callable[..., Any]:
-    """An expression in b, h, i and j, or one whose value is a mask or a function. It is run as Python."""
-    text, file = text.strip(), "<mask>"
-    linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
-    names = {"zl": zl, "np": np}
-    names |= {name: getattr(module, name) for module in (zl, zl.masks) for name in module.__all__}
-    try:
-        tree = ast.parse(text, file, "eval")
-    except SyntaxError as error:
-        raise ValueError(f"the mask {text!r} is not a Python expression: {error.msg}") from None
-    function: Callable[..., Any] = eval(compile(f"lambda b, h, i, j: ({text}\n)", file, "eval"), names)
-    try:
-        value = eval(compile(tree, file, "eval"), names)
-    except NameError:
-        return function
-    except Exception as error:
-        raise _faults.blame("mask", error, function) from error
-    return value if callable(value) else function
-
-
 def _doctor(_: argparse.Namespace) -> int:
     cuda = _core.cuda_status()
+    is_strict = os.environ.pop("ZELLIGE_PRECOMPILED_ONLY", "") not in ("", "0")  # the self-test has to compile
     ours = _bench.measure(_bench.Case(zl.masks.causal(), heads=2, length=100), peers=(), rounds=1)["zellige"]
     rows = {
         "zellige": zl.__version__,
         "CPU targets": f"{', '.join(_core.cpu_targets())} (using {_core.default_cpu_target()})",
         "CPU self-test": f"{'passed' if ours.correct else 'FAILED'} (error {ours.error:.0e} against float64)",
         "disk cache": os.fsdecode(_core.cache_directory()) or "none",
+        "precompiled": f"\n{'':15}".join(_precompile.report()),
+        "compiling": "forbidden by ZELLIGE_PRECOMPILED_ONLY" if is_strict else "allowed",
         "CUDA driver": cuda.driver or "missing",
         "GPUs": "; ".join(cuda.devices) or "none",
         "NVRTC": cuda.nvrtc or "missing",
@@ -63,7 +44,7 @@ def _doctor(_: argparse.Namespace) -> int:
 
 
 def _mask(options: argparse.Namespace) -> int:
-    mask = _parse_mask(options.expression)
+    mask = _flags.parse_mask(options.expression)
     plan = zl.plan(mask, options.length, options.kv_length or options.length, options.batch + 1, options.head + 1)
     print(plan)
     if options.output:
@@ -89,7 +70,9 @@ def _run_bench(options: argparse.Namespace) -> int:
     sizes = {"mask": options.mask, **{name: getattr(options, name) or getattr(_bench.Case, name) for name in _SIZES}}
     sizes["dtype"] = options.dtype or ("float32" if options.device == "cpu" else "bfloat16")
     sizes["device"] = options.device
-    case = dataclasses.replace(_bench.Case(**sizes), mask=None if options.mask is None else _parse_mask(options.mask))
+    case = dataclasses.replace(
+        _bench.Case(**sizes), mask=None if options.mask is None else _flags.parse_mask(options.mask)
+    )
     peers = options.peers
     if peers is None:
         peers = [name for name in _bench.PEERS if name != "numpy" or case.device == "cpu"]
@@ -117,15 +100,6 @@ def _run_bench(options: argparse.Namespace) -> int:
     return 0 if results["zellige"].correct else 1
 
 
-def _at_least(least: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}, but is {text}")
-        return int(text)
-
-    return integer
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="zellige", description=zl.__doc__)
     parser.add_argument("--version", action="version", version=f"zellige {zl.__version__}")
@@ -136,10 +110,10 @@ def _parser() -> argparse.ArgumentParser:
     mask = commands.add_parser("mask", help="plan a mask and draw it")
     mask.set_defaults(run=_mask)
     mask.add_argument("expression", metavar="EXPR", help=_EXPRESSION_HELP)
-    mask.add_argument("--length", type=_at_least(1), default=1024, help="of queries (default: %(default)s)")
-    mask.add_argument("--kv-length", type=_at_least(1), help="of keys (default: that of queries)")
-    mask.add_argument("--batch", type=_at_least(0), default=0, metavar="B", help="the b that the PNG shows")
-    mask.add_argument("--head", type=_at_least(0), default=0, metavar="H", help="the h that the PNG shows")
+    mask.add_argument("--length", type=_flags.at_least(1), default=1024, help="of queries (default: %(default)s)")
+    mask.add_argument("--kv-length", type=_flags.at_least(1), help="of keys (default: that of queries)")
+    mask.add_argument("--batch", type=_flags.at_least(0), default=0, metavar="B", help="the b that the PNG shows")
+    mask.add_argument("--head", type=_flags.at_least(0), default=0, metavar="H", help="the h that the PNG shows")
     mask.add_argument("-o", "--output", metavar="FILE", help="write a PNG")
 
     bench = commands.add_parser("bench", help="check and time attention beside the installed peers")
@@ -147,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--mask", metavar="EXPR", help=_EXPRESSION_HELP)
     for size in _SIZES:
         bench.add_argument(
-            f"--{size.replace('_', '-')}", type=_at_least(1), help=f"default: {getattr(_bench.Case, size)}"
+            f"--{size.replace('_', '-')}", type=_flags.at_least(1), help=f"default: {getattr(_bench.Case, size)}"
         )
     bench.add_argument("--dtype", choices=list(_bench.TOLERANCES), help="default: float32, or bfloat16 on a GPU")
     bench.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -157,9 +131,13 @@ def _parser() -> argparse.ArgumentParser:
         choices=["numpy", *_sweep.PEERS],
         help="default: numpy sdpa flex; in a sweep, the device's",
     )
-    bench.add_argument("--rounds", type=_at_least(1), help="default: 5; in a sweep, 2 to 7 as time allows")
+    bench.add_argument("--rounds", type=_flags.at_least(1), help="default: 5; in a sweep, 2 to 7 as time allows")
     bench.add_argument("--json", nargs="?", const="-", metavar="FILE", help="print JSON, or write it to a file")
     _sweep.add_options(bench)
+
+    precompile = commands.add_parser("precompile", help="fill a folder with kernels, so that production compiles none")
+    precompile.set_defaults(run=_precompile.run)
+    _precompile.add_options(precompile)
     return parser
 
 

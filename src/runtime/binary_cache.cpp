@@ -1,5 +1,4 @@
-// An entry is one file: a checksum, then the whole key, then the binary. The file's name is only a hash, so comparing
-// the key is what rules out a collision. Entries are machine code that we will run, so only the user's own are trusted.
+// Entries are machine code that we will run, so only the user's own are trusted.
 #include "runtime/binary_cache.h"
 
 #include <dirent.h>
@@ -8,14 +7,12 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
-#include <cinttypes>
-#include <cstdio>
 #include <cstdlib>
 #include <ctime>
 #include <optional>
 #include <vector>
 
+#include "runtime/cache_entry.h"
 #include "runtime/counters.h"
 #include "support/check.h"
 #include "support/system.h"
@@ -25,32 +22,8 @@ namespace zellige::runtime {
 namespace {
 
 constexpr int64_t kDefaultMegabytes = 256;
-constexpr size_t kHashLetters = 16;
 constexpr std::string_view kSuffix = ".zellige";
 constexpr int kAbandonedAfterSeconds = 3600;
-
-class File {
- public:
-  explicit File(int descriptor) : descriptor_(descriptor) {}
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-  ~File() {
-    if (descriptor_ >= 0) close(descriptor_);
-  }
-  int get() const { return descriptor_; }
-
- private:
-  int descriptor_;
-};
-
-// FNV-1a.
-std::string hash_of(std::string_view bytes) {
-  uint64_t hash = 0xCBF29CE484222325;
-  for (const unsigned char byte : bytes) hash = (hash ^ byte) * 0x100000001B3;
-  char letters[kHashLetters + 1];
-  std::snprintf(letters, sizeof letters, "%016" PRIx64, hash);
-  return letters;
-}
 
 int64_t size_limit() {
   const std::string setting = environment("ZELLIGE_CACHE_MB");
@@ -68,30 +41,16 @@ int open_folder(const std::string& path) {
   return open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 }
 
-std::optional<std::string> read_entry(int folder, const std::string& name, const std::string& key) {
+std::optional<std::string> find_entry(int folder, const std::string& name, const std::string& key) {
   const File file(openat(folder, name.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
   struct stat status {};
-  if (fstat(file.get(), &status) != 0 || !S_ISREG(status.st_mode) || status.st_uid != geteuid() ||
-      (status.st_mode & (S_IWGRP | S_IWOTH)) != 0 || status.st_size < kHashLetters || status.st_size > size_limit())
+  if (fstat(file.get(), &status) != 0 || status.st_uid != geteuid() || (status.st_mode & (S_IWGRP | S_IWOTH)) != 0 ||
+      status.st_size > size_limit())
     return {};
-  std::string entry(status.st_size, 0);
-  if (read(file.get(), entry.data(), entry.size()) != status.st_size) return {};
-  const std::string_view contents = std::string_view(entry).substr(kHashLetters);
-  if (!contents.starts_with(key) || !entry.starts_with(hash_of(contents))) return {};
+  const std::optional<std::string> contents = read_entry(file, status);
+  if (!contents || !contents->starts_with(key)) return {};
   futimens(file.get(), nullptr);  // eviction goes by last use
-  return std::string(contents.substr(key.size()));
-}
-
-void write_entry(int folder, const std::string& name, const std::string& contents) {
-  const std::string entry = hash_of(contents) + contents;
-  if (entry.size() > size_limit()) return;
-  static std::atomic<int> drafts{0};
-  const std::string draft = concat(name, ".", getpid(), ".", drafts++);
-  const File file(openat(folder, draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
-  if (file.get() < 0) return;
-  if (write(file.get(), entry.data(), entry.size()) != entry.size() ||
-      renameat(folder, draft.c_str(), folder, name.c_str()) != 0)
-    unlinkat(folder, draft.c_str(), 0);
+  return contents->substr(key.size());
 }
 
 // Removes the least recently used entries until the rest fit. Files that are not ours are left alone.
@@ -133,17 +92,18 @@ std::string cache_directory() {
 }
 
 std::string cached_binary(std::string_view key, const std::function<std::string()>& compile) {
-  const std::string whole_key = concat(build_id(), "\n", key.size(), "\n", key);
+  const std::string whole_key = whole_key_of(key);
   const std::string name = concat(hash_of(whole_key), kSuffix);
   const File folder(size_limit() > 0 ? open_folder(cache_directory()) : -1);
-  if (std::optional<std::string> binary = read_entry(folder.get(), name, whole_key)) {
+  if (std::optional<std::string> binary = find_entry(folder.get(), name, whole_key)) {
     count(&Stats::cache_hits);
     count(&Stats::disk_hits);
     return std::move(*binary);
   }
   count(&Stats::compiles);
   std::string binary = compile();
-  write_entry(folder.get(), name, whole_key + binary);
+  if (kHashLetters + whole_key.size() + binary.size() <= size_limit())
+    write_entry(folder, name, whole_key + binary, 0600);
   evict(folder.get());
   return binary;
 }

@@ -20,7 +20,7 @@ class Executable {
   virtual void run_grid(int grid, int32_t count, const ir::Frame& frame, const Stream& stream) const = 0;
 };
 
-// What a kernel for this device should be scheduled for.
+// What a kernel for this device should be scheduled for. In a rehearsal, that is the other machine.
 std::string target_of(Device device, const Stream& stream);
 
 inline bool is_gpu(const std::string& target) { return target.starts_with("sm_"); }
@@ -30,12 +30,15 @@ inline bool is_gpu(const std::string& target) { return target.starts_with("sm_")
 std::vector<std::string> cpu_targets();
 // The best one, unless ZELLIGE_CPU_TARGET names another.
 const std::string& default_cpu_target();
-// How many threads a launch from this thread may use.
+// How many threads a launch from this thread may use, and so should be scheduled for.
 int cpu_threads();
 std::unique_ptr<Executable> make_cpu_executable(const ir::Program& program, const std::string& target);
+// Adds the program to the precompiled folder. Any target serves, whether or not this machine can run it.
+void precompile_for_cpu(const ir::Program& program, const std::string& target);
 
 // In runtime/cuda. Targets are named as NVRTC names them: "sm_90a", "sm_80".
 std::string cuda_target(Device device);
 std::unique_ptr<Executable> make_cuda_executable(const ir::Program& program, Device device);
+void precompile_for_cuda(const ir::Program& program, const std::string& target);
 
 }  // namespace zellige::runtime

@@ -17,6 +17,7 @@
 #include "runtime/kernel_access.h"
 #include "runtime/memory.h"
 #include "runtime/recording.h"
+#include "runtime/rehearsal.h"
 #include "runtime/top_level.h"
 #include "support/check.h"
 #include "support/lru_cache.h"
@@ -84,6 +85,7 @@ struct Kernel::State {
   std::vector<bool> tiled;
   runtime::DerivedArrays derived;
   LruCache<const Compiled> variants{kVariantsKept};
+  LruCache<const bool> precompiled{kVariantsKept};
 
   const ir::Program& to_compile() const { return folded ? folded->program : program; }
 
@@ -117,6 +119,19 @@ struct Kernel::State {
     Call(compiled->program, arguments, device, stream).launch(*compiled->executable, stream);
   }
 
+  void precompile(const std::string& classes) {
+    for (const std::string& target : runtime::rehearsal()->targets) {
+      const bool gpu = runtime::is_gpu(target);
+      std::string relevant = classes;
+      if (!gpu) runtime::forget_alignment(relevant);
+      precompiled.get(relevant + target, [&] {
+        const ir::Program optimized = optimize_and_dump(derived.specialize(to_compile(), relevant), gpu);
+        (gpu ? runtime::precompile_for_cuda : runtime::precompile_for_cpu)(optimized, target);
+        return true;
+      });
+    }
+  }
+
   ir::Program classed(Arguments arguments) const { return derived.specialize(to_compile(), check(arguments).classes); }
   ir::Program optimized(Arguments arguments, bool for_gpu = false) const {
     return optimize_and_dump(classed(arguments), for_gpu);
@@ -140,6 +155,7 @@ Kernel::Kernel(ir::Program program) : state_(std::make_shared<State>()) {
 
 void Kernel::operator()(Arguments arguments, const Stream& stream) const {
   const runtime::ArgumentClasses checked = state_->check(arguments);
+  if (runtime::rehearsal() != nullptr) state_->precompile(checked.classes);
   if (checked.device.kind == Device::Kind::Abstract) return runtime::record_launch(*this, arguments, stream);
   state_->run(arguments, checked, checked.device.is_cuda() ? "" : runtime::default_cpu_target(), stream);
 }
@@ -147,7 +163,12 @@ void Kernel::operator()(Arguments arguments, const Stream& stream) const {
 const ir::Program& runtime::KernelAccess::program_of(const Kernel& kernel) { return kernel.state_->program; }
 const std::string& runtime::KernelAccess::text_of(const Kernel& kernel) { return kernel.state_->text; }
 
+void runtime::KernelAccess::precompile(const Kernel& kernel, Arguments arguments) {
+  if (rehearsal() != nullptr) kernel.state_->precompile(kernel.state_->check(arguments).classes);
+}
+
 std::string runtime::target_of(Device device, const Stream& stream) {
+  if (rehearsal() != nullptr && (!device.is_cuda() || is_gpu(rehearsal()->targets[0]))) return rehearsal()->targets[0];
   if (device.is_cpu()) return default_cpu_target();
   return device.is_cuda() ? cuda_target(device) : recorded_target(stream);
 }

@@ -6,10 +6,12 @@
 
 namespace zellige::runtime {
 
-// A kernel's program, before any pass.
 struct KernelAccess {
+  // Its program, before any pass.
   static const ir::Program& program_of(const Kernel& kernel);
   static const std::string& text_of(const Kernel& kernel);
+  // In a rehearsal, precompiles as a launch on these arguments would.
+  static void precompile(const Kernel& kernel, Arguments arguments);
 };
 
 }  // namespace zellige::runtime

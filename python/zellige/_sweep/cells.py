@@ -6,6 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from zellige import _flags
+
 DECODE = "decode"  # a length: one query against the whole token count
 MASKS = ("full", "causal", "window", "documents", "modulo")
 GROUP = 4  # query heads to a key head, where they are grouped
@@ -72,7 +74,6 @@ class Cell:
         return not (self.length == DECODE and self.direction == "backward")
 
     def shape(self, scale: Scale) -> Shape:
-        qk_size, _, v_size = self.head_size.partition("/")
         if self.length == DECODE:
             # Several contexts, so that they do not all sit in the processor's cache.
             batch, q_len, kv_len = 4 if scale.device == "cpu" else 16, 1, scale.tokens
@@ -82,7 +83,7 @@ class Cell:
         kv_heads = scale.heads
         if self.grouping == "grouped":
             kv_heads = scale.heads // GROUP if scale.heads % GROUP == 0 else 1
-        sizes = int(qk_size), int(v_size or qk_size)
+        sizes = _flags.split_head_size(self.head_size)
         return Shape(scale.device, self.dtype, batch, scale.heads, kv_heads, q_len, kv_len, *sizes)
 
 

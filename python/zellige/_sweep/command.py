@@ -6,13 +6,11 @@ import importlib
 import importlib.util
 import json
 import os
-import re
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from zellige import _bench, _machine
+from zellige import _bench, _flags, _machine
 from zellige._sweep import cells, summary
 
 # On a CPU, SDPA's own choice is its flash back end.
@@ -33,26 +31,17 @@ _FILTERS = {
 OPTIONS = ("quick", "plot", "tokens", "flex_mode", *_FILTERS.values())
 
 
-def _matching(pattern: str, example: str) -> Callable[[str], str]:
-    def value(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise argparse.ArgumentTypeError(f"must be like {example}, but is {text}")
-        return text
-
-    return value
-
-
 def add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the sweep", "Each list replaces the values of an axis.")
-    add, axes, number = group.add_argument, cells.default_axes("cpu"), "[1-9][0-9]*"
+    add, axes = group.add_argument, cells.default_axes("cpu")
     add("--sweep", action="store_true", help="time many shapes, and sum them up")
     add("--quick", action="store_true", help="a few cells that cover every value of every axis")
     add("--plot", type=Path, metavar="FILE", help="draw the cells, as PNG, SVG or PDF")
-    add("--tokens", type=_matching(number, "8192"), help="in each batch (default: 8192, or 32768 on a GPU)")
+    add("--tokens", type=_flags.at_least(1), help="in each batch (default: 8192, or 32768 on a GPU)")
     add("--flex-mode", metavar="MODE", help="torch.compile's (default: max-autotune-no-cudagraphs in a full GPU sweep)")
-    lengths, sizes = _matching(f"{number}|decode", "512 or decode"), _matching(f"{number}(/{number})?", "64 or 192/128")
+    lengths = _flags.matching("[1-9][0-9]*|decode", "512 or decode")
     add("--lengths", nargs="+", type=lengths, metavar="N", help=f"{' '.join(axes['length'])}, and 32768 on a GPU")
-    add("--head-sizes", nargs="+", type=sizes, metavar="D[/DV]", help=" ".join(axes["head_size"]))
+    add("--head-sizes", nargs="+", type=_flags.head_size, metavar="D[/DV]", help=" ".join(axes["head_size"]))
     for axis in ("dtype", "grouping", "mask", "direction"):
         add(f"--{_FILTERS[axis]}", nargs="+", choices=axes[axis])
 
@@ -98,7 +87,7 @@ def run(options: argparse.Namespace) -> int:
     if unknown := set(peers) - set(PEERS):
         raise ValueError(f"[bench] the sweep has no peer {unknown.pop()}; it has {', '.join(PEERS)}")
     scale = cells.default_scale(device)
-    scale = cells.Scale(device, int(options.tokens or scale.tokens), options.heads or scale.heads)
+    scale = cells.Scale(device, options.tokens or scale.tokens, options.heads or scale.heads)
     chosen = _choose_cells(options, scale)
     json_path = None if options.json in (None, "-") else _writable(Path(options.json))
     if options.plot:

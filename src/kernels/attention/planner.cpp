@@ -9,7 +9,9 @@
 #include "kernels/attention/planner_kernel.h"
 #include "kernels/attention/tile_set.h"
 #include "runtime/counters.h"
+#include "runtime/kernel_access.h"
 #include "runtime/memory.h"
+#include "runtime/rehearsal.h"
 
 namespace zellige::masking {
 namespace {
@@ -114,6 +116,10 @@ class Planner {
     const int64_t max_brief_rows = kMaxBriefPairs / request_.shape.outer() / std::max<int64_t>(inner_len_, 1);
     const bool brief = into.rows.device.is_cpu() && row_count() <= max_brief_rows;
     planner_kernel(mask_, request_.shape, request_.offset.dtype(), brief)(arguments, stream_);
+    // The other machine may plan at other lengths, or on its GPU.
+    if (runtime::rehearsal() != nullptr)
+      runtime::KernelAccess::precompile(planner_kernel(mask_, request_.shape, request_.offset.dtype(), !brief),
+                                        arguments);
   }
 
   Visits plan_on_device(bool outlasts_call) const {

@@ -11,15 +11,24 @@
 #include "runtime/dump.h"
 #include "runtime/executable.h"
 #include "runtime/inspect.h"
+#include "runtime/precompiled.h"
 #include "support/check.h"
 #include "support/system.h"
 
 namespace zellige::runtime {
 namespace {
 
+std::string code_of(const ir::Program& program) { return concat(cpu::toolchain(), '\n', ir::print(program)); }
+
+std::string find_or_compile(const ir::Program& program, const cpu::Target& target) {
+  const std::string code = code_of(program);
+  if (std::optional<std::string> found = find_precompiled(target.name, code)) return std::move(*found);
+  require_leave_to_compile(program.name, target.name);
+  return cached_binary(concat(target.name, '\n', code), [&] { return cpu::compile(program, target); });
+}
+
 std::string object_file_for(const ir::Program& program, const cpu::Target& target) {
-  std::string object_file = cached_binary(concat(cpu::toolchain(), '\n', target.name, '\n', ir::print(program)),
-                                          [&] { return cpu::compile(program, target); });
+  std::string object_file = find_or_compile(program, target);
   if (dumping()) {
     dump(concat(program.name, '.', target.name, ".ll"), cpu::llvm_ir(program, target));
     dump(concat(program.name, '.', target.name, ".o"), object_file);
@@ -98,6 +107,10 @@ const std::string& default_cpu_target() {
 std::unique_ptr<Executable> make_cpu_executable(const ir::Program& program, const std::string& target) {
   require_runnable(target, "the target");
   return std::make_unique<CpuExecutable>(program, cpu::find_target(target));
+}
+
+void precompile_for_cpu(const ir::Program& program, const std::string& target) {
+  add_precompiled(target, code_of(program), [&] { return object_file_for(program, cpu::find_target(target)); });
 }
 
 Listing list_for_cpu(const ir::Program& program, const std::string& target) {

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "runtime/executable.h"
+#include "runtime/rehearsal.h"
 
 namespace zellige::runtime {
 namespace {
@@ -100,6 +101,11 @@ struct SharedGrid {
   }
 };
 
+int threads_here() {
+  if (is_forked_child) return 1;
+  return borrowed != nullptr ? borrowed->count : omp_get_max_threads();
+}
+
 }  // namespace
 
 BorrowedThreads::BorrowedThreads(int count, Spawn spawn)
@@ -107,10 +113,7 @@ BorrowedThreads::BorrowedThreads(int count, Spawn spawn)
 
 BorrowedThreads::~BorrowedThreads() { borrowed = outer_; }
 
-int cpu_threads() {
-  if (is_forked_child) return 1;
-  return borrowed != nullptr ? borrowed->count : omp_get_max_threads();
-}
+int cpu_threads() { return rehearsal() != nullptr && rehearsal()->threads > 0 ? rehearsal()->threads : threads_here(); }
 
 GridRunner::GridRunner(cpu::GridFunction* function, int64_t arena_bytes, const ir::Op& grid)
     : function_(function), arena_bytes_(arena_bytes), dynamic_(grid.attributes.schedule.dynamic) {
@@ -120,7 +123,7 @@ GridRunner::GridRunner(cpu::GridFunction* function, int64_t arena_bytes, const i
 }
 
 void GridRunner::run(const int64_t* arguments, int32_t count) const {
-  const int threads = count == 1 ? 1 : cpu_threads();
+  const int threads = count == 1 ? 1 : threads_here();
   int32_t locks[cpu::kLocks] = {};
   int32_t done = 0;
   if (threads == 1 || count * seconds_per_index_.load(std::memory_order_relaxed) < seconds_worth_threads()) {

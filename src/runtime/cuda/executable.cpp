@@ -6,6 +6,7 @@
 #include "backend/cuda/module.h"
 #include "runtime/cuda/driver.h"
 #include "runtime/cuda/launcher.h"
+#include "runtime/cuda/nvrtc.h"
 #include "runtime/dump.h"
 #include "runtime/inspect.h"
 #include "support/check.h"
@@ -41,6 +42,11 @@ std::unique_ptr<Executable> make_cuda_executable(const ir::Program& program, Dev
     dump(program.name + ".cu", module.prelude + module.kernels);
   }
   return cuda::make_launcher(program, module, device);
+}
+
+void precompile_for_cuda(const ir::Program& program, const std::string& target) {
+  const zellige::cuda::Module module = zellige::cuda::generate(program, target_named(target));
+  if (!module.launches.empty()) cuda::precompile_cubin(module.prelude + module.kernels, target);
 }
 
 Listing list_for_cuda(const ir::Program& program, const std::string& target) {

@@ -84,9 +84,8 @@ class Launcher : public Executable {
   Launcher(const ir::Program& program, const Module& module, Device device)
       : device_(device), types_(program.types), launches_(module.launches) {
     if (launches_.empty()) return;
-    require_driver_for_nvrtc();
     const std::string& architecture = properties_of(device).target.architecture;
-    void* loaded = load_module(device, compile_to_cubin(module.prelude + module.kernels, architecture));
+    void* loaded = load_module(device, cubin_to_run(program.name, module.prelude + module.kernels, architecture));
     const ContextScope context(device);
     for (const KernelLaunch& launch : launches_) {
       context->module_function(&functions_.emplace_back(), loaded, launch.name.c_str());

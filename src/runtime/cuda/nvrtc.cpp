@@ -9,6 +9,7 @@
 #include "runtime/binary_cache.h"
 #include "runtime/cuda/driver.h"
 #include "runtime/cuda/library.h"
+#include "runtime/precompiled.h"
 #include "support/check.h"
 #include "support/system.h"
 
@@ -148,6 +149,11 @@ int largest_figure(const std::string& log, std::string_view unit) {
   return largest;
 }
 
+// Which NVRTC made a precompiled cubin matters only in that the driver's major version must be no older.
+std::string precompiled_target(const std::string& architecture, int major) {
+  return concat(architecture, " (CUDA ", major, ")");
+}
+
 }  // namespace
 
 void add_nvrtc_folder(const std::string& folder) {
@@ -171,6 +177,19 @@ std::string compile_to_cubin(const std::string& source, const std::string& archi
   const auto& [major, minor, path] = compiler.version();
   return cached_binary(concat("nvrtc ", major, ".", minor, " ", path, " ", architecture, "\n", source),
                        [&] { return compiler.compile(source, architecture).cubin; });
+}
+
+std::string cubin_to_run(const std::string& kernel, const std::string& source, const std::string& architecture) {
+  for (int major = driver_version() / 1000; major >= kOldestMajor; --major)
+    if (auto found = find_precompiled(precompiled_target(architecture, major), source)) return std::move(*found);
+  require_leave_to_compile(kernel, architecture);
+  require_driver_for_nvrtc();
+  return compile_to_cubin(source, architecture);
+}
+
+void precompile_cubin(const std::string& source, const std::string& architecture) {
+  add_precompiled(precompiled_target(architecture, nvrtc_version().major), source,
+                  [&] { return compile_to_cubin(source, architecture); });
 }
 
 Resources resources_of(const std::string& source, const std::string& architecture) {

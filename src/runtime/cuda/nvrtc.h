@@ -26,6 +26,11 @@ void require_driver_for_nvrtc();
 // Through the disk cache.
 std::string compile_to_cubin(const std::string& source, const std::string& architecture);
 
+// One that the driver can load: a precompiled one, which needs no NVRTC, or else as above. `kernel` is for errors.
+std::string cubin_to_run(const std::string& kernel, const std::string& source, const std::string& architecture);
+
+void precompile_cubin(const std::string& source, const std::string& architecture);
+
 // What the assembler says of a source; each figure is the largest among its kernels.
 struct Resources {
   int registers = 0;

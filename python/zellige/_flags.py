@@ -1,0 +1,60 @@
+"""Reads the values of the command's flags."""
+
+import argparse
+import ast
+import linecache
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import zellige as zl
+from zellige import _faults
+
+
+def parse_mask(text: str) -> Callable[..., Any]:
+    """An expression in b, h, i and j, or one whose value is a mask or a function. It is run as Python."""
+    text, file = text.strip(), "<mask>"
+    linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+    names = {"zl": zl, "np": np}
+    names |= {name: getattr(module, name) for module in (zl, zl.masks) for name in module.__all__}
+    try:
+        tree = ast.parse(text, file, "eval")
+    except SyntaxError as error:
+        raise ValueError(f"the mask {text!r} is not a Python expression: {error.msg}") from None
+    function: Callable[..., Any] = eval(compile(f"lambda b, h, i, j: ({text}\n)", file, "eval"), names)
+    try:
+        value = eval(compile(tree, file, "eval"), names)
+    except NameError:
+        return function
+    except Exception as error:
+        raise _faults.blame("mask", error, function) from error
+    return value if callable(value) else function
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, but is {text}")
+        return int(text)
+
+    return integer
+
+
+def matching(pattern: str, example: str) -> Callable[[str], str]:
+    def value(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise argparse.ArgumentTypeError(f"must be like {example}, but is {text}")
+        return text
+
+    return value
+
+
+head_size = matching("[1-9][0-9]{0,5}(/[1-9][0-9]{0,5})?", "64 or 192/128")
+
+
+def split_head_size(text: str) -> tuple[int, int]:
+    """Of the queries and keys, and of the values."""
+    qk_size, _, v_size = text.partition("/")
+    return int(qk_size), int(v_size or qk_size)

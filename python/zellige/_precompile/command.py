@@ -1,0 +1,125 @@
+"""The command's flags, the processes that it starts, and the report on a folder."""
+
+import argparse
+import collections
+import json
+import os
+import platform
+import re
+import stat
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from zellige import _bench, _core, _flags
+
+_CPU_TARGETS = ("avx512", "avx2", "baseline") if platform.machine() == "x86_64" else ("baseline",)
+_ATTENTION_FLAGS = ("dtypes", "head_sizes", "heads", "kv_heads", "masks", "backward", "max_length")
+
+
+def _target(text: str) -> str:
+    found = re.fullmatch(r"sm_([7-9][0-9]|[1-9][0-9]{2})a?", text)
+    if found:  # as the runtime will name that GPU
+        return "sm_90a" if found[1] == "90" else f"sm_{found[1]}"
+    if text not in _CPU_TARGETS:
+        raise argparse.ArgumentTypeError(f"must be {', '.join(_CPU_TARGETS)} or a GPU from sm_70 on, but is {text}")
+    return text
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add, count = parser.add_argument, _flags.at_least(1)
+    add("--target", nargs="+", type=_target, required=True, help=f"{', '.join(_CPU_TARGETS)}, sm_80, sm_90a, ...")
+    add("-o", "--output", metavar="FOLDER", help="default: ZELLIGE_PRECOMPILED_DIR, or else the disk cache's folder")
+    add("--threads", type=count, help="that the target's CPU will run on (default: as many as here)")
+    hosts = _CPU_TARGETS[:2]
+    add("--hosts", nargs="+", choices=_CPU_TARGETS, default=hosts, help=f"a GPU's CPUs (default: {' '.join(hosts)})")
+    add("program", nargs=argparse.REMAINDER, metavar="-- PROGRAM ...", help="precompile every kernel that it calls")
+    add = parser.add_argument_group(
+        "attention, at every length", "The default, where there is no program."
+    ).add_argument
+    add("--dtypes", nargs="+", choices=list(_bench.TOLERANCES), help="default: float32, or bfloat16 for a GPU")
+    add("--head-sizes", nargs="+", type=_flags.head_size, metavar="D[/DV]", help="default: 64 128")
+    add("--heads", type=count, help="default: 8")
+    add("--kv-heads", type=count, help="default: as many")
+    add("--masks", nargs="+", metavar="EXPR", help='as `zellige mask` takes them (default: None "causal()")')
+    add("--backward", action="store_true", help="the backward pass too")
+    add("--max-length", type=count, help="default: 16384")
+
+
+def _make_folder(chosen: str | None) -> Path:
+    name = chosen or os.environ.get("ZELLIGE_PRECOMPILED_DIR") or os.fsdecode(_core.cache_directory())
+    if not name:
+        raise ValueError("[precompile] there is no cache folder; name one with -o")
+    folder = Path(name).absolute()
+    for each in reversed([folder, *folder.parents]):
+        if not each.is_dir():
+            each.mkdir(exist_ok=True)
+            each.chmod(0o755)  # whatever the umask, since another user is to read it
+    if folder.stat().st_mode & stat.S_IWOTH:
+        raise ValueError(f"[precompile] anyone can write to {folder}, so its kernels would not be trusted")
+    if not os.access(folder, os.W_OK):
+        raise ValueError(f"[precompile] cannot write to {folder}")
+    return folder
+
+
+def _programs(options: argparse.Namespace, is_gpu: bool) -> list[list[str]]:
+    given = options.program[options.program[:1] == ["--"] :]
+    programs = [[sys.executable, *given] if given[0].endswith(".py") else given] if given else []
+    flags = {name: getattr(options, name) for name in _ATTENTION_FLAGS if getattr(options, name)}
+    if flags or not given:
+        flags.setdefault("dtypes", ["bfloat16" if is_gpu else "float32"])
+        programs.insert(0, [sys.executable, "-P", "-m", "zellige._precompile.attention", json.dumps(flags)])
+    return programs
+
+
+def _entries(folder: Path | None = None) -> list[tuple[str, str, str]]:
+    """(folder, target, problem) of the folders that this process reads, or of the one given."""
+    entries = _core.precompiled_entries(os.fsencode(folder or ""))
+    return [(os.fsdecode(path), target, problem) for path, target, problem in entries]
+
+
+def _describe(entries: Sequence[tuple[str, str, str]]) -> list[str]:
+    lines = []
+    for folder in dict.fromkeys(entry[0] for entry in entries):
+        lines.append(folder)
+        counts = collections.Counter(entry[1:] for entry in entries if entry[0] == folder)
+        for (target, problem), count in sorted(counts.items()):
+            kernels = f"{count} kernel{'s' * (count > 1)}"
+            lines.append(f"  {kernels} NOT USED: each {problem}" if problem else f"  {kernels} for {target}")
+    return lines
+
+
+def report() -> list[str]:
+    """For `zellige doctor`."""
+    entries, named = _entries(), os.environ.get("ZELLIGE_PRECOMPILED_DIR")
+    lines = _describe(entries)
+    if named and all(folder != named for folder, _, _ in entries):
+        lines += [named, "  is missing, empty or unreadable"]
+    targets = {target for _, target, _ in entries if target}
+    if targets and _core.default_cpu_target() not in targets:
+        lines.append(f"  none is for this CPU, which uses {_core.default_cpu_target()}")
+    return lines or ["none"]
+
+
+def run(options: argparse.Namespace) -> int:
+    if any(target.startswith("sm_") for target in options.target) and not (cuda := _core.cuda_status()).nvrtc:
+        raise ValueError(cuda.problems[-1])
+    folder = _make_folder(options.output)
+    environment = os.environ | {"ZELLIGE_PRECOMPILED_DIR": str(folder), "ZELLIGE_PRECOMPILED_ONLY": "0"}
+    if folder == Path(os.fsdecode(_core.cache_directory())).absolute():
+        environment["ZELLIGE_CACHE_MB"] = "0"  # or it would hold each kernel twice
+    for target in dict.fromkeys(options.target):
+        is_gpu = target.startswith("sm_")
+        environment["ZELLIGE_REHEARSAL"] = " ".join([str(options.threads or 0), target, *options.hosts * is_gpu])
+        for program in _programs(options, is_gpu):
+            if status := subprocess.run(program, env=environment, check=False).returncode:
+                raise RuntimeError(
+                    f"[precompile] the run for {target} ended with status {status}; {folder} is incomplete"
+                )
+        if not any(found.partition(" ")[0] == target for _, found, _ in _entries(folder)):
+            raise RuntimeError("[precompile] the program called no kernel of this build of zellige")
+    print(*_describe(_entries(folder)), sep="\n")
+    if not folder.stat().st_mode & stat.S_IXOTH:
+        print(f"Other users cannot read it until you run: chmod a+rx {folder}")
+    return 0
