@@ -29,7 +29,7 @@ def with_gradients(function):
 
 
 def cases(shrink):
-    """(name, target, zellige's function, PyTorch's, the arguments' shapes)"""
+    """(name, target or None, zellige's function, PyTorch's, the arguments' shapes)"""
     side, m, k, rows, width = 2048 // shrink, 1000 // shrink, 1024 // shrink, 4096 // shrink, 10240 // shrink
     norm = [(rows, width), (width,), (width,)]
     both = with_gradients(zl.layer_norm), with_gradients(torch_layer_norm), [norm[0], *norm]
@@ -40,6 +40,10 @@ def cases(shrink):
         (f"layer norm, {rows} x {width}", 1.2, zl.layer_norm, torch_layer_norm, norm),
         ("the same, with its backward pass", 1.2, *both),
         (f"matmul and layer norm, {k} x {k} x 400", 0.95, *fused),
+        *(
+            (f"matmul, {m} x {k} x {n}", None, zl.matmul, torch.matmul, [(m, k), (k, n)])
+            for m, k, n in ((1, rows, rows), (4, rows, rows), (16, side, side), (32, width, 32), (64, 64, 64))
+        ),
     ]
 
 
@@ -49,7 +53,8 @@ def measure(name, target, ours, theirs, shapes, rounds):
     torch.testing.assert_close(calls["zellige"](), calls["torch"](), atol=2e-3, rtol=1e-4)
     mine, peer = (_bench.Result(*timed) for timed in _bench.race(calls, rounds).items())
     ratio = speed_up(mine, peer)
-    return [name, milliseconds(mine), milliseconds(peer), f"{target}x", f"{ratio:.2f}x", verdict(ratio >= target)]
+    goal, outcome = (f"{target}x", verdict(ratio >= target)) if target else ("", "")
+    return [name, milliseconds(mine, 2), milliseconds(peer, 2), goal, f"{ratio:.2f}x", outcome]
 
 
 def main(options):
