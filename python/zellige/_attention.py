@@ -102,8 +102,8 @@ def attention(  # type: ignore[misc]
     on_torch = is_plain or (torch is not None and isinstance(q, torch.Tensor) and _are_tensors(k, v))
     if type(dropout) is not int or dropout:
         dropout = _arrays.real(dropout, "[attention] dropout")
-    if is_plain and score is soft_cap is sinks is segment_ids is kv_lens is None and type(q_offset) is int:
-        is_bare = layout == "bhsd" and not (q_offset or dropout or return_lse)
+    if is_plain and score is None and soft_cap is None and sinks is segment_ids is kv_lens is None:
+        is_bare = layout == "bhsd" and type(q_offset) is int and not (q_offset or dropout or return_lse)
         if is_bare and (out := tensors.attend_directly(q, k, v, mask, scale)) is not None:
             return out
     if dropout and seed is None:
