@@ -44,7 +44,7 @@ def judge(name, head_size, results, share_of_peak):
             return "2.5x the faster peer", f"{over_sdpa:.2f}x SDPA", "unknown"
         ratio = min(over_sdpa, speed_up(ours, results["flex"]))
         return "2.5x the faster peer", f"{ratio:.2f}x", verdict(ratio >= 2.5)
-    target = {64: 1.3, 128: 1.2}[head_size] if name == "causal" else 1.0
+    target = {64: 1.3, 128: 1.2}[head_size] if name == "causal" else 1.7
     return f"{target}x SDPA", f"{over_sdpa:.2f}x", verdict(over_sdpa >= target)
 
 

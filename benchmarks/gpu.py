@@ -13,6 +13,7 @@ DOCUMENT_LENGTHS = [700, 2300, 150, 1200, 3000, 842]
 # A hand-written Hopper kernel on an H200, for the masks in order, and cuDNN with no mask in the same run.
 HAND_WRITTEN_MS = {"forward": [1.56, 0.77, 0.23, 0.26, 1.69], "backward": [4.69, 2.53, 0.81, 0.88, 5.18]}
 CUDNN_MS = {"forward": 1.61, "backward": 4.65}
+SORTED_OVER_FLEX = 3  # the modulo mask, forward, with the moves that sort its tokens
 
 
 def compare(options, passes, as_flex=False):
@@ -31,6 +32,8 @@ def compare(options, passes, as_flex=False):
         # cuDNN's time with no mask carries the hand-written kernel's times over to this GPU.
         slowness = slowness or (1 if cudnn.skipped else cudnn.median * 1e3 / CUDNN_MS[passes])
         target = 1.1 * reference * slowness
+        if passes == "forward" and "%" in name and "flex" in results and not results["flex"].skipped:
+            target = min(target, results["flex"].median * 1e3 / SORTED_OVER_FLEX)
         times = [milliseconds(results[who], 3) for who in ("zellige", *peers)]
         rows.append([name, *times, f"{ours.gflops / 1e3:.0f}", f"{target:.3f}", verdict(ours.median * 1e3 <= target)])
     names = [{"cudnn": "cuDNN, ms", "flex": "FlexAttention, ms"}[peer] for peer in peers]

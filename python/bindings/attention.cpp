@@ -56,12 +56,18 @@ void bind_masks(nb::module_& module) {
 }
 
 void bind_plan(nb::module_& module) {
+  nb::enum_<Sort>(module, "Sort").value("auto", Sort::Auto).value("never", Sort::Never);
+  nb::class_<SortKey>(module, "SortKey").def("__init__", [](SortKey* key, nb::handle body) {
+    new (key) SortKey(
+        [body](const Expr& b, const Expr& h, const Expr& position) { return call_traced(body, b, h, position); });
+  });
   nb::class_<Plan>(module, "Plan")
       .def_prop_ro("mask", [](const Plan& plan) { return Mask(plan); })
       .def_prop_ro("q_len", &Plan::q_len)
       .def_prop_ro("kv_len", &Plan::kv_len)
       .def_prop_ro("batch", &Plan::batch)
       .def_prop_ro("heads", &Plan::heads)
+      .def("is_sorted", &Plan::is_sorted, WithoutGil())
       .def("density", &Plan::density, WithoutGil())
       .def("to_dense", &Plan::to_dense, WithoutGil())
       .def("picture", &Plan::picture, WithoutGil())
@@ -73,8 +79,11 @@ void bind_plan(nb::module_& module) {
   module.def(
       "plan",
       [](const Mask& mask, int64_t q_len, int64_t kv_len, std::optional<int64_t> batch, std::optional<int64_t> heads,
-         const Stream* stream) { return Plan(mask, q_len, kv_len, batch, heads, stream ? *stream : Stream()); },
-      nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(), WithoutGil());
+         const Stream* stream, const SortBy& sort_by) {
+        return Plan(mask, q_len, kv_len, batch, heads, stream ? *stream : Stream(), sort_by);
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg() = Sort::Auto,
+      WithoutGil());
 }
 
 std::optional<ArrayView> view_of(const Array* array) { return array ? std::optional<ArrayView>(*array) : std::nullopt; }

@@ -76,7 +76,7 @@ int index_among(const std::vector<Array>& stand_ins, const ArrayView& table) {
 Mask rebind(const Mask& mask, const std::vector<Array>& stand_ins, const std::vector<Array>& arrays) {
   MaskData data = *MaskData::of(mask);
   data.plan = nullptr;
-  data.function = data.function.with_tables([&](const Array& table) {
+  data.replace_tables([&](const Array& table) {
     const int index = index_among(stand_ins, table);
     if (index < 0) return table;
     const Array &array = arrays.at(index), &expected = stand_ins[index];
@@ -96,10 +96,15 @@ void fingerprint(const Mask& mask, const std::vector<Array>& stand_ins, nb::hand
     add(nb::steal(PyMemoryView_FromMemory(static_cast<char*>(const_cast<void*>(data)), bytes, PyBUF_READ)));
   };
   const MaskData& data = *MaskData::of(mask);
-  std::string text = concat(data.function.text(), data.holds_host_answers ? "host" : "traced");
+  std::string text = concat(data.holds_host_answers ? "host" : "traced", data.seeks_sort_keys ? " seeking" : "");
+  std::vector<Argument> captures;
+  for (const lang::Function& function : data.functions()) {
+    text += function.text();
+    captures.insert(captures.end(), function.captures().begin(), function.captures().end());
+  }
   for (const auto& shape : data.dense_shapes)
     for (const int64_t size : shape) text += concat(" ", size);
-  for (const Argument& capture : data.function.captures()) {
+  for (const Argument& capture : captures) {
     if (const auto* integer = std::get_if<int64_t>(&capture)) text += concat("\n", *integer);
     if (const auto* real = std::get_if<double>(&capture)) text += concat("\n", std::bit_cast<int64_t>(*real));
     const auto* table = std::get_if<ArrayView>(&capture);

@@ -151,19 +151,34 @@ def chunked(size: int, /) -> Mask: ...
 def prefix(length: int | Array, /) -> Mask: ...
 def documents(ids: Array, /) -> Mask: ...
 
+class Sort(enum.Enum):
+    auto = 0
+    never = 1
+
+class SortKey:
+    def __init__(self, body: Callable[[Expr, Expr, Expr], Expr], /) -> None: ...
+
 class Plan:
     mask: Mask
     q_len: int
     kv_len: int
     batch: int | None
     heads: int | None
+    def is_sorted(self) -> bool: ...
     def density(self) -> float: ...
     def to_dense(self) -> Array: ...
     def picture(self) -> str: ...
     def save_image(self, path: bytes, batch: int, head: int, /) -> None: ...
 
 def plan(
-    mask: Mask, q_len: int, kv_len: int, batch: int | None, heads: int | None, stream: Stream | None, /
+    mask: Mask,
+    q_len: int,
+    kv_len: int,
+    batch: int | None,
+    heads: int | None,
+    stream: Stream | None,
+    sort_by: Sort | tuple[SortKey, SortKey] = ...,
+    /,
 ) -> Plan: ...
 
 class Options:

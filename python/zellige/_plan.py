@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from zellige import _arrays, _core, _mask, _tracing
+from zellige import _arrays, _core, _mask, _sort_by, _tracing
 
 Sizes = tuple[int, int, int | None, int | None]  # q_len, kv_len, batch and heads
 
@@ -93,12 +93,17 @@ class Plan(_mask.Mask):
         return 1 if batch is None else batch, 1 if heads is None else heads, q_len, kv_len
 
     @property
+    def is_sorted(self) -> bool:
+        """Whether it has an order for the tokens that attention can run in. Results come in the user's order."""
+        return self._core.is_sorted()
+
+    @property
     def density(self) -> float:
-        """The share of 64 x 64 blocks that attention visits."""
+        """The share of 64 x 64 blocks that attention visits, after any sorting."""
         return self._core.density()
 
     def to_dense(self) -> np.ndarray:
-        """The mask as a bool array of this plan's shape."""
+        """The mask as a bool array of this plan's shape, with the tokens in the user's order."""
         return _arrays.to_numpy(self._core.to_dense())
 
     def save_image(self, path: str | os.PathLike[str], batch: int = 0, head: int = 0) -> None:
@@ -126,26 +131,33 @@ def register_pytree() -> None:
     sys.modules["jax"].tree_util.register_pytree_node(Plan, lambda plan: (plan._tables, plan._template), Plan)
 
 
-def plan(mask: Any, q_len: int, kv_len: int, batch: int | None = None, heads: int | None = None) -> Plan:
+def plan(
+    mask: Any, q_len: int, kv_len: int, batch: int | None = None, heads: int | None = None, *, sort_by: Any = "auto"
+) -> Plan:
     """Plans a mask once, for all the calls with these sizes. The plan keeps a copy of the arrays that the mask reads.
 
     The mask may read `b` only if `batch` is given, and `h` only if `heads` is.
+
+    By default it sorts the tokens by a remainder or a table that the mask reads, if that empties enough blocks.
+    `sort_by=None` forbids that. It may also name an integer key that is always used: a function of `(b, h, position)`,
+    an array of shape `[S]` or `[B, S]`, or a `(q, kv)` tuple of those.
     """
     q_len, kv_len = _arrays.integer(q_len, "[plan] q_len"), _arrays.integer(kv_len, "[plan] kv_len")
     batch = None if batch is None else _arrays.integer(batch, "[plan] batch")
     heads = None if heads is None else _arrays.integer(heads, "[plan] heads")
     sizes = q_len, kv_len, batch, heads
+    keys = _sort_by.keys_of(sort_by)
     if _arrays.is_traced_by_torch():
         from zellige._torch_mask import RecordedPlan
 
         try:
-            return RecordedPlan(mask, sizes)
+            return RecordedPlan(mask, sizes, keys)
         except _core.CompileError:
             pass  # under a mode, its tensors may have values, and the host may evaluate it
-    return planned(lambda: _mask.lower(mask), sizes)
+    return planned(lambda: _mask.lower(mask), sizes, keys)
 
 
-def planned(lower: Callable[[], _core.Mask], sizes: Sizes) -> Plan:
+def planned(lower: Callable[[], _core.Mask], sizes: Sizes, keys: tuple[_sort_by.Key, ...] | None) -> Plan:
     if sys.modules.get("jax"):
         register_pytree()
     arrays: list[_core.Array] = []
@@ -160,7 +172,7 @@ def planned(lower: Callable[[], _core.Mask], sizes: Sizes) -> Plan:
         return arrays[-1]
 
     with _tracing.viewing(note):
-        lowered = lower()
+        lowered, sort_by = lower(), _sort_by.lower(keys)
     stream = next(filter(None, map(_arrays.stream_of, arrays)), None)
-    core = _core.plan(lowered, *sizes, stream)
+    core = _core.plan(lowered, *sizes, stream, sort_by)
     return Plan(_Template(core, [view for _, view in tables.values()]), [table for table, _ in tables.values()])

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from zellige import _core, _faults, _mask, _plan, _program, _tracing
+from zellige import _core, _faults, _mask, _plan, _program, _sort_by, _tracing
 from zellige._program import Operands
 
 Tree = tuple[Any, ...]  # a kind, and then subtrees, programs or the numbers of operands
@@ -18,7 +18,7 @@ _OPERATORS = ("and_", "or_", "invert")
 def record(mask: Any, operands: Operands) -> Tree:
     if isinstance(mask, RecordedPlan):
         places = tuple([operands.add(value) for value in mask._values])
-        return "planned", mask._tree, places, tuple([operands.add(size) for size in mask._sizes])
+        return "planned", mask._tree, places, tuple([operands.add(size) for size in mask._sizes]), mask._keys
     if isinstance(mask, _plan.Plan):
         if mask._template.ticket is None:
             raise TypeError("[attention] the plan reads JAX arrays, which cannot join PyTorch tensors")
@@ -43,9 +43,11 @@ def lower(tree: Tree, values: Sequence[Any], stream: _core.Stream | None) -> _co
     if kind == "ticket":
         mask = _plan.redeem(values[parts[0]]).mask
     elif kind == "planned":
-        inner, places, sizes = parts
+        inner, places, sizes, keys = parts
+        own = [values[number] for number in places]
         q_len, kv_len, batch, heads = (values[number] for number in sizes)
-        mask = _core.plan(lower(inner, [values[n] for n in places], stream), q_len, kv_len, batch, heads, stream).mask
+        sort_by = _sort_by.lower(_replayed(keys, own))
+        mask = _core.plan(lower(inner, own, stream), q_len, kv_len, batch, heads, stream, sort_by).mask
     elif kind == "function":
         try:
             mask = _mask.traced(functools.partial(_program.replay, parts[0], values))
@@ -59,12 +61,20 @@ def lower(tree: Tree, values: Sequence[Any], stream: _core.Stream | None) -> _co
     return mask
 
 
+def _replayed(keys: tuple[_program.Program, ...] | None, values: Sequence[Any]) -> tuple[_sort_by.Key, ...] | None:
+    return None if keys is None else tuple(functools.partial(_program.replay, key, values) for key in keys)
+
+
 class RecordedPlan(_plan.Plan):
     """A plan made while PyTorch traces, when its tensors have no values. In a graph, each call plans for itself."""
 
-    def __init__(self, mask: Any, sizes: _plan.Sizes) -> None:
+    def __init__(self, mask: Any, sizes: _plan.Sizes, keys: tuple[_sort_by.Key, ...] | None) -> None:
         operands = Operands()
         self._tree = record(_everything if mask is None else mask, operands)
+        arguments = _program.MASK_ARGUMENTS[:3]
+        self._keys = (
+            None if keys is None else tuple([_program.record("sort_by", key, arguments, operands) for key in keys])
+        )
         # A ticket's bytes are all one, and its memory is what keeps its plan.
         self._values = [
             x.detach().clone() if isinstance(x, torch.Tensor) and not _is_ticket(x) else x for x in operands.values
@@ -79,7 +89,8 @@ class RecordedPlan(_plan.Plan):
 
     @functools.cached_property
     def _template(self) -> Any:  # type: ignore[override]
-        return _plan.planned(lambda: lower(self._tree, self._values, None), self._sizes)._template
+        keys = _replayed(self._keys, self._values)
+        return _plan.planned(lambda: lower(self._tree, self._values, None), self._sizes, keys)._template
 
 
 def _everything(b: Any, h: Any, i: Any, j: Any) -> bool:

@@ -5,6 +5,18 @@ namespace zellige::lang {
 
 using ir::OpKind;
 
+namespace {
+
+Captured capture_again(const Tracer::FunctionData& data, size_t place) {
+  Tracer& tracer = Tracer::current();
+  if (const auto* table = std::get_if<ArrayView>(&data.captures[place]))
+    return tracer.capture(Array(*table, data.owners[place]));
+  return tracer.capture(data.captures[place],
+                        data.program.type(data.program.body.arguments[data.parameters + place]).dtype);
+}
+
+}  // namespace
+
 Inliner::Inliner(const Function& function, const std::vector<Captured>& captures, const std::vector<Expr>& arguments)
     : program_(Tracer::data_of(function).program), values_(program_.types.size(), Expr(0)) {
   const std::vector<ir::Value>& parameters = program_.body.arguments;
@@ -48,6 +60,28 @@ Expr Inliner::run_all() {
   return expr(program_.body.yields[0]);
 }
 
+Expr inline_value(const Function& function, const std::vector<Expr>& arguments, ir::Value wanted,
+                  const std::map<ir::Value, Expr>& known) {
+  const Tracer::FunctionData& data = Tracer::data_of(function);
+  const ir::Block& body = data.program.body;
+  std::vector<bool> needed(data.program.types.size());
+  needed[wanted.id] = true;
+  const auto must_run = [&](const ir::Op& op) { return needed[op.result().id] && !known.contains(op.result()); };
+  for (auto op = body.ops.rbegin(); op != body.ops.rend(); ++op) {
+    if (!must_run(*op)) continue;
+    for (const ir::Value operand : op->operands) needed[operand.id] = true;
+  }
+  std::vector<Captured> captures(data.captures.size(), Expr(0));
+  for (size_t place = 0; place < captures.size(); ++place)
+    if (needed[body.arguments[data.parameters + place].id]) captures[place] = capture_again(data, place);
+
+  Inliner inliner(function, captures, arguments);
+  for (const auto& [value, given] : known) inliner.set(value, given);
+  for (const ir::Op& op : body.ops)
+    if (must_run(op)) inliner.run(op);
+  return inliner.expr(wanted);
+}
+
 Expr Table::at(const std::vector<Expr>& indices) const {
   if (indices.size() != array_.rank)
     fail<CompileError>("the table ", to_string(array_), " needs ", array_.rank, " indices, not ", indices.size());
@@ -73,17 +107,10 @@ Function Function::trace(const std::vector<DType>& parameters, const Body& body)
 }
 
 Expr Function::operator()(const std::vector<Expr>& arguments) const {
-  Tracer& tracer = Tracer::current();
-  if (!tracer.is_function()) fail<CompileError>("a kernel calls a function through its Captures");
+  if (!Tracer::current().is_function()) fail<CompileError>("a kernel calls a function through its Captures");
   std::vector<Captured> captures;
-  for (size_t i = 0; i < data_->captures.size(); ++i) {
-    if (const auto* table = std::get_if<ArrayView>(&data_->captures[i])) {
-      captures.emplace_back(tracer.capture(Array(*table, data_->owners[i])));
-    } else {
-      const ir::Value parameter = data_->program.body.arguments[data_->parameters + i];
-      captures.emplace_back(tracer.capture(data_->captures[i], data_->program.type(parameter).dtype));
-    }
-  }
+  captures.reserve(data_->captures.size());
+  for (size_t place = 0; place < data_->captures.size(); ++place) captures.push_back(capture_again(*data_, place));
   return Inliner(*this, captures, arguments).run_all();
 }
 

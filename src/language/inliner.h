@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <variant>
 #include <vector>
 
@@ -16,6 +17,7 @@ class Inliner {
 
   void run(const ir::Op& op);
   Expr run_all();
+  void set(ir::Value value, const Expr& given) { values_[value.id] = given; }
 
   const Expr& expr(ir::Value value) const { return std::get<Expr>(values_[value.id]); }
   const Ref& ref(ir::Value value) const { return std::get<Ref>(values_[value.id]); }
@@ -24,5 +26,10 @@ class Inliner {
   const ir::Program& program_;
   std::vector<Captured> values_;
 };
+
+// Inlines into the function being traced just what one of `function`'s values needs. Those in `known` are taken as
+// given.
+Expr inline_value(const Function& function, const std::vector<Expr>& arguments, ir::Value wanted,
+                  const std::map<ir::Value, Expr>& known = {});
 
 }  // namespace zellige::lang

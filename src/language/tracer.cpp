@@ -16,7 +16,6 @@ namespace {
 using ir::OpKind;
 using ir::Value;
 
-constexpr size_t kMaxTables = 16;
 // A GPU kernel's parameters are few. A function with more numbers than this is a generated one, and compiles them in.
 constexpr size_t kMaxCapturedNumbers = 128;
 // Captured integers up to this size share one class, in which position arithmetic narrows to 32 bits.
@@ -42,7 +41,8 @@ void find_uses(Tracer::FunctionData& data) {
   for (const ir::Op& op : program.body.ops) {
     use(op.operands);
     for (int axis = 0; op.kind == OpKind::Gather && axis + 1 < op.operands.size(); ++axis) {
-      const int index = position[definitions[op.operands[1 + axis].id]->operands[2].id];
+      const ir::Op* wrap = definitions[op.operands[1 + axis].id];
+      const int index = wrap != nullptr && wrap->kind == OpKind::Select ? position[wrap->operands[2].id] : -1;
       if (index >= 0 && index < data.parameters)
         data.direct_uses.push_back({position[op.operands[0].id] - data.parameters, axis, index});
     }

@@ -8,6 +8,8 @@
 
 namespace zellige::lang {
 
+inline constexpr int kMaxTables = 16;  // in one function
+
 struct Function::Data {
   ir::Program program;  // takes the parameters, then the captures
   int parameters = 0;

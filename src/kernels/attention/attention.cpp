@@ -1,12 +1,14 @@
 #include "zellige/attention.h"
 
 #include "kernels/attention/call.h"
+#include "kernels/attention/sorted_problem.h"
 #include "runtime/executable.h"
 
 namespace zellige {
 namespace {
 
 using attend::Problem;
+using attend::SortedProblem;
 
 std::string target_of(const Problem& problem) { return runtime::target_of(problem.q.device, problem.options.stream); }
 
@@ -53,14 +55,26 @@ AttentionGradientViews views_of(const AttentionGradients& gradients, const std::
 }
 
 void run_forward(const Problem& problem, const AttentionOutputs& outputs) {
-  if (outputs.out.size() > 0) run(attend::Call(problem, outputs, target_of(problem)), problem);
+  if (outputs.out.size() == 0) return;
+  const std::string target = target_of(problem);
+  const std::unique_ptr<SortedProblem> sorted = SortedProblem::if_it_pays(problem, target);
+  if (!sorted) return run(attend::Call(problem, outputs, target), problem);
+  run(attend::Call(sorted->problem(), sorted->room_for(outputs), target), problem);
+  sorted->unsort_results();
 }
 
 void run_backward(const Problem& problem, const AttentionGradientViews& gradients,
                   const AttentionCotangents& cotangents, AttentionOutputs outputs) {
   problem.check_backward(gradients, cotangents, outputs);
   if (!problem.options.score) outputs.lse_remainder.reset();
-  run(attend::BackwardCall(problem, gradients, outputs, cotangents, target_of(problem)), problem);
+  const std::string target = target_of(problem);
+  const std::unique_ptr<SortedProblem> sorted = SortedProblem::if_it_pays(problem, target);
+  if (!sorted) return run(attend::BackwardCall(problem, gradients, outputs, cotangents, target), problem);
+  const AttentionOutputs sorted_outputs = sorted->copy_of(outputs);
+  const AttentionCotangents sorted_cotangents = sorted->copy_of(cotangents);
+  run(attend::BackwardCall(sorted->problem(), sorted->room_for(gradients), sorted_outputs, sorted_cotangents, target),
+      problem);
+  sorted->unsort_results();
 }
 
 }  // namespace

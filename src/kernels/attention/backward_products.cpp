@@ -32,7 +32,7 @@ Statistics statistics_of(const BackwardParameters& in, const Work& work, const I
 class Pair {
  public:
   struct Place {
-    Expr b, h, kv_len;
+    Expr b, h, kv_head, kv_len;
     Expr outer, inner;
     Expr tile;
   };
@@ -47,8 +47,8 @@ class Pair {
   // Gives the weights that met the values, less the gain of dropout.
   Expr weigh(const Expr& products, const Statistics& statistic) {
     const Expr outer = at_.outer + row_indices(shape_.outer()), inner = at_.inner + col_indices(shape_.inner());
-    const Expr &row = shape_.by_keys ? inner : outer, &j = shape_.by_keys ? outer : inner;
-    const Expr i = row + in_.offset.of(at_.b);
+    const Expr &row = shape_.by_keys ? inner : outer, &key = shape_.by_keys ? outer : inner;
+    const Expr i = in_.query_position(at_.b, at_.h, row), j = in_.key_position(at_.b, at_.kv_head, key);
     scaled_ = in_.scaled(products);
     Expr exponent = 0;
     if (in_.score) {
@@ -73,7 +73,7 @@ class Pair {
         words.push_back(words_.empty() ? inside : where(is_partial, words_[word], -1) & inside);
       }
       Expr visible = unpack_bits(words, shape_.inner());
-      if (in_.mask) visible = visible & (*in_.mask)({at_.b, at_.h, i, j, row});
+      if (in_.mask) visible = visible & (*in_.mask)({at_.b, at_.h, i, key, row});
       masked = where(visible, masked, -INFINITY);
     });
     weights_ = exp2(masked);
@@ -163,7 +163,7 @@ void run_key_block(const BackwardParameters& in, const Work& work) {
       const auto load_q = [&] { return load_queries(in.q, head, query, shape.queries, head_size); };
       const Expr q = load_q();
       const Expr products = dot(k, transpose(q));
-      Pair pair(in, in.by_keys, shape, {head.b, head.h, kv_len, key, query, tile});
+      Pair pair(in, in.by_keys, shape, {head.b, head.h, work.h, kv_len, key, query, tile});
       const Expr d_out = load_queries(in.d_out, head, query, shape.queries, value_size);
       const Expr d_weights = dot(v, transpose(d_out));
       const Statistics statistic = statistics_of(in, head, cols(query, shape.queries));
@@ -199,7 +199,7 @@ void run_query_block(const BackwardParameters& in, const Work& work, const Expr&
     const auto load_k = [&] { return load_keys(in, in.k, kv_head, key, shape.keys, head_size); };
     const Expr k = load_k();
     const Expr products = dot(q, transpose(k));
-    Pair pair(in, in.by_queries, shape, {work.b, work.h, kv_len, row.start, key, tile});
+    Pair pair(in, in.by_queries, shape, {work.b, work.h, kv_head.h, kv_len, row.start, key, tile});
     const Expr d_weights = dot(d_out, transpose(load_keys(in, in.v, kv_head, key, shape.keys, value_size)));
     pair.weigh(products, [&](RowStatistic which) { return statistics[which]; });
     const Expr d_scores = cast(pair.pull_back(d_weights, statistics[kDelta]), in.weight_dtype());

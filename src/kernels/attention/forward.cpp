@@ -163,9 +163,10 @@ class QueryBlock {
 
   Expr finish_scores(Expr scores, const Visit& at, bool may_cross_end) const {
     const Expr row = first_query_ + query_of_row();
-    const Expr i = row + in_.offset.of(b_), j = at.key + col_indices(shape_.keys);
+    const Expr i = in_.query_position(b_, h_, row), j = at.key + col_indices(shape_.keys);
     scores = in_.scaled(scores);
-    if (in_.score) scores = full(rows_, shape_.keys, (*in_.score)({scores, b_, h_, i, j}));
+    if (in_.score)
+      scores = full(rows_, shape_.keys, (*in_.score)({scores, b_, h_, i, in_.key_position(b_, kv_head_, j)}));
 
     Var masked(scores);
     const Expr keys_left = may_cross_end ? kv_len_ - at.key : Expr(shape_.keys);
@@ -184,8 +185,9 @@ class QueryBlock {
 
   Expr drop(const Expr& weights, const Visit& at) const {
     if (!in_.dropout) return weights;
-    const Expr i = first_query_ + query_of_row() + in_.offset.of(b_);
-    return where(in_.dropout->keeps(b_, h_, i, at.key + col_indices(shape_.keys)), weights, 0.0);
+    const Expr i = in_.query_position(b_, h_, first_query_ + query_of_row());
+    const Expr j = in_.key_position(b_, kv_head_, at.key + col_indices(shape_.keys));
+    return where(in_.dropout->keeps(b_, h_, i, j), weights, 0.0);
   }
 
   Expr visible_bits(const Visit& at, const Expr& keys_left, bool may_cross_end) const {

@@ -88,6 +88,7 @@ MaskData evaluate_host_masks(const MaskData& mask, const Extents& extents, const
   for (const HostMask& host : mask.host_masks) answers.push_back(evaluate(host, extents, offsets));
   MaskData result = mask;
   result.host_masks.clear();
+  result.seeks_sort_keys = false;  // it would find only the remainders that look up the answers
   result.function = MaskData::trace([&](const std::vector<Expr>& at) {
     std::vector<Expr> all = at;
     for (const Answers& one : answers) all.push_back(one.visible(at));

@@ -1,5 +1,5 @@
 #include "kernels/attention/mask_data.h"
-#include "kernels/attention/planner.h"
+#include "kernels/attention/plan_cache.h"
 #include "support/check.h"
 
 namespace zellige::masking {
@@ -39,6 +39,11 @@ void check_mask(const MaskData& mask, const Extents& extents, std::optional<int6
   }
   if (reads_batch && !extents.batch) fail("[", op, "] the mask reads b, so the plan needs `batch`");
   if (reads_head && !extents.heads) fail("[", op, "] the mask reads h, so the plan needs `heads`");
+  for (const lang::Function& key : mask.sort_keys) {
+    if (key.reads(kBatch) && !extents.batch) fail("[", op, "] sort_by reads b, so the plan needs `batch`");
+    if (key.reads(kHead) && !extents.heads) fail("[", op, "] sort_by reads h, so the plan needs `heads`");
+    check_tables(key, kBatch, extents, offset, op);
+  }
   if (mask.holds_host_answers && offset != 0) {
     fail("[", op, "] a plan of a mask that is evaluated on the host holds only its own positions, so it takes no ",
          "q_offset; pass the mask itself");

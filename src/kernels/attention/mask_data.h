@@ -25,6 +25,13 @@ struct MaskData {
   bool holds_host_answers = false;  // a plan's, which are right only without an offset
   Buffers buffers;                  // a plan's copies of tables on a GPU
   std::shared_ptr<PlanState> plan;
+  // The user's keys to sort by, over the parameters above: none, or that of the queries and that of the keys.
+  std::vector<lang::Function> sort_keys;
+  bool seeks_sort_keys = true;  // in `function`, if there are none
+
+  // `function`, then the sort keys.
+  std::vector<lang::Function> functions() const;
+  void replace_tables(const std::function<Array(const Array&)>& replace);
 
   // Null if every key is visible.
   static const MaskData* of(const Mask& mask) { return mask.data_.get(); }

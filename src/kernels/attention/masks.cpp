@@ -34,6 +34,8 @@ Mask combine(const Mask& first, const Mask& second, Expr (*join)(const Expr&, co
   extend(a.buffers, b.buffers);
   a.holds_host_answers |= b.holds_host_answers;
   a.plan = nullptr;
+  if (a.sort_keys.empty()) a.sort_keys = b.sort_keys;
+  a.seeks_sort_keys &= b.seeks_sort_keys;
   return MaskData::wrap(std::move(a));
 }
 
@@ -55,6 +57,17 @@ constexpr int64_t kLowest = -(int64_t{1} << 62);
 
 MaskData MaskData::copy_of(const Mask& mask) {
   return mask.data_ ? *mask.data_ : MaskData{trace([](const Parameters&) { return true; })};
+}
+
+std::vector<lang::Function> MaskData::functions() const {
+  std::vector<lang::Function> all{function};
+  extend(all, sort_keys);
+  return all;
+}
+
+void MaskData::replace_tables(const std::function<Array(const Array&)>& replace) {
+  function = function.with_tables(replace);
+  for (lang::Function& key : sort_keys) key = key.with_tables(replace);
 }
 
 Mask MaskData::wrap(MaskData data) {

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "kernels/attention/host_masks.h"
-#include "kernels/attention/planner.h"
-#include "runtime/memory.h"
+#include "kernels/attention/plan_cache.h"
+#include "kernels/attention/sorting.h"
 #include "support/check.h"
 #include "support/png.h"
 
@@ -26,15 +26,22 @@ void require_size(std::string_view name, std::optional<int64_t> size, int64_t hi
   if (size && (*size < 0 || *size > highest)) fail("[plan] ", name, " must be from 0 to ", highest, ", not ", *size);
 }
 
-Array snapshot(const Array& table, Buffers& buffers, const Stream& stream) {
-  if (table.device.kind == Device::Kind::Abstract) return table;
-  if (table.device.is_cpu()) return runtime::scratch_copy(table, table.device, stream);
-  const size_t bytes = std::max<size_t>(runtime::span_of(table).bytes, 1);
-  const auto buffer =
-      buffers.emplace_back(std::make_shared<runtime::cuda::SharedBuffer>(table.device, bytes, stream.handle));
-  const ArrayView copy = runtime::copy_span(table, buffer->data(), table.device, stream);
-  buffer->mark_filled();
-  return {copy, buffer};
+void set_sorting(MaskData& mask, const SortBy& sort_by) {
+  if (const auto* choice = std::get_if<Sort>(&sort_by)) {
+    if (*choice == Sort::Auto) return;
+    mask.sort_keys.clear();
+    mask.seeks_sort_keys = false;
+    return;
+  }
+  const auto at = [](masking::Parameter position, const SortKey& key) {
+    return MaskData::trace([&](const std::vector<lang::Expr>& all) {
+      return key.function()({all[kBatch], all[kHead], all[position]});
+    });
+  };
+  const auto* both = std::get_if<SortKey>(&sort_by);
+  const auto [queries, keys] =
+      both != nullptr ? std::pair(*both, *both) : std::get<std::pair<SortKey, SortKey>>(sort_by);
+  mask.sort_keys = {at(kQuery, queries), at(kKey, keys)};
 }
 
 const Extents& extents_of(const Mask& plan) { return MaskData::of(plan)->plan->extents; }
@@ -52,15 +59,19 @@ struct Block {
 };
 static_assert(kShape.keys == 64);
 
-std::shared_ptr<const Visits> host_visits(const Mask& plan) {
-  return visits_for(*MaskData::of(plan), {extents_of(plan), {}, kShape, Device::cpu()}, {});
+std::shared_ptr<const Visits> host_visits(const Mask& mask, const Extents& extents) {
+  return visits_for(*MaskData::of(mask), {extents, {}, kShape, Device::cpu()}, {});
+}
+
+std::shared_ptr<const Sorting> host_sorting(const Mask& plan) {
+  return sorting_for(*MaskData::of(plan), {extents_of(plan)}, {});
 }
 
 void for_each_block(const Mask& plan, int64_t batch, int64_t head, const std::function<void(const Block&)>& visit) {
   const Extents& extents = extents_of(plan);
   if (batch < 0 || head < 0 || batch >= extents.batch.value_or(INT64_MAX) || head >= extents.heads.value_or(INT64_MAX))
     fail("[plan] it has no sample ", batch, " and head ", head);
-  const std::shared_ptr<const Visits> visits = host_visits(plan);
+  const std::shared_ptr<const Visits> visits = host_visits(plan, extents);
   const auto words_of = [](const Array& table) { return static_cast<const int32_t*>(table.data); };
   const Array& rows = visits->rows;
   const int32_t* row =
@@ -85,8 +96,19 @@ struct Cells {
 
 }  // namespace
 
+lang::Function SortKey::traced(const Body& body) {
+  using enum DType;
+  return lang::Function::trace({I64, I64, I64}, [&](const std::vector<lang::Expr>& at) {
+    const lang::Expr key = body(at[0], at[1], at[2]);
+    if (is_float(key.dtype()))
+      fail<CompileError>("a key to sort by must be an integer or a boolean, not ", name_of(key.dtype()),
+                         "; scale it and convert it");
+    return cast(key, I64);
+  });
+}
+
 Plan::Plan(const Mask& mask, int64_t q_len, int64_t kv_len, std::optional<int64_t> batch, std::optional<int64_t> heads,
-           const Stream& stream) {
+           const Stream& stream, const SortBy& sort_by) {
   require_size("q_len", q_len, kMaxLength);
   require_size("kv_len", kv_len, kMaxLength);
   require_size("batch", batch, kMaxAxisSize);
@@ -94,10 +116,15 @@ Plan::Plan(const Mask& mask, int64_t q_len, int64_t kv_len, std::optional<int64_
   const Extents extents{batch, heads, q_len, kv_len};
   MaskData data = MaskData::copy_of(mask);
   if (data.plan) check_plan(*data.plan, extents, "plan");
+  set_sorting(data, sort_by);
   check_mask(data, extents, 0, "plan");
 
   const Reading reading(std::exchange(data.buffers, {}), stream);
-  data.function = data.function.with_tables([&](const Array& table) { return snapshot(table, data.buffers, stream); });
+  data.replace_tables([&](const Array& table) {
+    return table.device.kind == Device::Kind::Abstract ? table : snapshot(table, table.device, data.buffers, stream);
+  });
+  // Calls could not look at such tables, and the plan's answers must be theirs even if it is later shown the values.
+  data.seeks_sort_keys &= !reads_device(data.function);
   data.holds_host_answers |= !data.host_masks.empty();
   data = evaluate_host_masks(data, extents, {}, stream);
   data.plan = std::make_shared<PlanState>(extents);
@@ -109,8 +136,11 @@ int64_t Plan::kv_len() const { return extents_of(mask_).kv_len; }
 std::optional<int64_t> Plan::batch() const { return extents_of(mask_).batch; }
 std::optional<int64_t> Plan::heads() const { return extents_of(mask_).heads; }
 
+bool Plan::is_sorted() const { return host_sorting(mask_) != nullptr; }
+
 double Plan::density() const {
-  const std::shared_ptr<const Visits> visits = host_visits(mask_);
+  const std::shared_ptr<const Sorting> sorting = host_sorting(mask_);
+  const std::shared_ptr<const Visits> visits = host_visits(sorting ? sorting->mask : mask_, extents_of(mask_));
   const int64_t blocks = visits->rows.size() / kRowFields * blocks_in(kv_len(), kShape.keys);
   return blocks == 0 ? 0 : static_cast<double>(visits->starts.size()) / static_cast<double>(blocks);
 }
@@ -161,9 +191,10 @@ Array Plan::coverage(int64_t rows, int64_t cols, int64_t batch, int64_t head) co
 
 std::string Plan::picture() const {
   const int64_t per_mille = std::llround(density() * 1000);
-  std::string text =
-      concat("Plan(q_len=", q_len(), ", kv_len=", kv_len(), batch() ? concat(", batch=", *batch()) : "",
-             heads() ? concat(", heads=", *heads()) : "", ", density=", per_mille / 10, ".", per_mille % 10, "%)");
+  const std::shared_ptr<const Sorting> sorting = host_sorting(mask_);
+  std::string text = concat("Plan(q_len=", q_len(), ", kv_len=", kv_len(), batch() ? concat(", batch=", *batch()) : "",
+                            heads() ? concat(", heads=", *heads()) : "", ", density=", per_mille / 10, ".",
+                            per_mille % 10, "%", sorting ? ", sorted by " + sorting->description : "", ")");
   if (q_len() == 0 || kv_len() == 0 || batch() == 0 || heads() == 0) return text;
   // A letter is about twice as tall as it is wide.
   const int64_t step = std::max(blocks_in(q_len(), kPictureHeight), blocks_in(kv_len(), kPictureWidth / 2));

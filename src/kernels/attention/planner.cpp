@@ -4,6 +4,7 @@
 #include "kernels/attention/planner.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "kernels/attention/planner_kernel.h"
@@ -20,9 +21,7 @@ constexpr int64_t kBlocksPerStrip = 1 << 16;
 constexpr int64_t kMaxBlocksOnDevice = 1 << 28;
 constexpr int64_t kMaxRows = 1 << 26;
 constexpr int64_t kMaxBriefPairs = 1 << 25;  // planning these takes less time than optimising the planner would
-// Masks that read no table are remembered without a Plan, if their visits are this few.
-constexpr size_t kUnplannedKept = 16;
-constexpr int64_t kMaxUnplannedWords = 4 << 20;
+constexpr int64_t kFewestRowsSampled = 3, kMostRowsSampled = 13;  // a prime, so as not to keep step with the heads
 
 bool any_table(const lang::Function& function, const std::function<bool(const ArrayView&)>& test) {
   return std::ranges::any_of(function.captures(), [&](const Argument& capture) {
@@ -36,25 +35,19 @@ class Planner {
       : mask_(mask),
         request_(request),
         stream_(stream),
-        batch_(mask.reads(kBatch) || request.offset.array ? request.extents.batch.value_or(1) : 1),
-        heads_(mask.reads(kHead) ? request.extents.heads.value_or(1) : 1),
+        planes_(planes_of(mask, request.extents, request.offset)),
         outer_len_(request.shape.by_keys ? request.extents.kv_len : request.extents.q_len),
         inner_len_(request.shape.by_keys ? request.extents.q_len : request.extents.kv_len),
         outer_blocks_(blocks_in(outer_len_, request.shape.outer())),
         inner_blocks_(blocks_in(inner_len_, request.shape.inner())) {
-    if (batch_ * heads_ > kMaxRows / std::max<int64_t>(outer_blocks_, 1))
+    if (planes_.batch * planes_.heads > kMaxRows / std::max<int64_t>(outer_blocks_, 1))
       fail("a plan may have at most 2^26 rows of blocks over all its samples and heads; split the call");
-  }
-
-  bool reads_device() const {
-    const auto is_there = [](const ArrayView& array) { return !array.device.is_cpu(); };
-    return any_table(mask_, is_there) || (request_.offset.array && is_there(*request_.offset.array));
   }
 
   Visits run(bool outlasts_call) {
     runtime::count(&Stats::plans);
     const Device device = request_.device;
-    if (device.is_cpu() || !reads_device()) {
+    if (device.is_cpu() || !reads_device(mask_, request_.offset)) {
       mask_ = moved_to(Device::cpu(), mask_, stream_);
       const Visits visits = plan_on_host();
       return device.is_cpu() ? visits : upload(visits, outlasts_call);
@@ -70,9 +63,27 @@ class Planner {
     return finish(visits);
   }
 
+  Workload sample() const {
+    const int64_t rows =
+        std::min(row_count(), std::clamp(kBlocksPerStrip / inner_blocks_, kFewestRowsSampled, kMostRowsSampled));
+    const Visits strip = allocate(rows, rows * inner_blocks_, rows * inner_blocks_, Device::cpu(), false);
+    launch(strip, row_count() / rows / 2, rows, row_count());
+    int64_t queries = 0, visited = 0, visible = 0;
+    for (int64_t i = 0; i < rows; ++i) {
+      const int32_t* row = words_of(strip.rows) + i * kRowFields;
+      const int64_t height = std::min<int64_t>(request_.shape.outer(), outer_len_ - row[kRowStart]);
+      queries += height;
+      visited += height * request_.shape.inner() * row[kVisitCount];
+      for (const int32_t tile : std::span(words_of(strip.tiles) + row[kFirstVisit], row[kVisitCount]))
+        visible += tile == kWholeBlock ? height * request_.shape.inner() : count_bits(strip, tile);
+    }
+    return {static_cast<double>(visited) / static_cast<double>(queries),
+            static_cast<double>(visible) / static_cast<double>(queries)};
+  }
+
  private:
-  int64_t row_count() const { return batch_ * heads_ * outer_blocks_; }
-  std::vector<int64_t> rows_shape() const { return {batch_, heads_, outer_blocks_, kRowFields}; }
+  int64_t row_count() const { return planes_.batch * planes_.heads * outer_blocks_; }
+  std::vector<int64_t> rows_shape() const { return {planes_.batch, planes_.heads, outer_blocks_, kRowFields}; }
   int64_t tile_size() const { return request_.shape.words() * request_.shape.outer(); }
 
   // The four tables in one block of memory.
@@ -105,16 +116,26 @@ class Planner {
     return visits;
   }
 
-  void launch(const Visits& into, int64_t first_row, int64_t rows) const {
+  // Plans `rows` rows, spread evenly over `span` of them.
+  void launch(const Visits& into, int64_t first_row, int64_t rows, int64_t span) const {
     if (rows == 0) return;
     ArrayView these_rows = into.rows;
     these_rows.shape[0] = rows;
     const auto group_size = static_cast<int64_t>(std::sqrt(inner_blocks_)) + 1;
-    std::vector<Argument> arguments{these_rows, into.starts, into.tiles, into.bits,  first_row,
-                                    heads_,     outer_len_,  inner_len_, group_size, request_.offset.argument()};
+    std::vector<Argument> arguments{these_rows,
+                                    into.starts,
+                                    into.tiles,
+                                    into.bits,
+                                    first_row,
+                                    span,
+                                    planes_.heads,
+                                    outer_len_,
+                                    inner_len_,
+                                    group_size,
+                                    request_.offset.argument()};
     arguments.insert(arguments.end(), mask_.captures().begin(), mask_.captures().end());
     const int64_t max_brief_rows = kMaxBriefPairs / request_.shape.outer() / std::max<int64_t>(inner_len_, 1);
-    const bool brief = into.rows.device.is_cpu() && row_count() <= max_brief_rows;
+    const bool brief = into.rows.device.is_cpu() && (span > rows ? rows : row_count()) <= max_brief_rows;
     planner_kernel(mask_, request_.shape, request_.offset.dtype(), brief)(arguments, stream_);
     // The other machine may plan at other lengths, or on its GPU.
     if (runtime::rehearsal() != nullptr)
@@ -130,18 +151,25 @@ class Planner {
     const bool has_bits = blocks * tile_size() * static_cast<int64_t>(sizeof(int32_t)) <= request_.bit_pool_bytes;
     Visits visits = allocate(row_count(), blocks, has_bits ? blocks : 0, request_.device, outlasts_call);
     visits.has_bits = has_bits;
-    launch(visits, 0, row_count());
+    launch(visits, 0, row_count(), row_count());
     return finish(visits);
   }
 
   static int32_t* words_of(const Array& table) { return static_cast<int32_t*>(table.data); }
+
+  int64_t count_bits(const Visits& visits, int64_t tile) const {
+    int64_t bits = 0;
+    for (const int32_t word : std::span(words_of(visits.bits) + tile * tile_size(), tile_size()))
+      bits += std::popcount(static_cast<uint32_t>(word));
+    return bits;
+  }
 
   // So that a plan with too many is refused before it has taken gigabytes.
   void count_visits(const Visits& strip) const {
     int64_t visits = 0;
     for (int64_t first = 0; first < row_count(); first += strip.rows.shape[0]) {
       const int64_t count = std::min(strip.rows.shape[0], row_count() - first);
-      launch(strip, first, count);
+      launch(strip, first, count, count);
       for (int64_t i = 0; i < count; ++i) visits += words_of(strip.rows)[i * kRowFields + kVisitCount];
       Words::require_fits(visits);
     }
@@ -160,7 +188,7 @@ class Planner {
 
     for (int64_t first = 0; first < row_count(); first += strip_rows) {
       const int64_t count = std::min(strip_rows, row_count() - first);
-      launch(strip, first, count);
+      launch(strip, first, count, count);
       for (int64_t i = 0; i < count; ++i) {
         const int32_t* row = words_of(strip.rows) + i * kRowFields;
         rows[first + i] = {row[kRowStart], static_cast<int32_t>(starts.size()), row[kVisitCount]};
@@ -171,7 +199,7 @@ class Planner {
         tiles.append(numbers);
       }
     }
-    const bool may_sort = !request_.shape.by_keys || heads_ == 1;
+    const bool may_sort = !request_.shape.by_keys || planes_.heads == 1;
     for (Row* plane = rows; may_sort && plane != rows + row_count(); plane += outer_blocks_)
       std::stable_sort(plane, plane + outer_blocks_,
                        [](const Row& a, const Row& b) { return a[kVisitCount] > b[kVisitCount]; });
@@ -181,61 +209,37 @@ class Planner {
   lang::Function mask_;
   const Request& request_;
   const Stream& stream_;
-  int64_t batch_, heads_, outer_len_, inner_len_, outer_blocks_, inner_blocks_;
+  Planes planes_;
+  int64_t outer_len_, inner_len_, outer_blocks_, inner_blocks_;
 };
-
-template <class T>
-void add_bytes(std::string& key, const T& value) {
-  key.append(reinterpret_cast<const char*>(&value), sizeof value);
-}
 
 }  // namespace
 
-std::shared_ptr<const Visits> visits_for(const MaskData& mask, const Request& given, const Stream& stream) {
-  Request request = given;
-  if (!mask.function.reads(kQuery)) request.offset = {};
-  const auto plan = [&](bool outlasts_call) {
-    const Reading reading(mask.buffers, stream);
-    return std::make_shared<const Visits>(Planner(mask.function, request, stream).run(outlasts_call));
-  };
-  if (request.device.kind == Device::Kind::Abstract) {
-    // What is on that device belongs to one recording, so only the host's tables can be kept.
-    const Planner planner(mask.function, request, stream);
-    if (planner.reads_device()) return plan(false);
-    Request on_host = request;
-    on_host.device = Device::cpu();
-    return std::make_shared<const Visits>(planner.upload(*visits_for(mask, on_host, {}), false));
-  }
-  if (request.offset.array || (!mask.plan && any_table(mask.function, [](const ArrayView&) { return true; })))
-    return plan(false);
+Planes planes_of(const lang::Function& function, const Extents& extents, const Offset& offset) {
+  const bool reads_batch = function.reads(kBatch) || (offset.array && function.reads(kQuery));
+  return {reads_batch ? extents.batch.value_or(1) : 1, function.reads(kHead) ? extents.heads.value_or(1) : 1};
+}
 
-  std::string key;
-  add_bytes(key, std::array<int, 3>{request.shape.queries, request.shape.keys, request.shape.by_keys});
-  add_bytes(key, request.device.is_cuda() ? request.device.index : -1);
-  add_bytes(key, request.offset.number);
-  if (!mask.plan) {
-    const Extents& extents = request.extents;
-    add_bytes(key,
-              std::array{mask.function.reads(kBatch) ? extents.batch.value_or(1) : 1,
-                         mask.function.reads(kHead) ? extents.heads.value_or(1) : 1, extents.q_len, extents.kv_len});
-    key += mask.function.text();
-    for (const Argument& capture : mask.function.captures()) {
-      if (const auto* integer = std::get_if<int64_t>(&capture)) add_bytes(key, *integer);
-      if (const auto* real = std::get_if<double>(&capture)) add_bytes(key, *real);
-    }
-  }
-  static auto& unplanned = *new LruCache<const Visits>(kUnplannedKept);
-  LruCache<const Visits>& cache = mask.plan ? mask.plan->visits : unplanned;
-  if (std::shared_ptr<const Visits> found = cache.find(key)) return found;
-  // What is planned during a capture exists only in the graph's replays.
-  if (const auto capture =
-          request.device.is_cuda() ? runtime::cuda::capture_id(request.device, stream.handle) : std::nullopt) {
-    add_bytes(key.insert(0, "capture"), *capture);
-    if (std::shared_ptr<const Visits> found = cache.find(key)) return found;
-  }
-  std::shared_ptr<const Visits> visits = plan(true);
-  const bool is_small = 2 * visits->starts.size() + visits->bits.size() <= kMaxUnplannedWords;
-  return mask.plan || is_small ? cache.insert(key, visits) : visits;
+int count_tables(const lang::Function& function) {
+  const auto is_table = [](const Argument& capture) { return std::holds_alternative<ArrayView>(capture); };
+  return static_cast<int>(std::ranges::count_if(function.captures(), is_table));
+}
+
+bool reads_device(const lang::Function& function, const Offset& offset) {
+  const auto is_there = [](const ArrayView& array) { return !array.device.is_cpu(); };
+  return any_table(function, is_there) || (offset.array && is_there(*offset.array));
+}
+
+Visits plan_visits(const lang::Function& mask, const Request& request, const Stream& stream, bool outlasts_call) {
+  return Planner(mask, request, stream).run(outlasts_call);
+}
+
+Visits upload_visits(const Visits& visits, const lang::Function& mask, const Request& request, const Stream& stream) {
+  return Planner(mask, request, stream).upload(visits, false);
+}
+
+Workload sample_workload(const lang::Function& mask, const Extents& extents) {
+  return Planner(mask, {extents, {}, {}, Device::cpu()}, {}).sample();
 }
 
 Reading::Reading(Buffers buffers, const Stream& stream) : buffers_(std::move(buffers)), stream_(stream.handle) {

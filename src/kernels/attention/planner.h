@@ -1,4 +1,4 @@
-// From a mask to its visits, on whichever device, with caching.
+// From a mask to its visits, on whichever device. plan_cache.h keeps them.
 #pragma once
 
 #include <memory>
@@ -6,19 +6,11 @@
 #include "kernels/attention/mask_data.h"
 #include "kernels/attention/positions.h"
 #include "kernels/attention/visits.h"
-#include "support/lru_cache.h"
 
 namespace zellige::masking {
 
 // On a GPU, a plan that could need more than this for its bit tiles keeps none.
 inline constexpr int64_t kBitPoolBytes = 256 << 20;
-
-struct PlanState {
-  explicit PlanState(const Extents& extents) : extents(extents) {}
-
-  Extents extents;
-  LruCache<const Visits> visits{16};  // by block shape, device and offset
-};
 
 struct Request {
   Extents extents;
@@ -28,9 +20,28 @@ struct Request {
   int64_t bit_pool_bytes = kBitPoolBytes;
 };
 
-// The mask has no host masks and has passed check_mask. Its tables are on the host or on the request's device, unless
-// that is the host. If the result has a `buffer`, read it under a Reading.
-std::shared_ptr<const Visits> visits_for(const MaskData& mask, const Request& request, const Stream& stream);
+// How many samples and heads a function can tell apart; 1 stands for all of them.
+struct Planes {
+  int64_t batch = 1, heads = 1;
+};
+Planes planes_of(const lang::Function& function, const Extents& extents, const Offset& offset);
+
+int count_tables(const lang::Function& function);
+// Whether the host would have to wait for something that it reads.
+bool reads_device(const lang::Function& function, const Offset& offset = {});
+
+// The mask's tables are on the host or on the request's device, unless that is the host. Visits that outlast their call
+// on a GPU have a `buffer`, which is to be read under a Reading.
+Visits plan_visits(const lang::Function& mask, const Request& request, const Stream& stream, bool outlasts_call);
+// A copy, for one call, of visits that were planned on the host.
+Visits upload_visits(const Visits& visits, const lang::Function& mask, const Request& request, const Stream& stream);
+
+// Keys for the average query.
+struct Workload {
+  double visited = 0, visible = 0;
+};
+// An estimate from a few rows of blocks, on the host. No size may be 0.
+Workload sample_workload(const lang::Function& mask, const Extents& extents);
 
 // Lets the work that is enqueued during its life read shared buffers.
 class Reading {

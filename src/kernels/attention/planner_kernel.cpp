@@ -26,6 +26,7 @@ struct Parameters {
   Ref tiles = output(DType::I32, {kAnySize});
   Ref bits = output(DType::I32, {kAnySize, shape.words(), shape.outer()});
   Expr first_row = maximum(parameter(DType::I64), 0);
+  Expr span = maximum(parameter(DType::I64), 0);
   Expr heads = maximum(parameter(DType::I32), 1);
   Expr outer_len = as_length(parameter(DType::I32));
   Expr inner_len = as_length(parameter(DType::I32));
@@ -39,7 +40,7 @@ class RowPlanner {
  public:
   RowPlanner(const Parameters& in, const Expr& index) : in_(in), shape_(in.shape), index_(index) {
     const Expr blocks = ceil_div(in.outer_len, shape_.outer());
-    const Expr row = in.first_row + index;
+    const Expr row = in.first_row + trunc_div(index * in.span, in.rows.size(0));
     const Expr plane = cast(trunc_div(row, blocks), DType::I32) & INT32_MAX;
     b_ = trunc_div(plane, in.heads);
     h_ = trunc_rem(plane, in.heads);

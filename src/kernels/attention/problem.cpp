@@ -143,6 +143,7 @@ Problem::Problem(const ArrayView& given_q, const ArrayView& given_k, const Array
   }
   if (const masking::MaskData* data = masking::MaskData::of(mask)) {
     require_readable_tables("an array of the mask", data->function, q.device);
+    for (const lang::Function& key : data->sort_keys) require_readable_tables("an array of sort_by", key, q.device);
     if (data->plan) masking::check_plan(*data->plan, extents(), "attention");
     masking::check_mask(*data, extents(), offset.known(), "attention");
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "kernels/attention/mask_data.h"
@@ -38,6 +39,8 @@ struct Problem : Inputs {
   Mask mask;  // segment ids included
   masking::Offset offset;
   std::optional<ArrayView> kv_lens;  // [B]
+  // If the tokens have been sorted, the position of each: int32 [B, Hq, Sq] and [B, Hkv, Sk].
+  std::optional<std::array<ArrayView, 2>> positions;
 };
 
 }  // namespace zellige::attend

@@ -2,6 +2,7 @@
 
 #include "kernels/attention/dropout.h"
 #include "kernels/attention/host_masks.h"
+#include "kernels/attention/plan_cache.h"
 
 namespace zellige::attend {
 
@@ -42,6 +43,9 @@ Setup::Setup(const Problem& problem, const std::vector<masking::BlockShape>& sha
     if (const auto* seed = std::get_if<ArrayView>(&options.seed)) variant.seed = seed->dtype;
     Dropout::add_arguments(options, arguments);
   }
+  variant.looks_up_positions = problem.positions && (variant.score || variant.has_dropout);
+  if (variant.looks_up_positions)
+    arguments.insert(arguments.end(), problem.positions->begin(), problem.positions->end());
   for (const std::optional<lang::Function>* function : {&variant.score, &variant.inline_mask})
     if (*function) arguments.insert(arguments.end(), (*function)->captures().begin(), (*function)->captures().end());
 }

@@ -47,9 +47,21 @@ Expr SharedParameters::kv_len(const Expr& b) const {
   return masking::as_length(kv_lens ? minimum(kv_lens->at({b}), k.size(2)) : k.size(2));
 }
 
+Expr SharedParameters::query_position(const Expr& b, const Expr& h, const Expr& row) const {
+  return (query_positions ? as_position(query_positions->at({b, h, row})) : row) + offset.of(b);
+}
+
+Expr SharedParameters::key_position(const Expr& b, const Expr& kv_head, const Expr& row) const {
+  return key_positions ? as_position(key_positions->at({b, kv_head, row})) : row;
+}
+
 Expr SharedParameters::scaled(const Expr& products) const {
   if (variant.has_soft_cap) return soft_cap * tanh(products * (scale / soft_cap));
   return folds_scale() ? products : products * scale;
+}
+
+std::optional<Ref> SharedParameters::positions_if_sorted() const {
+  return variant.looks_up_positions ? std::optional(input(DType::I32, {kAnySize, kAnySize, kAnySize})) : std::nullopt;
 }
 
 std::optional<Ref> SharedParameters::vector_of(std::optional<DType> dtype) {

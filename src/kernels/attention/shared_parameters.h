@@ -43,12 +43,16 @@ struct SharedParameters {
   std::optional<lang::Ref> sinks = vector_of(variant.sinks);
   std::optional<lang::Ref> kv_lens = vector_of(variant.kv_lens);
   std::optional<Dropout> dropout = variant.has_dropout ? std::optional(Dropout(variant.seed)) : std::nullopt;
+  std::optional<lang::Ref> query_positions = positions_if_sorted(), key_positions = positions_if_sorted();
   std::optional<lang::Captures> score = captures_of(variant.score);
   std::optional<lang::Captures> mask = captures_of(variant.inline_mask);
 
   std::optional<VisitTables> tables_for(masking::BlockShape shape) const;
   lang::Expr group_size() const { return trunc_div(q.size(1), k.size(1)); }
   lang::Expr kv_len(const lang::Expr& b) const;
+  // The user's `i` and `j`, for rows of q and of k. The mask of a sorted call looks them up itself.
+  lang::Expr query_position(const lang::Expr& b, const lang::Expr& h, const lang::Expr& row) const;
+  lang::Expr key_position(const lang::Expr& b, const lang::Expr& kv_head, const lang::Expr& row) const;
 
   // What a score function is given is `unit() * scaled(q . k)`. A plain positive scale stays in the unit, where it
   // joins the exponent's own factor.
@@ -56,6 +60,7 @@ struct SharedParameters {
   lang::Expr unit() const { return folds_scale() ? scale : lang::Expr(1.0); }
   lang::Expr scaled(const lang::Expr& products) const;
 
+  std::optional<lang::Ref> positions_if_sorted() const;
   static std::optional<lang::Ref> vector_of(std::optional<DType> dtype);
   static std::optional<lang::Captures> captures_of(const std::optional<lang::Function>& function);
 };

@@ -1,4 +1,4 @@
-#include "kernels/attention/planner.h"
+#include "kernels/attention/plan_cache.h"
 #include "kernels/attention/shared_parameters.h"
 #include "support/check.h"
 #include "zellige/visits.h"

@@ -18,6 +18,7 @@ struct Variant {
   bool has_soft_cap = false;
   bool splits_keys = false;
   bool has_dropout = false;
+  bool looks_up_positions = false;  // the tokens are sorted, and the score or dropout depends on where they were
   std::optional<DType> sinks, kv_lens, offsets, seed;
   std::optional<lang::Function> score;
   std::optional<lang::Function> inline_mask;  // for visits without bits
