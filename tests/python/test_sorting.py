@@ -276,6 +276,14 @@ def test_jax_sorts_by_traced_arrays_only_if_they_are_named():
     assert zl.plan(zl.masks.documents(ids[0]), 600, 600, 2).is_sorted
 
 
+def test_a_mask_that_cannot_be_traced_is_sorted_by_a_named_key():
+    mask = mask_of("ids[0, 0, i] == ids[0, 0, j]")
+    with pytest.warns(match="host"):
+        plan = zl.plan(mask, Q_LEN, KV_LEN, sort_by=IDS[0, 0])
+    assert plan.density < 0.35
+    check(zl.attention, *random_qkv(Q_LEN, KV_LEN), plan, expected_mask=mask)
+
+
 def test_a_plan_keeps_its_key():
     key = np.arange(1000) % 48
     plan = zl.plan(modulo, 1000, 1000, sort_by=key)

@@ -81,7 +81,7 @@ class Sorter {
     const Orders orders = tokens_.device.is_cpu() ? sort(keys, values, {kQueries, kKeys})
                                                   : Orders{sort_on_device(values[kQueries], stream_),
                                                            sort_on_device(values[kKeys], stream_)};
-    const std::shared_ptr<Sorting> sorting = make(orders);
+    std::shared_ptr<Sorting> sorting = make(orders);
     sorting->description = "the given key";
     if (!mask_.sort_keys[kKeys].reads(kHead)) sorting->heads_sharing_keys = 0;
     return sorting;
