@@ -9,6 +9,7 @@
 #include "bindings.h"
 #include "kernels/attention/host_masks.h"
 #include "kernels/attention/problem.h"
+#include "options.h"
 #include "runtime/memory.h"
 #include "zellige/plan.h"
 
@@ -87,14 +88,6 @@ void bind_plan(nb::module_& module) {
 }
 
 std::optional<ArrayView> view_of(const Array* array) { return array ? std::optional<ArrayView>(*array) : std::nullopt; }
-
-// Python writes to an Options one field at a time, so a call pays only for the options that it uses. The arrays are
-// kept here because AttentionOptions holds mere views.
-struct Options : AttentionOptions {
-  std::vector<Array> kept;
-
-  ArrayView keep(const Array& array) { return kept.emplace_back(array); }
-};
 
 void bind_options(nb::module_& module) {
   nb::class_<Options>(module, "Options")

@@ -31,5 +31,6 @@ void bind_linear(nb::module_& module);
 void bind_paged(nb::module_& module);
 void bind_visits(nb::module_& module);
 void bind_recording(nb::module_& module);
+void bind_ring(nb::module_& module);
 
 }  // namespace zellige::python

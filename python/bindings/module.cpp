@@ -90,5 +90,6 @@ NB_MODULE(_core, module) {
   bind_paged(module);
   bind_visits(module);
   bind_recording(module);
+  bind_ring(module);
   bind_runtime(module);
 }

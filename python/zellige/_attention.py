@@ -119,7 +119,7 @@ def attention(  # type: ignore[misc]
             given |= {"set_q_offset": q_offset, **({"dropout": dropout, "set_seed": seed} if dropout else {})}
             settings: dict[str, Sequence[Any]] = {name: [value] for name, value in given.items() if value is not None}
             if segment_ids is not None:
-                settings["set_segment_ids"] = _pair(segment_ids)
+                settings["set_segment_ids"] = pair_of(segment_ids)
             results = recorded((q, k, v), mask, score, settings, layout, deterministic, return_lse)
             return tuple(results) if return_lse else results[0]
         q, k, v = _arrays.torch_library().autocast(q, k, v)
@@ -144,31 +144,7 @@ def attention(  # type: ignore[misc]
     def fill_options() -> None:
         if mask is not None:
             options.mask = _mask.lower(mask)
-        if score is not None:
-            _trace_score(options, score)
-        if scale is not None:
-            options.scale = _arrays.real(scale, "[attention] scale")
-        if soft_cap is not None:
-            options.soft_cap = _arrays.real(soft_cap, "[attention] soft_cap")
-        if sinks is not None:
-            options.set_sinks(_tracing.capture(sinks, "[attention] sinks"))
-        if segment_ids is not None:
-            options.set_segment_ids(*(_tracing.capture(ids, "[attention] segment_ids") for ids in _pair(segment_ids)))
-        if isinstance(q_offset, int | np.integer):
-            if q_offset:
-                options.set_q_offset(_arrays.integer(q_offset, "[attention] q_offset"))
-        else:
-            options.set_q_offset(_integers(q_offset, "[attention] q_offset", library, q))
-        if kv_lens is not None:
-            options.set_kv_lens(_integers(kv_lens, "[attention] kv_lens", library, q))
-        if dropout:
-            options.dropout = dropout
-            what = "[attention] seed"
-            options.set_seed(
-                _tracing.capture(seed, what) if _arrays.find_library(seed) else _arrays.integer(seed, what)
-            )
-        if deterministic:
-            options.deterministic = True
+        fill(options, q, score, scale, soft_cap, sinks, segment_ids, q_offset, kv_lens, dropout, seed, deterministic)
 
     if on_jax:
         results = _attention.attention(q, k, v, sinks, options, fill_options, has_score=score is not None)
@@ -198,6 +174,46 @@ def attention(  # type: ignore[misc]
 _PARAMETERS = frozenset(inspect.signature(attention).parameters)
 
 
+def fill(
+    options: _core.Options,
+    q: Any,
+    score: Callable[..., Any] | None,
+    scale: float | None,
+    soft_cap: float | None,
+    sinks: Any,
+    segment_ids: Any,
+    q_offset: Any,
+    kv_lens: Any,
+    dropout: float,
+    seed: Any,
+    deterministic: bool,
+) -> None:
+    """Sets all the options but the mask, the layout and the stream."""
+    if score is not None:
+        _trace_score(options, score)
+    if scale is not None:
+        options.scale = _arrays.real(scale, "[attention] scale")
+    if soft_cap is not None:
+        options.soft_cap = _arrays.real(soft_cap, "[attention] soft_cap")
+    if sinks is not None:
+        options.set_sinks(_tracing.capture(sinks, "[attention] sinks"))
+    if segment_ids is not None:
+        options.set_segment_ids(*(_tracing.capture(ids, "[attention] segment_ids") for ids in pair_of(segment_ids)))
+    if isinstance(q_offset, int | np.integer):
+        if q_offset:
+            options.set_q_offset(_arrays.integer(q_offset, "[attention] q_offset"))
+    else:
+        options.set_q_offset(_integers(q_offset, "[attention] q_offset", q))
+    if kv_lens is not None:
+        options.set_kv_lens(_integers(kv_lens, "[attention] kv_lens", q))
+    if dropout:
+        options.dropout = dropout
+        what = "[attention] seed"
+        options.set_seed(_tracing.capture(seed, what) if _arrays.find_library(seed) else _arrays.integer(seed, what))
+    if deterministic:
+        options.deterministic = True
+
+
 def _are_tensors(*arrays: Any) -> bool:
     return all(isinstance(array, sys.modules["torch"].Tensor) for array in arrays)
 
@@ -211,18 +227,23 @@ def _trace_score(options: _core.Options, score: Callable[..., Any]) -> None:
         raise _faults.blame("score", error, score) from error
 
 
-def _pair(ids: Any) -> Sequence[Any]:
+def pair_of(ids: Any) -> Sequence[Any]:
     pair = ids if isinstance(ids, tuple | list) else (ids, ids)
     if len(pair) != 2:
         raise ValueError(f"[attention] segment_ids must be one array or a (q, kv) pair, but has {len(pair)} items")
     return pair
 
 
-def _integers(values: Any, what: str, library: _arrays.Library, q: Any) -> _core.Array:
+def as_integers(values: Any, what: str, q: Any) -> Any:
     """An array as it is; a number or a list of them as an array on q's device."""
     if _arrays.find_library(values) is None:
+        library = _arrays.library_of(q, "[attention] q")
         if isinstance(values, list | tuple):
             values = library.integers(q, np.array([_arrays.integer(value, what) for value in values], np.int64))
         else:
             values = library.integers(q, np.array(_arrays.integer(values, what), np.int64))
-    return _tracing.capture(values, what)
+    return values
+
+
+def _integers(values: Any, what: str, q: Any) -> _core.Array:
+    return _tracing.capture(as_integers(values, what, q), what)

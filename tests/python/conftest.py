@@ -11,7 +11,7 @@ import torch
 
 _cache = tempfile.TemporaryDirectory(prefix="zellige-tests-")
 os.environ["ZELLIGE_CACHE_DIR"] = _cache.name
-os.environ["JAX_NUM_CPU_DEVICES"] = "4"  # for shard_map
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"  # for shard_map
 
 from reference import attention_on  # noqa: E402
 

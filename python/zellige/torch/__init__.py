@@ -1,5 +1,15 @@
-"""Drop-ins for PyTorch's attention functions. `import zellige` does not import this, or PyTorch."""
+"""Drop-ins for PyTorch's attention functions, and ops over many devices. `import zellige` does not import PyTorch."""
 
+from zellige._ring.order import from_balanced_order, to_balanced_order
+from zellige.torch._devices import all_gather_matmul, matmul_reduce_scatter, ring_attention, windowed_einsum
 from zellige.torch._sdpa import scaled_dot_product_attention
 
-__all__ = ["scaled_dot_product_attention"]
+__all__ = [
+    "all_gather_matmul",
+    "from_balanced_order",
+    "matmul_reduce_scatter",
+    "ring_attention",
+    "scaled_dot_product_attention",
+    "to_balanced_order",
+    "windowed_einsum",
+]

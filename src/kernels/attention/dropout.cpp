@@ -55,8 +55,10 @@ Expr Dropout::seed() const {
 Expr Dropout::keeps(const Expr& b, const Expr& h, const Expr& i, const Expr& j) const {
   const Expr sample = mix64(mix64(seed()) + cast(b, I64)), head = mix64(sample + cast(h, I64));
   const auto hash = [](const Expr& position, const Expr& key) { return mix32(cast(position, I32) + cast(key, I32)); };
-  const Expr first = fold(times(hash(i, head) ^ hash(j, sample), 0x85EBCA6B), 15);
-  return times(first ^ hash(i, head >> 32), 0xC2B2AE35) >= threshold_;
+  // A call on a piece of a sharded sequence has its first query and key after the seed. A shorter array reads zero.
+  const auto moved = [&](const Expr& key, int word) { return array_ ? key + cast(array_->at({word}), I64) : key; };
+  const Expr first = fold(times(hash(i, moved(head, 2)) ^ hash(j, moved(sample, 3)), 0x85EBCA6B), 15);
+  return times(first ^ hash(i, moved(head >> 32, 2)), 0xC2B2AE35) >= threshold_;
 }
 
 }  // namespace zellige::attend

@@ -1,0 +1,146 @@
+// Attention over a sequence that is cut into chunks. The options are given once, by position in the whole sequence, and
+// are moved from there to each piece: a chunk of queries with a chunk of keys.
+#include <algorithm>
+#include <array>
+
+#include "bindings.h"
+#include "kernels/attention/host_masks.h"
+#include "kernels/attention/planner.h"
+#include "kernels/attention/problem.h"
+#include "options.h"
+#include "runtime/memory.h"
+
+namespace zellige::python {
+namespace {
+
+using lang::Expr;
+using masking::MaskData;
+using Parameters = std::vector<Expr>;
+
+// A piece's place is these int32 words. They are read at run time, so all pieces share their kernels, and JAX needs no
+// program for each device. As a seed, they give dropout the pattern of the whole sequence.
+enum Word : uint8_t { kSeedHigh, kSeedLow, kFirstQuery, kFirstKey, kWords };
+
+// The bounds let the compiler keep positions in 32 bits.
+Expr start_at(const Array& place, Word word) {
+  return clamp(cast(lang::Table(place)(lang::constant(+word, DType::I64)), DType::I64), 0, kMaxLength);
+}
+
+Mask moved(const Mask& mask, const Array& place) {
+  const MaskData* whole = MaskData::of(mask);
+  if (whole == nullptr) return mask;
+  MaskData piece{MaskData::trace([&](Parameters at) {
+    const Expr first_query = start_at(place, kFirstQuery);
+    at[masking::kQuery] = at[masking::kQuery] + first_query;
+    at[masking::kRow] = at[masking::kRow] + first_query;
+    at[masking::kKey] = at[masking::kKey] + start_at(place, kFirstKey);
+    return whole->function(at);
+  })};
+  piece.buffers = whole->buffers;
+  return MaskData::wrap(std::move(piece));
+}
+
+Score moved(const Score& score, const Array& place) {
+  return [&](const Expr& s, const Expr& b, const Expr& h, const Expr& i, const Expr& j) {
+    return score.function()({s, b, h, i + start_at(place, kFirstQuery), j + start_at(place, kFirstKey)});
+  };
+}
+
+bool is_abstract(const ArrayView& array) { return array.device.kind == Device::Kind::Abstract; }
+
+// Whether the mask's answers can be had now, which they cannot if it reads what JAX traces.
+bool is_known(const MaskData& mask, const masking::Offset& offset) {
+  if (offset.array && is_abstract(*offset.array) && mask.function.reads(masking::kQuery)) return false;
+  return std::ranges::none_of(mask.function.captures(), [](const Argument& capture) {
+    return std::holds_alternative<ArrayView>(capture) && is_abstract(std::get<ArrayView>(capture));
+  });
+}
+
+class ShardedAttention {
+ public:
+  // `shards` are one device's q, k and v, and `chunks` counts those of all devices. The mask is the `&` of `conjuncts`.
+  ShardedAttention(const std::vector<Array>& shards, int64_t devices, int64_t chunks, const Options& options,
+                   std::vector<Mask> conjuncts)
+      : options_(options), chunks_(chunks) {
+    // Only the shapes matter.
+    const auto whole = [&](ArrayView shard) {
+      const int axis = shard.rank - (options.layout == Layout::BHSD ? 2 : 3);
+      shard.shape[axis] *= devices;
+      shard.strides[axis] = 0;
+      return shard;
+    };
+    const ArrayView q = whole(shards.at(0)), k = whole(shards.at(1)), v = whole(shards.at(2));
+    conjuncts.push_back(attend::Problem(q, k, v, options_).mask);  // that of the segment ids
+    options_.q_segment_ids = options_.kv_segment_ids = std::nullopt;
+
+    Mask all;
+    for (const Mask& conjunct : conjuncts) {
+      options_.mask = conjunct;
+      const attend::Problem problem(q, k, v, options_);
+      extents_ = problem.extents();
+      offset_ = problem.offset;
+      if (MaskData::of(conjunct) == nullptr) continue;
+      const Mask evaluated =
+          MaskData::wrap(masking::evaluate_host_masks(*MaskData::of(conjunct), extents_, offset_, options.stream));
+      all = all & evaluated;
+      if (is_known(*MaskData::of(evaluated), offset_)) known_ = known_ & evaluated;
+    }
+    options_.mask = all;
+  }
+
+  // For each of these chunks of queries, the chunks of keys in which it may see something.
+  std::vector<std::vector<bool>> seen(const std::vector<int64_t>& query_chunks) const {
+    std::vector<std::vector<bool>> rows(query_chunks.size(), std::vector<bool>(chunks_, true));
+    if (MaskData::of(known_) == nullptr) return rows;
+    std::array<int32_t, kWords> place{};
+    MaskData mask = MaskData::copy_of(moved(known_, Array({place.data(), DType::I32, {kWords}}, nullptr)));
+    {
+      const masking::Reading reading(mask.buffers, options_.stream);
+      mask.function = masking::moved_to(Device::cpu(), mask.function, options_.stream);
+    }
+    const masking::Extents piece{extents_.batch, extents_.heads, extents_.q_len / chunks_, extents_.kv_len / chunks_};
+    masking::Offset offset{offset_.number};
+    Array offsets;
+    if (offset_.array && !is_abstract(*offset_.array))
+      offset.array = offsets = runtime::scratch_copy(*offset_.array, Device::cpu(), options_.stream);
+    for (size_t row = 0; row < rows.size(); ++row) {
+      for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+        place[kFirstQuery] = static_cast<int32_t>(query_chunks[row] * piece.q_len);
+        place[kFirstKey] = static_cast<int32_t>(chunk * piece.kv_len);
+        rows[row][chunk] = masking::visits_for(mask, {piece, offset, {}, Device::cpu()}, {})->starts.size() > 0;
+      }
+    }
+    return rows;
+  }
+
+  // `kv_lens` count from the piece's first key.
+  Options piece(const Array& place, const Array* kv_lens, bool with_sinks, const Stream& stream) const {
+    Options options = options_;
+    options.stream = stream;
+    options.mask = moved(options_.mask, place);
+    if (options_.score) options.score = moved(*options_.score, place);
+    options.seed = options.keep(place);
+    options.kv_lens = kv_lens != nullptr ? std::optional(options.keep(*kv_lens)) : std::nullopt;
+    if (!with_sinks) options.sinks.reset();
+    return options;
+  }
+
+ private:
+  Options options_;
+  int64_t chunks_;
+  masking::Extents extents_;
+  masking::Offset offset_;
+  Mask known_;  // hides no more than the whole mask does
+};
+
+}  // namespace
+
+void bind_ring(nb::module_& module) {
+  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<ShardedAttention>(module, "ShardedAttention")
+      .def(nb::init<const std::vector<Array>&, int64_t, int64_t, const Options&, std::vector<Mask>>(), WithoutGil())
+      .def("seen", &ShardedAttention::seen, WithoutGil())
+      .def("piece", &ShardedAttention::piece, nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+}
+
+}  // namespace zellige::python
