@@ -21,6 +21,7 @@ SECTIONS = {
     "latency": "latency",
     "jax": "jax_cpu",
     "flex": "flex",
+    "devices": "devices",
     "gpu": "gpu",
     "gpu-linear": "gpu_linear",
     "gpu-paged": "gpu_paged",

@@ -67,9 +67,13 @@ def test_serving_from_pages_generates_the_stock_models_tokens():
     assert "All 36 tokens are the same" in printed
 
 
+def test_a_sequence_parallel_block_has_one_devices_loss_in_both_frameworks():
+    assert run("examples/tensor_parallel.py", "--devices", "2", "--steps", "3").count("All 3 losses agree") == 2
+
+
 # The sections for all cores run the same code as those for one.
 @pytest.mark.parametrize(
-    "section", ["one-core", "training", "linear", "paged", "drop-ins", "language", "latency", "jax", "flex"]
+    "section", ["one-core", "training", "linear", "paged", "drop-ins", "language", "latency", "jax", "flex", "devices"]
 )
 def test_a_benchmark_runs_at_a_small_size(section):
     assert run("benchmarks/run.py", "--smoke", section).count("\n| ") > 4
