@@ -5,7 +5,7 @@
 
 #include "bindings.h"
 #include "kernels/attention/host_masks.h"
-#include "kernels/attention/planner.h"
+#include "kernels/attention/plan_cache.h"
 #include "kernels/attention/problem.h"
 #include "options.h"
 #include "runtime/memory.h"
@@ -29,13 +29,18 @@ Expr start_at(const Array& place, Word word) {
 Mask moved(const Mask& mask, const Array& place) {
   const MaskData* whole = MaskData::of(mask);
   if (whole == nullptr) return mask;
-  MaskData piece{MaskData::trace([&](Parameters at) {
-    const Expr first_query = start_at(place, kFirstQuery);
-    at[masking::kQuery] = at[masking::kQuery] + first_query;
-    at[masking::kRow] = at[masking::kRow] + first_query;
-    at[masking::kKey] = at[masking::kKey] + start_at(place, kFirstKey);
-    return whole->function(at);
-  })};
+  const auto move = [&](const lang::Function& function) {
+    return MaskData::trace([&](Parameters at) {
+      const Expr first_query = start_at(place, kFirstQuery);
+      at[masking::kQuery] = at[masking::kQuery] + first_query;
+      at[masking::kRow] = at[masking::kRow] + first_query;
+      at[masking::kKey] = at[masking::kKey] + start_at(place, kFirstKey);
+      return function(at);
+    });
+  };
+  MaskData piece{move(whole->function)};
+  for (const lang::Function& key : whole->sort_keys) piece.sort_keys.push_back(move(key));
+  piece.seeks_sort_keys = whole->seeks_sort_keys;
   piece.buffers = whole->buffers;
   return MaskData::wrap(std::move(piece));
 }

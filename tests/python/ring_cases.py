@@ -143,7 +143,7 @@ def positions(length, devices, order):
     return np.arange(length) if chunks is None else np.stack([chunks[:devices], chunks[::-1][:devices]], 1).ravel()
 
 
-def every_option(devices):
+def every_option(devices, sort_by=None):
     length, offset = 44 * devices, 3
     ids = np.searchsorted([10, length // 2 + 3], np.arange(length) + np.array([[0], [7]])).astype(np.int32)
     kv_lens = [length - 5, 30]
@@ -162,7 +162,8 @@ def every_option(devices):
     def more(lengths):
         return arrays((4, 7), (4,)), options
 
-    return attention(devices, causal(), visible=visible, order="balanced", shard=44, more=more)
+    plan = zl.plan(causal(), length, length, sort_by=sort_by)
+    return attention(devices, plan, visible=visible, order="balanced", shard=44, more=more)
 
 
 def huge_bias(lengths):
@@ -189,5 +190,6 @@ def attentions(devices):
             devices, zl.plan(packed, length, length), visible=packed(*np.ix_(*[[0]] * 2, *[range(length)] * 2))
         ),
         "every option": lambda: every_option(devices),
+        "every option, sorted": lambda: every_option(devices, lambda b, h, position: position % 3),
         "a huge bias": lambda: attention(devices, causal(), more=huge_bias),
     }

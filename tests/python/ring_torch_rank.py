@@ -190,9 +190,10 @@ def checks(size):
         a_rank_that_stalls_costs_the_timeout,
         a_rank_that_dies_in_the_ring_is_noticed,
     ]
-    if size > 2:  # they import Dynamo, which takes seconds in each process
-        functions = [x for x in functions if x not in (a_checkpoint_repeats_the_ring, a_compiled_function_may_call_it)]
-    return named | {function.__name__.replace("_", " "): functools.partial(function, size) for function in functions}
+    named |= {function.__name__.replace("_", " "): functools.partial(function, size) for function in functions}
+    # Each process pays seconds to import Dynamo, or to compile a variant of attention.
+    dear = ("checkpoint", "compiled") if size > 2 else ("every option", "huge bias", "bfloat16")
+    return {name: run for name, run in named.items() if not any(word in name for word in dear)}
 
 
 def main(folder):

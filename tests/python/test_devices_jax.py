@@ -64,15 +64,16 @@ def sends(text):
     return [json.loads(pairs) for pairs in re.findall(r"source_target_pairs = dense<(.*?)>", text)]
 
 
-@pytest.mark.parametrize("devices", [1, 2, 3, 4, 8])
+@pytest.mark.parametrize("devices", [2, 3, 4, 8])
 @pytest.mark.parametrize("name", ring_cases.products(1))
 def test_a_product_and_its_gradients_take_one_lap_each(name, devices):
     text = check(ring_cases.products(devices)[name], devices, check_vma=devices != 4)
     assert collectives(text) == ["collective_permute"] * 2 * (devices - 1)
 
 
-@pytest.mark.parametrize("name", ring_cases.more_products(1))
-def test_batches_dtypes_and_einsums(name):
+# Here and for attention, the other cases differ only in code that PyTorch's tests run too.
+@pytest.mark.parametrize("name", ["rows, batched", "scatter, batched both ways", "einsum, contracting"])
+def test_batches_and_einsums(name):
     assert collectives(check(ring_cases.more_products(3)[name], 3)) == ["collective_permute"] * 4
 
 
@@ -141,15 +142,12 @@ def test_sums_are_kept_in_float32():
         assert (y == 7).all()
 
 
-# The other cases differ only in code that PyTorch's tests run too.
 @pytest.mark.parametrize(
     ("name", "devices", "check_vma"),
     [
         ("causal", 4, False),
         ("a window on both sides", 8, True),
-        ("a bool array", 3, True),
         ("every option", 2, True),
-        ("a huge bias", 2, True),
     ],
 )
 def test_attention_matches_float64(name, devices, check_vma):
@@ -207,7 +205,8 @@ def test_a_mesh_of_two_axes_with_vmap_and_remat():
 
     spec = jax.P("data", None, None, "ring")
     ours = jax.shard_map(jax.vmap(layer, (1, None), 1), mesh=mesh, in_specs=(spec, jax.P()), out_specs=spec)
-    found, expected = (jax.jit(jax.grad(lambda *xs, f=f: f(*xs).var(), (0, 1)))(x, w) for f in (ours, plain))
+    gradients = (jax.grad(lambda *xs, f=f: f(*xs).var(), (0, 1)) for f in (ours, plain))
+    found, expected = (jax.jit(f, compiler_options=QUICKLY)(x, w) for f in gradients)
     for gradient, wanted in zip(found, expected, strict=True):
         np.testing.assert_allclose(gradient, wanted, atol=1e-4 * np.abs(wanted).max())
 
@@ -226,9 +225,8 @@ def test_several_axes_make_one_ring_and_jit_is_not_needed():
 
 
 def test_it_lowers_for_a_gpu():
-    case = ring_cases.attentions(2)["causal, balanced, bfloat16"]()
-    inputs = [x.astype(case.dtype) for x in case.inputs]
-    traced = jax.jit(jax.grad(lambda *xs: mapped(case, 2)(*xs)[0].sum(), (0, 1, 2))).trace(*inputs)
+    ring = sharded(lambda q: (zj.ring_attention(q, q, q, "ring", causal()),), 2, [1], [1])
+    traced = jax.jit(jax.grad(lambda q: ring(q)[0].sum())).trace(jax.ShapeDtypeStruct((2, 256, 64), jnp.bfloat16))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("attention_backward") == 1  # however many pieces call it
 
