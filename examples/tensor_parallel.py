@@ -116,7 +116,6 @@ def train_on_rank(rank, devices, steps, folder):
     length, shards = x.shape[1], {name: own(array, SHARDED.get(name)) for name, array in weights.items()}
     batch = [own(zt.to_balanced_order(array, devices, axis=1), 1) for array in (x, target)]
     parallel = list(train(lambda *inputs: parallel_block(zt, None, silu, *inputs), shards, *batch, True))
-    dist.destroy_process_group()
     return parallel, list(train(lambda *inputs: plain_block(attention, silu, *inputs), weights, x, target, False))
 
 

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -44,4 +46,8 @@ if rank == 0:
         jax.block_until_ready(run(*shards))
     except (jax.errors.JaxRuntimeError, ValueError):
         print("the survivor raised", flush=True)
+for _ in range(2000):  # leaving sooner could fail the other's first call too
+    if Path("results-0.npz").exists():
+        break
+    time.sleep(0.05)
 os._exit(0)  # without a goodbye
