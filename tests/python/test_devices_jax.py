@@ -99,8 +99,8 @@ def test_each_transfer_starts_before_the_product_that_hides_it(name):
     case = ring_cases.products(3)[name]
     functions = jax.jit(mapped(case, 3)).lower(*case.inputs).as_text().split("func.func")
     ring = next(text for text in functions if "collective_permute" in text)
-    lines = re.findall(r".*(?:collective_permute|call @zellige).*", ring)
-    events = " ".join("send" if "permute" in line else "wait" if "custom_call" in line else "dot" for line in lines)
+    names = {"collective_permute": "send", "output_operand_aliases": "wait", " call @zellige": "dot"}
+    events = " ".join(names[found] for found in re.findall("|".join(names), ring))
     assert events == ("dot send dot wait send dot wait" if name == "scatter" else "send dot wait send dot wait dot")
 
 

@@ -15,7 +15,7 @@ State = TypeVar("State")
 
 Body = Callable[[Sequence[_core.Array], Sequence[_core.Array], _core.Stream], None]  # of results, inputs and a stream
 # Ends a transfer, and takes the results of the work that hides it. It gives what arrived, if anything did, and those
-# results back. Only what is computed from these is sure to run later, so a caller may pass its rank through as well.
+# results back. Only work that reads what arrived, or a scalar among the results such as the rank, is sure to run later.
 Arrival = Callable[[Any], tuple[Sequence[Any] | None, Any]]
 
 

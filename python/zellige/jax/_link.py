@@ -59,7 +59,7 @@ class JaxLink(Link):
 
     def start(self, arrays: Sequence[Any] | None, sends: Sends, like: Sequence[Any]) -> Arrival:
         arriving = lax.ppermute(arrays, self._axis, sends)
-        return lambda results: _barrier((arriving, results))
+        return lambda results: _barrier(arriving, results)
 
     def gather(self, array: Any) -> Any:
         return lax.all_gather(array, self._axis, axis=array.ndim - 1, tiled=True)
@@ -90,7 +90,9 @@ class JaxLink(Link):
         return from_numpy(values, f"[{self.name}] a NumPy array")
 
     def empty(self, kind: _op.Type) -> Any:
-        return jnp.empty(kind.shape, _arrays.NUMPY_DTYPES[kind.dtype])
+        # `jnp.empty` fills its array, and XLA would fuse that with the first `put` into a slow loop over all of it.
+        rank, result = self.rank, jax.ShapeDtypeStruct(kind.shape, _arrays.NUMPY_DTYPES[kind.dtype])
+        return Work("empty", [stand_in(rank, "the rank")], [result], _do_nothing, key=())(rank)[0]
 
     def take(self, array: Any, axis: int, part: Any) -> Any:
         size = array.shape[axis] // self.size
@@ -129,15 +131,24 @@ class JaxLink(Link):
         return functools.partial(jax.jit(piece), captured)
 
 
-def _barrier(tree: Any) -> Any:
-    """The same arrays, once all are ready. Left alone, XLA may make all the transfers first, and hold every shard.
+def _do_nothing(outputs: Sequence[_core.Array], stream: _core.Stream) -> None:
+    pass
 
-    For a CPU it drops `lax.optimization_barrier` before it schedules, but it cannot see that this call does nothing.
+
+def _barrier(arriving: Sequence[Any], results: Any) -> tuple[Sequence[Any], Any]:
+    """The same arrays. Those that arrive, and the scalars among the results, are ready only when all of them are.
+
+    Left alone, XLA may make all the transfers first, and hold every shard. For a CPU it drops
+    `lax.optimization_barrier` before it schedules, but it cannot see that this call does nothing.
     """
-    arrays, structure = jax.tree.flatten(tree)
+    arrays, structure = jax.tree.flatten((arriving, results))
+    # Passing the others through would make XLA copy each array that it has just updated in place.
+    passed = [number for number, array in enumerate(arrays) if number < len(arriving) or array.ndim == 0]
     stand_ins = [stand_in(array, "an array") for array in arrays]
-    work = Work("barrier", stand_ins, arrays, lambda outputs, stream: None, key=(), aliased=range(len(arrays)))
-    return structure.unflatten(work(*arrays))
+    key = tuple((array.shape, array.dtype) for array in arrays)
+    work = Work("barrier", stand_ins, [arrays[number] for number in passed], _do_nothing, key, aliased=passed)
+    tied: tuple[Sequence[Any], Any] = structure.unflatten(_op.with_arrays(arrays, passed, work(*arrays)))
+    return tied
 
 
 def _zeros(like: Any) -> Any:
