@@ -232,6 +232,12 @@ def test_shard_map_over_the_queries(transform):
     compare(use, *qkv(70, heads=2), jnp.array([-0.1, 0.05]), transform=transform)
 
 
+def test_a_shard_map_runs_with_neither_jit_nor_grad():
+    mesh, by_batch = jax.sharding.Mesh(jax.devices()[:2], ["batch"]), jax.P("batch")
+    out = jax.shard_map(zl.attention, mesh=mesh, in_specs=by_batch, out_specs=by_batch)(*qkv(70, **SIZES))
+    assert_trees_close(out, reference.dense(*qkv(70, **SIZES))[0])
+
+
 def test_sharded_arrays_are_gathered_unless_their_sharding_is_explicit():
     def sharded(kind):
         mesh = jax.make_mesh((2,), ("batch",), (kind,))

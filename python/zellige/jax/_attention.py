@@ -122,4 +122,7 @@ def attention(
     forward = Work("attention", operands.stand_ins, outputs, body)
     sinks_number = None if sinks is None else operands.stand_ins.index(operands.view(sinks, "[attention] sinks"))
     call = _Call(options, operands.stand_ins, sinks_number, forward, _residual_name.get())
-    return _attend(call, *vary_alike(operands.arrays))
+    attend = functools.partial(_attend, call)
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        attend = jax.jit(attend)  # a shard_map that runs eagerly takes no custom VJP with symbolic zeros
+    return attend(*vary_alike(operands.arrays))
