@@ -27,6 +27,7 @@ class RandomStacks {
           input(DType::I32, {kAnySize, dice_.pick<int64_t>({kAnySize, 4}), dice_.pick<int64_t>({kAnySize, 8})});
       const Ref seen = output(DType::I32, {kBlocks, kStacks, kSide, kSide});
       std::vector<Ref> targets;
+      targets.reserve(kStacks / 2);
       for (int i = 0; i < kStacks / 2; ++i) targets.push_back(output(DType::I32, {kBlocks, 6, 4, 8}));
       zero_ = parameter(DType::I64);
       const auto body = [&](const Expr& block) {
@@ -57,6 +58,7 @@ class RandomStacks {
     for (int count = dice_.between(1, 5); count > 0; --count) {
       const int rank = view.rank(), axis = dice_.below(rank), choice = dice_.below(10);
       std::vector<Expr> sizes;
+      sizes.reserve(rank);
       for (int each = 0; each < rank; ++each) sizes.push_back(view.size(each));
       if (choice < 3) {
         const int step = dice_.pick({1, 1, 1, 2, 3, -1, -2});
