@@ -24,6 +24,7 @@ SECTIONS = {
     "devices": "devices",
     "gpu": "gpu",
     "gpu-linear": "gpu_linear",
+    "gpu-mma": "gpu_mma",
     "gpu-paged": "gpu_paged",
 }
 

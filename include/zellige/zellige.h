@@ -10,5 +10,6 @@
 #include "zellige/masks.h"
 #include "zellige/paged.h"
 #include "zellige/plan.h"
+#include "zellige/precision.h"
 #include "zellige/stats.h"
 #include "zellige/visits.h"

@@ -11,6 +11,7 @@
 #include "runtime/memory.h"
 #include "runtime/xla/handlers.h"
 #include "support/check.h"
+#include "zellige/precision.h"
 
 namespace zellige::python {
 namespace {
@@ -144,6 +145,10 @@ void bind_recording(nb::module_& module) {
   module.def("rebind", rebind);
   module.def("fingerprint", fingerprint);
   module.def("cuda_target", [] { return runtime::cuda_target(Device::cuda()); });
+  module.def("with_tf32", [](bool allowed, nb::handle function, const nb::args& arguments) {
+    const AllowTf32 precision(allowed);
+    return function(*arguments);
+  });
   module.def("xla_handlers", xla_handlers);
   module.attr("oldest_jaxlib") = static_cast<const char*>(runtime::xla::kOldestJaxlib);
 }

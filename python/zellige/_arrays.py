@@ -3,6 +3,7 @@
 import functools
 import numbers
 import operator
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -14,6 +15,8 @@ from zellige import _core
 
 DTYPES = {np.dtype(getattr(ml_dtypes, code.name, code.name)): code for code in _core.DType}
 NUMPY_DTYPES = {code: dtype for dtype, code in DTYPES.items()}
+# Under `zellige precompile`, arrays on the CPU may stand for a GPU's.
+IS_REHEARSAL = "ZELLIGE_REHEARSAL" in os.environ
 
 
 class Library(Protocol):
@@ -135,6 +138,17 @@ def stream_of(array: _core.Array) -> _core.Stream | None:
     from zellige._torch import current_stream
 
     return current_stream(array.cuda_index)
+
+
+def allows_tf32(array: Any) -> bool:
+    """Whether the settings of the array's framework let a GPU round the operands of float32 products to tf32."""
+    if is_jax(array):
+        from zellige.jax._primitives import allows_tf32
+
+        return allows_tf32()
+    torch = sys.modules.get("torch")
+    # This setting also reflects `allow_tf32` and `set_float32_matmul_precision`, and reading those can raise.
+    return bool(torch and isinstance(array, torch.Tensor) and torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def integer(value: Any, what: str) -> int:

@@ -103,7 +103,11 @@ def attention(  # type: ignore[misc]
     if type(dropout) is not int or dropout:
         dropout = _arrays.real(dropout, "[attention] dropout")
     if is_plain and score is None and soft_cap is None and sinks is segment_ids is kv_lens is None:
-        is_bare = layout == "bhsd" and type(q_offset) is int and not (q_offset or dropout or return_lse)
+        is_bare = (
+            layout == "bhsd"
+            and type(q_offset) is int
+            and not (q_offset or dropout or return_lse or _arrays.IS_REHEARSAL)
+        )
         if is_bare and (out := tensors.attend_directly(q, k, v, mask, scale)) is not None:
             return out
     if dropout and seed is None:
@@ -163,12 +167,13 @@ def attention(  # type: ignore[misc]
     fill_options()
     out = library.empty(q, shape)
     _core.ask_for_huge_pages(out_view := library.view(out, "out"))
-    if not return_lse:
-        _core.attention_into(out_view, None, None, *views, options)
-        return out
-    lse = library.empty(q, shape[:-1], float32=True)
-    _core.attention_into(out_view, library.view(lse, "lse"), None, *views, options)
-    return out, lse
+    lse = library.empty(q, shape[:-1], float32=True) if return_lse else None
+    lse_view = None if lse is None else library.view(lse, "lse")
+    if stream or _arrays.IS_REHEARSAL:
+        _core.with_tf32(_arrays.allows_tf32(q), _core.attention_into, out_view, lse_view, None, *views, options)
+    else:
+        _core.attention_into(out_view, lse_view, None, *views, options)
+    return (out, lse) if return_lse else out
 
 
 _PARAMETERS = frozenset(inspect.signature(attention).parameters)

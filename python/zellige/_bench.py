@@ -239,6 +239,7 @@ def measure(
         "numpy": lambda: _numpy_peer(case, inputs, visible),
         "sdpa": lambda: _sdpa_peer(case, inputs, visible),
         "drop-in": lambda: _sdpa_peer(case, inputs, visible, home="zellige.torch"),
+        "flash": lambda: _sdpa_peer(case, inputs, visible, "FLASH_ATTENTION"),
         "cudnn": lambda: _sdpa_peer(case, inputs, visible, "CUDNN_ATTENTION"),
         "flex": lambda: _flex_peer(case, inputs, visible, torch_mask or case.mask, flex_mode),
     }

@@ -2,9 +2,11 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+_Result = TypeVar("_Result")
 
 __version__: str
 
@@ -295,6 +297,7 @@ def run_mapped(
 def rebind(mask: Mask, stand_ins: Sequence[Array], arrays: Sequence[Array], /) -> Mask: ...
 def fingerprint(mask: Mask, stand_ins: Sequence[Array], add: Callable[[memoryview], None], /) -> None: ...
 def cuda_target() -> str: ...
+def with_tf32(allowed: bool, function: Callable[..., _Result], /, *arguments: object) -> _Result: ...
 def xla_handlers() -> dict[str, object]: ...
 
 # module.cpp

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from zellige import _core, _op
+from zellige import _arrays, _core, _op
 from zellige._torch import ORDINARY, TORCH, TORCH_DTYPES, current_stream, is_tracing, narrowed, refuse_tangent
 
 Runner = Callable[[_op.Op, Sequence[Any], Sequence[int]], Sequence[Any]]
@@ -76,7 +76,11 @@ def run(op: _op.Op, results: Sequence[Any], arguments: Sequence[Any], places: Se
     for output in outputs:
         _core.ask_for_huge_pages(output)
     index = views[places[0]].cuda_index
-    op.run(outputs, views, _op.HOST if index < 0 else current_stream(index))
+    stream = _op.HOST if index < 0 else current_stream(index)
+    if index >= 0 or _arrays.IS_REHEARSAL:
+        _core.with_tf32(_arrays.allows_tf32(arguments[places[0]]), op.run, outputs, views, stream)
+    else:
+        op.run(outputs, views, stream)
     for number in op.written:
         torch.autograd.graph.increment_version(arguments[number])
 

@@ -21,6 +21,7 @@
 #include "runtime/top_level.h"
 #include "support/check.h"
 #include "support/lru_cache.h"
+#include "zellige/precision.h"
 
 namespace zellige {
 namespace {
@@ -42,6 +43,8 @@ ir::Program optimize_and_dump(const ir::Program& program, bool for_gpu) {
   const passes::TakesPages always = [](const ir::Program&, const ir::Op&) { return true; };
   return passes::optimize(program, observe, for_gpu ? always : cpu::takes_pages);
 }
+
+const char* precision_key() { return AllowTf32::is_allowed() ? " tf32" : ""; }
 
 // One call of a program. Constructing it does all that can be refused, so that a refused call writes nothing.
 class Call {
@@ -105,7 +108,7 @@ struct Kernel::State {
   void run(Arguments arguments, runtime::ArgumentClasses checked, const std::string& cpu_target, const Stream& stream) {
     const Device device = checked.device;
     if (!device.is_cuda()) runtime::forget_alignment(checked.classes);
-    const std::string key = checked.classes + (device.is_cuda() ? to_string(device) : cpu_target);
+    const std::string key = checked.classes + (device.is_cuda() ? to_string(device) + precision_key() : cpu_target);
     std::shared_ptr<const Compiled> compiled = variants.find(key);
     if (compiled) {
       runtime::count(&Stats::cache_hits);
@@ -124,7 +127,7 @@ struct Kernel::State {
       const bool gpu = runtime::is_gpu(target);
       std::string relevant = classes;
       if (!gpu) runtime::forget_alignment(relevant);
-      precompiled.get(relevant + target, [&] {
+      precompiled.get(relevant + target + precision_key(), [&] {
         const ir::Program optimized = optimize_and_dump(derived.specialize(to_compile(), relevant), gpu);
         (gpu ? runtime::precompile_for_cuda : runtime::precompile_for_cpu)(optimized, target);
         return true;

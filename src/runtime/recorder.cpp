@@ -5,6 +5,7 @@
 
 #include "runtime/recording.h"
 #include "support/check.h"
+#include "zellige/precision.h"
 
 namespace zellige::runtime {
 namespace {
@@ -59,6 +60,7 @@ class Recorder {
   Recorded finish() {
     std::ranges::stable_sort(buffers_, {}, &Buffer::role);
     Recorded result;
+    result.recording.allows_tf32 = AllowTf32::is_allowed();
     for (const Buffer& buffer : buffers_) {
       result.recording.bytes.push_back(buffer.bytes);
       result.recording.read_only += buffer.role <= Role::Constant;

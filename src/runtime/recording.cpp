@@ -11,6 +11,7 @@
 #include "runtime/memory.h"
 #include "support/check.h"
 #include "support/lru_cache.h"
+#include "zellige/precision.h"
 
 namespace zellige::runtime {
 namespace {
@@ -88,6 +89,7 @@ void Recording::run(std::span<const Buffer> buffers, Device device, const Stream
     if (span.begin < base || span.begin - base + span.bytes > bytes[slice.buffer]) fail("a recorded call is damaged");
     return view;
   };
+  const AllowTf32 precision(allows_tf32);
   for (const Launch& launch : launches) {
     std::vector<Argument> arguments;
     arguments.reserve(launch.arguments.size());
@@ -105,7 +107,7 @@ void Recording::run(std::span<const Buffer> buffers, Device device, const Stream
 }
 
 std::string Recording::serialize() const {
-  std::string text = concat(header(), bytes.size(), " ", read_only, " ");
+  std::string text = concat(header(), bytes.size(), " ", read_only, " ", int{allows_tf32}, " ");
   for (const int64_t size : bytes) text += concat(size, " ");
   text += concat(launches.size(), "\n");
   for (const Launch& launch : launches) {
@@ -131,6 +133,7 @@ Recording Recording::parse(std::string_view text) {
   Recording recording;
   const int buffers = reader.count();
   recording.read_only = static_cast<int>(reader.number(0, buffers));
+  recording.allows_tf32 = reader.number(0, 1) != 0;
   for (int i = 0; i < buffers; ++i) recording.bytes.push_back(reader.number(0));
   for (int launches = reader.count(); launches > 0; --launches) {
     const std::string program(reader.take(reader.count()));

@@ -36,6 +36,7 @@ struct Recording {
   std::vector<int64_t> bytes;
   int read_only = 0;
   std::vector<Launch> launches;
+  bool allows_tf32 = false;  // as when it was recorded for a GPU; the thread that runs it has no say
 
   // Throws std::invalid_argument if the buffers are not those recorded.
   struct Buffer {

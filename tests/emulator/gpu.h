@@ -18,7 +18,7 @@ namespace zellige::test {
 // While an emulated one lives, zellige compiles with the emulator's NVRTC. Only one may live at a time.
 class Gpu {
  public:
-  // The emulator poses as "sm_90a" or "sm_80". Among real GPUs, the first serves if none has the architecture.
+  // The emulator poses as "sm_90a", "sm_80" or "sm_86". Among real GPUs, the first serves if none has the architecture.
   explicit Gpu(const std::string& architecture = "sm_90a", uint64_t seed = 1);
   ~Gpu();
   Gpu(const Gpu&) = delete;

@@ -6,14 +6,15 @@ namespace zellige::test {
 
 using enum ir::OpKind;
 
-RandomProgram Generator::generate(uint64_t seed) {
+RandomProgram Generator::generate(uint64_t seed, bool tf32) {
   Generator generator(seed);
   Dice& dice = generator.dice_;
-  generator.half_ = dice.pick({DType::BF16, DType::F16});
+  generator.half_ = tf32 ? DType::F32 : dice.pick({DType::BF16, DType::F16});
   for (int i = 0; i < 3; ++i) {
     generator.sides_.push_back(generator.tensor_ ? dice.pick({8, 16, 24, 32, 40, 64, 64, 64, 72, 96, 128, 128, 37, 200})
                                                  : dice.pick({1, 2, 3, 5, 8, 16, 17, 24, 33, 40, 48, 64}));
   }
+  for (int& side : generator.sides_) side = tf32 ? std::min(side, 72) : side;  // or too many would not fit
   if (dice.percent(12)) generator.sides_ = {dice.pick({229, 257, 272}), dice.pick({3, 16, 24}), dice.pick({8, 40})};
   for (int grids = dice.pick({1, 1, 1, 2, 3}); grids > 0; --grids) generator.grid();
   return {generator.finish(), std::move(generator.inputs_)};

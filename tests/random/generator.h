@@ -25,8 +25,9 @@ struct RandomProgram {
 
 class Generator : Builder {
  public:
-  // Odd seeds favour what tensor cores and TMA take, and even ones awkward shapes and every dtype.
-  static RandomProgram generate(uint64_t seed);
+  // Odd seeds favour what tensor cores and TMA take, and even ones awkward shapes and every dtype. With `tf32`, most
+  // products are of float32, and all their operands are exact in tf32.
+  static RandomProgram generate(uint64_t seed, bool tf32 = false);
 
  private:
   using Type = ir::Type;
@@ -113,7 +114,7 @@ class Generator : Builder {
   bool tensor_;
   Inputs inputs_;
   std::vector<int> sides_;
-  DType half_ = DType::BF16;
+  DType half_ = DType::BF16;  // of most products
   std::vector<ArrayInfo> arrays_;
 
   int count_ = 0;    // of the current grid

@@ -15,6 +15,7 @@
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/executable.h"
 #include "support/check.h"
+#include "zellige/precision.h"
 
 namespace zellige::test {
 namespace {
@@ -22,7 +23,7 @@ namespace {
 using Backend = std::function<void(const Kernel&, Arguments)>;
 
 constexpr int kFailuresShown = 5;
-constexpr int kHopperCount = 48;
+constexpr int kHopperCount = 48, kAmpereCount = 24;
 #ifdef __OPTIMIZE__
 constexpr int kSlowdown = 1;
 #else
@@ -145,7 +146,7 @@ class RandomPrograms : public testing::Test {
   void check_on_gpu(const std::string& target, const std::vector<uint64_t>& seeds) {
     size_t refused = 0;
     for (const uint64_t seed : seeds) {
-      RandomProgram random = Generator::generate(seed);
+      RandomProgram random = Generator::generate(seed, AllowTf32::is_allowed());
       if (is_too_large(random, target)) {
         ++refused;
         continue;
@@ -196,6 +197,18 @@ TEST_F(RandomPrograms, OftenTakeHoppersFastPaths) {
   for (const auto& [phrase, count] : counts) EXPECT_GE(count, kHopperCount / 5) << phrase;
 }
 
+TEST_F(RandomPrograms, OftenTakeAmperesFastPaths) {
+  std::map<std::string, int> counts = {
+      {"left operand in shared memory", 0}, {"left operand in registers", 0}, {"cp.async\n", 0}, {" ahead, into", 0}};
+  for (uint64_t seed = 0; seed < kAmpereCount; ++seed) {
+    RandomProgram random = Generator::generate(seed);
+    if (is_too_large(random, "sm_86")) continue;
+    const std::string explanation = Kernel(random.program).explain(arguments_of(random.inputs), "sm_86");
+    for (auto& [phrase, count] : counts) count += explanation.find(phrase) != std::string::npos;
+  }
+  for (const auto& [phrase, count] : counts) EXPECT_GE(count, kAmpereCount / 6) << phrase;
+}
+
 TEST_F(RandomPrograms, MatchOnEachCpuTarget) {
   for (const uint64_t seed : seeds(20)) {
     const RandomProgram random = compiled_briefly(Generator::generate(seed), seed % 3 == 0);
@@ -220,7 +233,12 @@ TEST_F(RandomPrograms, MatchOnOneCpuTarget) {
 
 TEST_F(RandomPrograms, MatchOnHopper) { check_on_gpu("sm_90a", seeds(kHopperCount)); }
 
-TEST_F(RandomPrograms, MatchOnAmpere) { check_on_gpu("sm_80", seeds(8)); }
+TEST_F(RandomPrograms, MatchOnAmpere) { check_on_gpu("sm_86", seeds(kAmpereCount)); }
+
+TEST_F(RandomPrograms, MatchInTf32) {
+  const AllowTf32 allowed;
+  check_on_gpu("sm_90a", seeds(8));
+}
 
 TEST_F(RandomPrograms, EveryOpMatchesOnWildValues) {
   for (const uint64_t seed : seeds(8)) {
@@ -241,9 +259,11 @@ TEST_F(RandomPrograms, CompileWithNvrtc) {
   if (!has_nvrtc()) GTEST_SKIP() << "NVRTC is not installed";
   for (const uint64_t seed : seeds(3)) {
     RandomProgram random = Generator::generate(seed);
-    if (is_too_large(random, "sm_90a")) continue;
-    const std::string source = Kernel(random.program).source(arguments_of(random.inputs), "sm_90a");
-    EXPECT_NO_THROW(runtime::cuda::compile_to_cubin(source, "sm_90a")) << "seed " << seed;
+    for (const char* target : {"sm_90a", seed % 4 < 2 ? "sm_86" : "sm_120"}) {
+      if (is_too_large(random, target)) continue;
+      const std::string source = Kernel(random.program).source(arguments_of(random.inputs), target);
+      EXPECT_NO_THROW(runtime::cuda::compile_to_cubin(source, target)) << "seed " << seed << " on " << target;
+    }
   }
 }
 

@@ -157,6 +157,7 @@ ir::Value Generator::reduce(const Type& type) {
 }
 
 ir::Value Generator::dot_operand(DType dtype, int rows, int cols, double limit, bool& transposed) {
+  if (half_ == F32) limit = std::min(limit, 2048.);
   transposed = dice_.percent(35);
   const Type type = transposed ? Type::tile(dtype, cols, rows) : Type::tile(dtype, rows, cols);
   if (tensor_ && fuel_-- > 0 && dice_.percent(transposed ? 10 : 40)) {

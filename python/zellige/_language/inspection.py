@@ -1,7 +1,7 @@
 """Looking at a kernel without running its compiled code."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,12 @@ def _is_on_gpu(argument: Any) -> bool:
 
 def target_of(arguments: Sequence[Any]) -> str:
     return _core.cuda_target() if any(map(_is_on_gpu, arguments)) else _core.default_cpu_target()
+
+
+def listed(listing: Callable[..., str], traced: Specialization, arguments: Sequence[Any], target: str | None) -> str:
+    """A kernel's `source` or `explain`, at the precision that the arguments' framework asks for."""
+    tf32 = any(map(_arrays.allows_tf32, arguments))
+    return _core.with_tf32(tf32, listing, stand_ins(traced, arguments), target or target_of(arguments))
 
 
 def stand_ins(traced: Specialization, arguments: Sequence[Any]) -> list[Any]:

@@ -79,12 +79,12 @@ class Kernel:
     def source(self, *args: Any, target: str | None = None, **kwargs: Any) -> str:
         """LLVM IR for "avx2", "avx512" or "baseline"; CUDA C++ for a GPU such as "sm_90a", which may be absent."""
         traced, arguments = self._specialize(args, kwargs)
-        return traced.kernel.source(inspection.stand_ins(traced, arguments), target or inspection.target_of(arguments))
+        return inspection.listed(traced.kernel.source, traced, arguments, target)
 
     def explain(self, *args: Any, target: str | None = None, **kwargs: Any) -> str:
         """In plain words, how it would run on the target: by default, the arguments' device."""
         traced, arguments = self._specialize(args, kwargs)
-        return traced.kernel.explain(inspection.stand_ins(traced, arguments), target or inspection.target_of(arguments))
+        return inspection.listed(traced.kernel.explain, traced, arguments, target)
 
     def tune(self, *args: Any, **kwargs: Any) -> tuning.Schedule:
         """Times values of the keyword-only parameters, and returns the fastest that give the defaults' result.

@@ -91,6 +91,7 @@ def _backward(call: _Call, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
         [*(types[n] for n in direct), *(jax.ShapeDtypeStruct(types[n].shape, np.float32) for n in tables)],
         body,
         key=(call.forward, call.options.deterministic, *direct, None, *tables, None, len(given)),
+        tf32=call.forward.tf32,
     )
     gradients: list[Any] = [None] * len(operands)
     for n, gradient in zip(direct + tables, backward(*operands, *results, *given), strict=True):

@@ -15,7 +15,7 @@ from zellige._ring.link import Arrival, Body, Collective, Link
 from zellige._ring.products import ROWS, multiply
 from zellige._ring.schedule import Sends
 from zellige.jax._library import Operands, from_numpy, stand_in
-from zellige.jax._primitives import Work, residual_p, vary_alike
+from zellige.jax._primitives import Work, allows_tf32, precision, residual_p, vary_alike
 
 
 class JaxLink(Link):
@@ -23,6 +23,7 @@ class JaxLink(Link):
 
     def __init__(self, name: str, axis_name: Hashable) -> None:
         self.name, self._axis = name, axis_name
+        self.tf32 = allows_tf32()
         axes = jax.sharding.get_abstract_mesh().manual_axes
         names = list(axis_name) if isinstance(axis_name, tuple | list) else [axis_name]
         if not names or any(name not in axes for name in names):
@@ -166,7 +167,8 @@ def _forward(link: JaxLink, collective: Collective, *primals: Any) -> tuple[list
     wanted = [
         x is not None and x.perturbed and jnp.issubdtype(jax.typeof(x.value).dtype, jnp.floating) for x in primals
     ]
-    results, kept = collective.forward(link, operands, wanted)
+    with precision(link.tf32):
+        results, kept = collective.forward(link, operands, wanted)
     # The marked arrays must be both the results and the residuals, or remat would run the forward pass again.
     given = {id(x) for x in (None, *operands)}
     marked = {id(x): residual_p.bind(x) for x in (*results, *kept) if id(x) not in given}
@@ -182,7 +184,8 @@ def _backward(link: JaxLink, collective: Collective, residuals: Any, cotangents:
     if given[0] is None:
         given[0] = _zeros(cotangents[0].aval)
     kept = [x if x is None else jnp.asarray(x) for x in kept]  # an operand may be a Python number here
-    gradients = collective.backward(link, kept, given, list(map(bool, dtypes)))
+    with precision(link.tf32):
+        gradients = collective.backward(link, kept, given, list(map(bool, dtypes)))
     return tuple(
         x.astype(dtype) if dtype and x is not None else None for x, dtype in zip(gradients, dtypes, strict=True)
     )

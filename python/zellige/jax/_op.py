@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from zellige import _arrays, _core, _op
 from zellige.jax._library import JAX, from_numpy, is_traced, stand_in
-from zellige.jax._primitives import Work, residual_p, vary_alike
+from zellige.jax._primitives import Work, allows_tf32, precision, residual_p, vary_alike
 
 _WIDE = {bool: _core.DType.bool, int: _core.DType.int64, float: _core.DType.float64}
 
@@ -27,6 +27,7 @@ class _Call:
     loaded: tuple[int, ...]
     numbers: tuple[Any, ...] = dataclasses.field(compare=False)  # the arguments, with None for each operand
     spelling: str  # tells 1 from 1.0, and 0.0 from -0.0
+    tf32: bool
 
     def arguments(self, operands: Sequence[Any]) -> list[Any]:
         return _op.with_arrays(self.numbers, self.places, operands[: len(self.places)])
@@ -47,7 +48,7 @@ def call_on_jax(op: _op.Op, arguments: Sequence[Any], places: Sequence[int]) -> 
         operands.append(np.frombuffer(bits, np.uint32))
         for number in loaded:
             numbers[number] = next(zero for zero in (False, 0, 0.0) if isinstance(numbers[number], type(zero)))
-    call = _Call(op, tuple(places), loaded, tuple(numbers), repr(numbers))
+    call = _Call(op, tuple(places), loaded, tuple(numbers), repr(numbers), allows_tf32())
     donated = tuple(1 + places.index(number) for number in op.written) if op.donates and is_eager else ()
     return list(_jitted(donated)(call, *operands))
 
@@ -80,7 +81,8 @@ def _apply(call: _Call, *operands: Any) -> list[Any]:
     for result in results:
         if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype:
             raise TypeError(f"[{op.name}] a result is {result.dtype}; use a narrower dtype, or turn on jax_enable_x64")
-    return Work(op.name, inputs, [*results, *(operands[n] for n in aliased)], body, aliased=aliased)(*operands)
+    outputs = [*results, *(operands[n] for n in aliased)]
+    return Work(op.name, inputs, outputs, body, aliased=aliased, tf32=call.tf32)(*operands)
 
 
 def _forward(call: _Call, *primals: Any) -> tuple[Any, Any]:
@@ -114,7 +116,8 @@ def _backward(call: _Call, residuals: Any, cotangents: Sequence[Any]) -> tuple[A
 
     arguments = call.arguments(operands)
     cotangents = [materialised(given) for given in cotangents[: len(cotangents) - op.residuals]]
-    gradients = _op.gradients(op, arguments, results, cotangents, [n in wanted for n in range(len(arguments))])
+    with precision(call.tf32):
+        gradients = _op.gradients(op, arguments, results, cotangents, [n in wanted for n in range(len(arguments))])
     return tuple(vary_alike([gradients[n], arguments[n]])[0] if n in wanted else None for n in call.places)
 
 

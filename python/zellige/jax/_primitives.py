@@ -1,6 +1,8 @@
 """The primitive that runs any of zellige's work as one XLA custom call, and the one that marks residuals."""
 
+import contextlib
 import functools
+import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
@@ -15,8 +17,10 @@ from zellige import _core
 from zellige.jax._library import stand_in
 
 TARGET = "zellige"
-# What is scheduled for when lowering for CUDA on a machine that has no GPU.
-ABSENT_GPU = "sm_90a"
+# What is scheduled for when lowering for CUDA on a machine that has no GPU. Its blocks fit every GPU from sm_80 on.
+ABSENT_GPU = "sm_86"
+# The values of jax_default_matmul_precision at which XLA's own float32 products use tf32 on a GPU.
+_TF32_PRECISIONS = (None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32")
 
 
 def _register_handlers() -> None:
@@ -42,7 +46,22 @@ def _target_for(platform: str) -> str:
     try:
         return _core.cuda_target()
     except (_core.DeviceError, ValueError):
-        return ABSENT_GPU
+        return os.environ.get("ZELLIGE_CUDA_TARGET") or ABSENT_GPU
+
+
+def allows_tf32() -> bool:
+    return jax.config.jax_default_matmul_precision in _TF32_PRECISIONS
+
+
+def precision(tf32: bool) -> Any:
+    """A context in which `allows_tf32()` is as given.
+
+    A custom VJP's rules may be traced after the call's own `with` block has ended. As with JAX's products, the call's
+    precision still holds for them.
+    """
+    if tf32 == allows_tf32():
+        return contextlib.nullcontext()
+    return jax.default_matmul_precision("tensorfloat32" if tf32 else "highest")
 
 
 class Work:
@@ -52,6 +71,8 @@ class Work:
     it has lowered and compiled. Without a key, the recording for the default platform is made at once and serves.
 
     The last outputs start with the values of the `aliased` operands, in their memory if nothing else needs it.
+
+    `tf32` is by default what JAX's precision now allows. A backward pass, which is traced later, takes its forward's.
     """
 
     def __init__(
@@ -62,8 +83,10 @@ class Work:
         body: Callable[[list[_core.Array], _core.Stream], None],
         key: Hashable = None,
         aliased: Sequence[int] = (),
+        tf32: bool | None = None,
     ) -> None:
         self.name = name
+        self.tf32 = allows_tf32() if tf32 is None else tf32
         self.aliases = {operand: output for output, operand in enumerate(aliased, len(outputs) - len(aliased))}
         self.outputs = tuple((tuple(output.shape), output.dtype) for output in outputs)
         self._inputs = inputs
@@ -73,13 +96,15 @@ class Work:
         if key is None:
             recording, constants = self.record("cuda" if jax.default_backend() == "gpu" else "cpu")
             key = recording.serialize(), *(constant.tobytes() for constant in constants)
-        self._key = name, self.outputs, tuple(aliased), key
+        self._key = name, self.outputs, tuple(aliased), self.tf32, key
         self._hash = hash(self._key)
 
     def record(self, platform: str) -> tuple[_core.Recording, list[np.ndarray]]:
         if platform not in self._recorded:
             body = functools.partial(self._body, self._stand_ins)
-            recording, constants = _core.record(_target_for(platform), self._inputs, self._stand_ins, body)
+            recording, constants = _core.with_tf32(
+                self.tf32, _core.record, _target_for(platform), self._inputs, self._stand_ins, body
+            )
             self._recorded[platform] = recording, [np.asarray(constant).view(np.uint8) for constant in constants]
         return self._recorded[platform]
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from zellige import _core, _linear, _op, _torch_op
+from zellige import _arrays, _core, _linear, _op, _torch_op
 from zellige._ring.link import Arrival, Body, Collective, Link
 from zellige._ring.products import ROWS
 from zellige._ring.schedule import Sends
@@ -190,7 +190,7 @@ class TorchLink(Link):
         def launch(*inputs: Any) -> list[Any]:
             outputs = [self.empty(kind) for kind in results]
             written, read = ([self.view(x, f"[{self.name}] an array") for x in xs] for xs in (outputs, inputs))
-            body(written, read, self.stream())
+            _core.with_tf32(_arrays.allows_tf32(outputs[0]), body, written, read, self.stream())
             return outputs
 
         return launch

@@ -27,7 +27,8 @@ class BarrierPlacer {
   // `since` is all that may have happened since the last barrier.
   void place(Block& block, Effects& since) {
     for (size_t i = 0; i < block.size(); ++i) {
-      if (conflicts(since, block[i].effects)) block.insert(block.begin() + i, {.kind = Kind::Barrier});
+      const bool checked = block[i].kind != Kind::AwaitCopies;  // its copies were, where they started
+      if (checked && conflicts(since, block[i].effects)) block.insert(block.begin() + i, {.kind = Kind::Barrier});
       step(block[i], since);
     }
   }
@@ -60,7 +61,7 @@ class BarrierPlacer {
     } else if (statement.kind == Kind::Release) {
       // wgmma reads until its wait, which may lie beyond a barrier.
       if (kernel_.buffers[statement.buffer].layout.swizzle) since.buffers.reads.insert(statement.buffer);
-    } else {
+    } else if (statement.kind != Kind::StartCopies) {
       since.add({.buffers = statement.effects.buffers,
                  .arrays = statement.effects.arrays,
                  .atomics = statement.effects.atomics});
@@ -71,8 +72,7 @@ class BarrierPlacer {
     return std::ranges::any_of(some, [&](int i) {
       return std::ranges::any_of(others, [&](int j) {
         const Buffer &a = kernel_.buffers[i], &b = kernel_.buffers[j];
-        return a.ring == kNone && b.ring == kNone && a.offset < b.offset + b.layout.bytes() &&
-               b.offset < a.offset + a.layout.bytes();
+        return a.ring == kNone && b.ring == kNone && a.offset < b.offset + b.bytes() && b.offset < a.offset + a.bytes();
       });
     });
   }

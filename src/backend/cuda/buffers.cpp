@@ -82,17 +82,17 @@ int allocate_scratch(Kernel& kernel, int begin) {
   for (int i = 0; i < kernel.buffers.size(); ++i) {
     Buffer& buffer = kernel.buffers[i];
     if (is_stage(buffer)) continue;
-    const int alignment = buffer.layout.swizzle ? kSwizzleAlignment : 16, bytes = buffer.layout.bytes();
+    const int alignment = buffer.layout.swizzle ? kSwizzleAlignment : 16, bytes = buffer.bytes();
     std::erase_if(placed, [&](int other) {
       // Taking the place of the buffer just before would cost a barrier, which a few bytes are not worth.
-      const bool spared = other == i - 1 && kernel.buffers[other].layout.bytes() <= kSmallBufferBytes;
+      const bool spared = other == i - 1 && kernel.buffers[other].bytes() <= kSmallBufferBytes;
       return lives[other].last < lives[i].first && !spared;
     });
     buffer.offset = round_up(begin, alignment);
     for (int other : placed) {
       const Buffer& taken = kernel.buffers[other];
       if (buffer.offset + bytes <= taken.offset) break;
-      buffer.offset = std::max(buffer.offset, round_up(taken.offset + taken.layout.bytes(), alignment));
+      buffer.offset = std::max(buffer.offset, round_up(taken.offset + taken.bytes(), alignment));
     }
     placed.insert(
         std::ranges::upper_bound(placed, buffer.offset, {}, [&](int other) { return kernel.buffers[other].offset; }),

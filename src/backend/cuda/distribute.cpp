@@ -97,6 +97,17 @@ double cost_of_access(const Facts& facts, const Op& op, const RegisterLayout& la
   return accesses * (4.0 + lines) * (facts.in_loop(op) ? kLoopWeight : 1);
 }
 
+// Each 16 x 16 piece of an operand is one ldmatrix, which shared memory serves in about the time of two products.
+double cost_of_mma(const Facts& facts, const Op& dot, const RegisterLayout& layout, int depth) {
+  const int down = layout.slots(0) / 2, across = layout.group_width() / kWgmmaDepth;
+  const Op* source = facts.definition(dot.operands[0]);
+  const bool computed = !dot.attributes.transpose_a && !(source && ir::reads_memory(source->kind));
+  const bool held = computed && layout.distribution().split[1] == 1;
+  const int step = 2 * down * across + 2 * (across + (held ? 0 : down));
+  const int steps = ceil_div(depth, kWgmmaDepth) * bytes_of(facts.type(dot.operands[0]).dtype) / 2;
+  return layout.size() + steps * step + (computed && !held ? kBarrierCost : 0);
+}
+
 // Roughly, the instructions that one thread spends on an op.
 double cost_of(const Facts& facts, const Placement& placement, const Op& op, const Distribution& distribution) {
   const RegisterLayout layout(distribution, facts.domain(op));
@@ -104,13 +115,15 @@ double cost_of(const Facts& facts, const Placement& placement, const Op& op, con
   if (op.kind == OpKind::Reduce) {
     const int axis = op.attributes.axis;
     const int exchange = layout.parts(axis) > 1 ? 4 + layout.parts(axis) : 0;
-    return size + layout.slots(1 - axis) * (2.0 * layout.lane_masks(axis).size() + exchange);
+    const int barrier = exchange && distribution.is_for_mma() ? kBarrierCost : 0;
+    return size + barrier + layout.slots(1 - axis) * (2.0 * layout.lane_masks(axis).size() + exchange);
   }
   if (op.kind == OpKind::Dot) {
     const int depth = facts.extents(op.operands[0])[op.attributes.transpose_a ? 0 : 1];
     if (!placement.tensor_dots.contains(&op))
       return depth * (size + 4.0 * (layout.slots(0) + layout.slots(1) * distribution.run));
     if (size > kAccumulatorRegisters) return size * 1e6;
+    if (distribution.is_for_mma()) return cost_of_mma(facts, op, layout, depth);
     // Each 64 rows read their part of both operands from shared memory.
     return size + depth / 32.0 * layout.slots(0) * (kWgmmaRows + layout.group_width()) / 2;
   }
@@ -123,12 +136,13 @@ double cost_of(const Facts& facts, const Placement& placement, const Op& op, con
 }
 
 // Of equals, the first is the best.
-std::vector<Distribution> candidates(bool fragment, int threads) {
+std::vector<Distribution> candidates(bool fragment, const Placement& placement) {
   std::vector<Distribution> all;
-  const int units = fragment ? threads / kWarpgroup : threads;
+  const int group = fragment && placement.mma ? kWarp : kWarpgroup;
+  const int units = fragment ? placement.threads / group : placement.threads;
   for (int across = 1; across <= units; across = fragment ? across + 1 : 2 * across) {
     for (int run = 1; units % across == 0 && run <= (fragment ? 1 : kMaxRun); run *= 2)
-      all.push_back({fragment, {units / across, across}, run});
+      all.push_back({fragment, {units / across, across}, run, group});
   }
   if (!fragment) std::ranges::stable_sort(all, {}, [](const Distribution& d) { return std::abs(d.split[1] - kWarp); });
   return all;
@@ -136,7 +150,7 @@ std::vector<Distribution> candidates(bool fragment, int threads) {
 
 Distribution cheapest(const Facts& facts, const Placement& placement, const std::vector<const Op*>& family) {
   const bool fragment = std::ranges::any_of(family, [&](const Op* op) { return placement.tensor_dots.contains(op); });
-  return std::ranges::min(candidates(fragment, placement.threads), {}, [&](const Distribution& distribution) {
+  return std::ranges::min(candidates(fragment, placement), {}, [&](const Distribution& distribution) {
     double total = 0;
     for (const Op* op : family) total += cost_of(facts, placement, *op, distribution);
     return total;
@@ -149,7 +163,7 @@ Distribution choose(const Facts& facts, Placement& placement, const std::vector<
     const int registers = RegisterLayout(distribution, facts.domain(*op)).size();
     if (registers <= kMaxAccumulatorRegisters || !placement.tensor_dots.erase(op)) continue;
     placement.reasons[op] = concat("its accumulator would take ", registers,
-                                   " registers of each thread, and wgmma can have ", kMaxAccumulatorRegisters);
+                                   " registers of each thread, and tensor cores can have ", kMaxAccumulatorRegisters);
     return choose(facts, placement, family);
   }
   return distribution;
@@ -168,7 +182,7 @@ void choose_distributions(const Facts& facts, Placement& placement) {
     chosen[leader] = choose(facts, placement, family);
     for (const Op* op : family) placement.distributions[op] = chosen[leader];
   }
-  const Distribution any = candidates(false, placement.threads).front();
+  const Distribution any = candidates(false, placement).front();
   for (int id = 0; id < placement.homes.size(); ++id) {
     const auto found = chosen.find(families.of_value({id}));
     placement.homes[id].distribution = found == chosen.end() ? any : found->second;

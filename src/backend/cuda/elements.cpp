@@ -1,6 +1,7 @@
 #include "backend/cuda/elements.h"
 
 #include "backend/cuda/primitives.h"
+#include "backend/cuda/runs.h"
 
 namespace zellige::cuda {
 
@@ -33,6 +34,14 @@ std::string apply(Emitter& emitter, const Op& op, const std::vector<std::string>
   if (op.kind != OpKind::Gather) return concat("op_", ir::name_of(op.kind), "(", join(operands, ", "), ")");
   const Element element = locate(emitter, op, operands);
   return emitter.read(op.operands[0], element.address, element.inside);
+}
+
+std::vector<std::string> scalar_operands(Emitter& emitter, const Op& op) {
+  std::vector<std::string> all;
+  all.reserve(op.operands.size());
+  for (Value operand : op.operands)
+    all.push_back(emitter.facts.type(operand).is_array() ? "" : emitter.scalar(operand));
+  return all;
 }
 
 std::string scatter(Emitter& emitter, const Op& op, const std::vector<std::string>& operands,
@@ -114,7 +123,7 @@ std::string ElementLoop::unpack_bit(const Op& op) {
 
 // For addresses. Added in 64 bits, the constant part goes into the instruction, and all elements share the rest.
 std::string ElementLoop::wide_position(int axis) {
-  if (layout_.slots(axis) == 1 || layout_.distribution().fragment) return position(axis);
+  if (layout_.slots(axis) == 1 || (layout_.distribution().fragment && !emitter_.placement.mma)) return position(axis);
   return concat("u64(", emitter_.thread_constant("first", layout_.start(axis)), ") + ",
                 layout_.offset(axis, slot(axis)));
 }
@@ -173,6 +182,7 @@ void ElementLoop::store(const Op& store) {
   const Window window(emitter_, store);
   const Value tile = ir::TileAccess(store).tile;
   const std::string value = element(tile), row = position(0), col = position(1);
+  if (adds_traded_pairs(emitter_.facts, store, layout_)) return add_traded_pairs(store, window, value);
   const std::string live = join({is_owner(), window.is_live(row, col)}, " && ");
   const std::string address = window.address(wide_position(0), wide_position(1));
   const std::string single = emitter_.write(store, address, value, live);
@@ -185,7 +195,50 @@ void ElementLoop::store(const Op& store) {
   before_.push_back(concat("Vector<", type_name(emitter_.facts.type(tile).dtype), ", ", run, "> ", held, ";"));
   body_.push_back(single);
   body_by_runs_.push_back(concat(held, ".at[i % ", run, "] = ", value, ";"));
+  if (run > layout_.run()) return store_traded_rows(store, window, held);
   body_by_runs_.push_back(concat("if (i % ", run, " == ", run - 1, ") ", emitter_.write(store, start, held, live)));
+}
+
+// Where lanes have traded elements: each one's start has a `move` of its own, and all go `back` from this element.
+ElementLoop::Position ElementLoop::traded_position(int axis, const std::string& move, int back) {
+  const std::string start = emitter_.fresh_name("start");
+  before_.push_back(concat("const u32 ", start, " = unhoisted(",
+                           emitter_.thread_constant("first", concat(layout_.start(axis), move)), ");"));
+  const std::string offset = concat(" + (", layout_.offset(axis, slot(axis)), " - ", back, ")");
+  return {start + offset, concat("u64(", start, ")", offset)};
+}
+
+// Eight elements of each thread are a pair from each of four 8 x 8 matrices. Of four lanes that share their rows, each
+// ends with the whole row of one matrix.
+void ElementLoop::store_traded_rows(const Op& store, const Window& window, const std::string& held) {
+  const Position row = traded_position(0, " + thread % 2 * 8", 8);
+  const Position col = traded_position(1, " - thread % 4 * 2 + thread / 2 % 2 * 8", 9);
+  const std::string start = concat("as_run<8>(", window.address(row.wide, col.wide), ")");
+  body_by_runs_.push_back("if (i % 8 == 7) " + emitter_.write(store, start, concat("trade_pairs(", held, ")"),
+                                                              window.is_live(row.narrow, col.narrow)));
+}
+
+// A lane has two neighbours in a row, so each add of a warp would use half of every 32 bytes that it touches. Lanes of
+// adjacent rows trade one element, and then each has two neighbours in a column.
+void ElementLoop::add_traded_pairs(const Op& add, const Window& window, const std::string& value) {
+  const std::string held = window.name() + "_pair";
+  before_.push_back(concat("Vector<", type_name(emitter_.facts.type(add.operands[0]).dtype), ", 2> ", held, ";"));
+  line(held, ".at[i % 2] = ", value, ";");
+  line("if (i % 2 == 0) continue;");
+  line(held, " = trade_corners(", held, ");");
+  const Position row = traded_position(0, " - thread / 4 % 2", 0), col = traded_position(1, " + thread / 4 % 2", 1);
+  // ptxas branches around each add that has a condition, so a whole tile gets a loop of its own.
+  conditions_.push_back(window.is_whole());
+  for (int down = 0; down < 2; ++down) {
+    const std::string address = window.address(concat(row.wide, " + ", down), col.wide);
+    const std::array<std::string, 2> at = {concat(row.narrow, " + ", down), col.narrow};
+    const auto is_real = [&](int axis) {
+      return layout_.covered(axis) == layout_.extent(axis) ? "" : concat(at[axis], " < ", layout_.extent(axis));
+    };
+    const std::string element = concat(held, ".at[", down, "]");
+    body_.push_back(emitter_.write(add, address, element, window.is_live(at[0], at[1])));
+    body_by_runs_.push_back(emitter_.write(add, address, element, join({is_real(0), is_real(1)}, " && ")));
+  }
 }
 
 std::string ElementLoop::slot(int axis) {
@@ -243,8 +296,8 @@ std::string ElementLoop::pair(Value tile, bool define) {
     return concat(registers.name, "[i / 2]");
   }
   const Op& op = *facts.definition(tile);
-  const bool on_hopper = !emitter_.placement.tensor_dots.empty();
-  if (op.kind == OpKind::Cast && is_float8(facts.type(op.operands[0]).dtype) && dtype != DType::F32 && on_hopper) {
+  const bool beside_product = !emitter_.placement.tensor_dots.empty();
+  if (op.kind == OpKind::Cast && is_float8(facts.type(op.operands[0]).dtype) && dtype != DType::F32 && beside_product) {
     pair_of(facts.type(op.operands[0]).dtype, element(op.operands[0]));
     return concat("widen_pair<", type_name(dtype), ">(pair[0], pair[1])");
   }

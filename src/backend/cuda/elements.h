@@ -13,6 +13,7 @@ namespace zellige::cuda {
 
 // The C++ of an elementwise op or a gather, given that of its operands. An array's place is ignored.
 std::string apply(Emitter& emitter, const ir::Op& op, const std::vector<std::string>& operands);
+std::vector<std::string> scalar_operands(Emitter& emitter, const ir::Op& op);
 
 // The line that a scatter writes one element with, if `condition` holds too.
 std::string scatter(Emitter& emitter, const ir::Op& op, const std::vector<std::string>& operands,
@@ -62,12 +63,19 @@ class ElementLoop {
   void close(int first, int end);
 
  private:
+  struct Position {
+    std::string narrow, wide;  // for tests, and for addresses
+  };
+
   bool is_inlined(ir::Value value) const;
   std::string unpack_bit(const ir::Op& op);
   std::string wide_position(int axis);
   std::string look_up_page(const Window& window, int side);
   std::string load(const ir::Op& load);
   std::string read_stage(const ir::Op& load);
+  Position traded_position(int axis, const std::string& move, int back);
+  void store_traded_rows(const ir::Op& store, const Window& window, const std::string& value);
+  void add_traded_pairs(const ir::Op& add, const Window& window, const std::string& value);
   void write_loop(low::Lines body, int first, int end);
 
   Emitter& emitter_;

@@ -22,6 +22,7 @@ std::string describe_work(const low::Kernel& kernel) {
 std::string describe_shared(const Placement& placement, const low::Kernel& kernel) {
   int rings = 0;
   for (const low::Ring& ring : kernel.rings) rings += ring.stages * ring.stage_bytes;
+  for (const low::Buffer& buffer : kernel.buffers) rings += buffer.lead == low::kNone ? 0 : buffer.bytes();
   const int staging = kernel.staging_bytes * placement.warpgroups();
   const std::string parts =
       join({rings ? concat(rings, " for loads ahead") : "", staging ? concat(staging, " for stores") : ""}, ", ");
@@ -52,15 +53,26 @@ std::string describe_own_access(const Facts& facts, const Placement& placement, 
   const ir::Type& array = facts.type(op.operands[0]);
   const bool to_shared = ir::loads_tile(op.kind) && placement.home(op.result()).kind == Home::Kind::OnlyShared;
   const std::string& no_tma = placement.reasons.at(&op);
-  const bool tma_in_reach = distribution.fragment || (ir::loads_tile(op.kind) && !placement.tensor_dots.empty());
+  const bool tma_in_reach =
+      (distribution.fragment && !placement.mma) || (ir::loads_tile(op.kind) && !placement.tensor_dots.empty());
   const std::string layout = to_shared ? "into shared memory" : describe(distribution);
   if (const int run = placement.run(op); run > 1) {
     return concat("vectors of ", run * bytes_of(array.dtype), " bytes", array.aligned ? "" : " where aligned", ", ",
-                  layout, tma_in_reach ? concat("; no TMA, because ", no_tma) : "");
+                  layout,
+                  tma_in_reach ? concat("; no ", placement.mma ? "cp.async" : "TMA", ", because ", no_tma) : "");
   }
+  if (adds_traded_pairs(facts, op, {distribution, facts.domain(op)})) return "atomic adds of 32 bytes a row, " + layout;
   const std::string reason = tma_in_reach ? no_tma : why_no_runs(facts, op);
   return concat("element by element, ", layout, ", because ",
                 reason.empty() ? "that layout suits the ops around it" : reason);
+}
+
+std::string describe_copy(const Placement& placement, const ir::Op& load, const low::Buffer& buffer) {
+  if (placement.reasons.contains(&load)) return "cp.async, not ahead, because " + placement.reasons.at(&load);
+  if (buffer.lead == low::kNone) return "cp.async";
+  return concat("cp.async, ",
+                buffer.lead ? concat(buffer.lead, buffer.lead > 1 ? " iterations" : " iteration") : "a product",
+                " ahead, into ", buffer.stages, buffer.stages > 1 ? " stages" : " stage");
 }
 
 std::string describe_path(const Facts& facts, const Placement& placement, const low::Kernel& kernel, const ir::Op& op) {
@@ -70,13 +82,15 @@ std::string describe_path(const Facts& facts, const Placement& placement, const 
   const std::string layout = describe(placement.distributions.at(&op));
   const bool paged = op.kind == ir::OpKind::LoadPages;
   if (placement.ring_loads.contains(&op)) {
-    const int ring =
-        std::ranges::find(kernel.buffers, concat("s", facts.number(op.result())), &low::Buffer::name)->ring;
+    const auto buffer = std::ranges::find(kernel.buffers, concat("s", facts.number(op.result())), &low::Buffer::name);
+    if (placement.mma) return describe_copy(placement, op, *buffer);
+    const int ring = buffer->ring;
     return concat("TMA, by the producer, into ring ", ring, " of depth ", kernel.rings[ring].stages,
                   paged ? concat(", in boxes of ", paged_box_lines(facts, op), " positions") : "");
   }
   if (placement.tensor_dots.contains(&op)) {
-    return concat("wgmma, ", layout, ", left operand in ",
+    const bool tf32 = facts.type(op.operands[0]).dtype == DType::F32;
+    return concat(placement.mma ? "mma.sync" : "wgmma", tf32 ? " in tf32, " : ", ", layout, ", left operand in ",
                   placement.register_operands.contains(&op) ? "registers" : "shared memory");
   }
   if (placement.staged_stores.contains(&op)) return "TMA, through a staging buffer";

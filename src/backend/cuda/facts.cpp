@@ -23,7 +23,7 @@ int place_of(const std::vector<Value>& values, Value value) {
 
 }  // namespace
 
-Facts::Facts(const ir::Program& program, const Op& grid)
+Facts::Facts(const ir::Program& program, const Op& grid, const ir::Program* printed)
     : program_(program),
       grid_(grid),
       definitions_(ir::definitions(program)),
@@ -31,7 +31,7 @@ Facts::Facts(const ir::Program& program, const Op& grid)
       numbers_(program.types.size()),
       zero_bits_(program.types.size()),
       uses_(program.types.size()) {
-  number_values(program.body);
+  number_values(printed ? printed->body : program.body);
   ir::walk(program.body, [&](const Op& op) { count_zero_bits(op); });
   index_block(grid, grid.blocks[0]);
   OpSet writes;
@@ -149,9 +149,8 @@ std::string Facts::describe(const Op& op) const {
                 ir::reads_memory(op.kind) ? concat(" of %", number(op.operands[0])) : "");
 }
 
-Slice Facts::slice(const OpSet& roots, const OpSet& given) const {
+Slice Facts::slice(const OpSet& roots, const OpSet& given, std::vector<Value> wanted) const {
   Slice slice{std::vector<bool>(program_.types.size()), {}};
-  std::vector<Value> wanted;
   const auto keep = [&](const Op* op) {
     for (; op != &grid_ && slice.ops.insert(op).second; op = parents_.at(op)) {
       const size_t operands = given.contains(op) ? 0 : op->kind == OpKind::For ? 2 : op->operands.size();

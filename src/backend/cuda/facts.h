@@ -33,7 +33,8 @@ struct Slice {
 
 class Facts {
  public:
-  Facts(const ir::Program& program, const ir::Op& grid);
+  // Values are numbered as in `printed`, which has the same ones in any order.
+  Facts(const ir::Program& program, const ir::Op& grid, const ir::Program* printed = nullptr);
 
   const ir::Program& program() const { return program_; }
   const ir::Op& grid() const { return grid_; }
@@ -53,6 +54,7 @@ class Facts {
 
   const ir::Op* definition(ir::Value value) const { return definitions_[value.id]; }
   const ir::Block* block_of(ir::Value value) const { return blocks_[value.id]; }  // null outside the grid
+  const ir::Op& parent(const ir::Op& op) const { return *parents_.at(&op); }
   bool in_loop(const ir::Op& op) const;
   std::optional<int64_t> constant(ir::Value integer) const;
   bool is_multiple(ir::Value integer, int power_of_two) const;
@@ -62,8 +64,8 @@ class Facts {
   // Such as "%7 = load bfloat16[64x64] of %0".
   std::string describe(const ir::Op& op) const;
 
-  // The operands of `given` ops are someone else's business.
-  Slice slice(const OpSet& roots, const OpSet& given = {}) const;
+  // The operands of `given` ops are someone else's business. Some values may be `wanted` as well.
+  Slice slice(const OpSet& roots, const OpSet& given = {}, std::vector<ir::Value> wanted = {}) const;
 
  private:
   void number_values(const ir::Block& block);

@@ -45,7 +45,7 @@ class Fuser {
   using Stretch = std::unordered_map<const void*, Link>;
 
   // 8-bit floats on their way to a product, which would each take a register.
-  bool only_widens_for_wgmma(const Op& load) const {
+  bool only_widens_for_product(const Op& load) const {
     const auto& uses = facts_.uses(load.result());
     return is_float8(facts_.type(load.result()).dtype) && !facts_.is_written(load.operands[0]) && uses.size() == 1 &&
            uses[0].op->kind == OpKind::Cast && !placement_.tensor_dots.empty() &&
@@ -53,7 +53,7 @@ class Fuser {
   }
 
   bool can_move(const Op& op) const {
-    if (ir::loads_tile(op.kind) && only_widens_for_wgmma(op)) return true;
+    if (ir::loads_tile(op.kind) && only_widens_for_product(op)) return true;
     if (op.kind == OpKind::LoadPages) return false;
     if (ir::reads_memory(op.kind)) return !facts_.is_written(op.operands[0]) && !placement_.ring_loads.contains(&op);
     return ir::is_elementwise(op.kind) || op.kind == OpKind::Broadcast || op.kind == OpKind::UnpackBits;
@@ -62,7 +62,7 @@ class Fuser {
   // Where a load is written, it runs under a dot, or beside the next load if all that follows is to widen it.
   bool gains_by_waiting(const Op& load, const Link& link) const {
     if (facts_.domain(load)[1] == 1) return false;
-    if (only_widens_for_wgmma(load)) return true;
+    if (only_widens_for_product(load)) return true;
     if (!placement_.tensor_dots.empty()) return link.crowded;
     return link.depth > 1 || facts_.uses(load.result())[0].op->kind != OpKind::Cast;
   }

@@ -5,28 +5,30 @@
 #include "backend/cuda/lower.h"
 #include "backend/cuda/module.h"
 #include "backend/cuda/primitives.h"
+#include "backend/cuda/sink.h"
 #include "backend/cuda/transposed_stores.h"
 
 namespace zellige::cuda {
 namespace {
 
-constexpr int kDefaultStages = 4;
+constexpr int kDefaultStages = 4, kDefaultCopyStages = 3;
 constexpr int kMaxStages = 8;
 constexpr int kStagingBytes = 16 * 1024;
 
 // From the fastest to the smallest.
-std::vector<Budget> budgets(const Facts& facts) {
+std::vector<Budget> budgets(const Facts& facts, bool mma) {
   const ir::GridSchedule& schedule = facts.grid().attributes.schedule;
   std::vector<Budget> all;
-  for (int stages = schedule.stages > 0 ? std::min(schedule.stages, kMaxStages) : kDefaultStages; stages > 0;
-       --stages) {
-    for (int staging : {kStagingBytes, kStagingBytes / 2, 0})
-      all.push_back({.stages = stages, .staging_bytes = staging});
+  const int usual = mma ? kDefaultCopyStages : kDefaultStages;
+  for (int stages = schedule.stages > 0 ? std::min(schedule.stages, kMaxStages) : usual; stages > 0; --stages) {
+    for (int staging : {kStagingBytes, kStagingBytes / 2, 0}) {
+      if (!mma || staging == 0) all.push_back({.stages = stages, .staging_bytes = staging});
+    }
   }
-  all.push_back({.producer = false});
+  all.push_back({.loads_ahead = false});
   const bool has_scratch = facts.has(ir::OpKind::Scratch);
   for (size_t i = 0, count = all.size(); has_scratch && i < count; ++i) all.emplace_back(Budget(all[i])).spill = true;
-  all.push_back({.tensor_cores = false, .producer = false, .spill = has_scratch});
+  all.push_back({.tensor_cores = false, .loads_ahead = false, .spill = has_scratch});
   return all;
 }
 
@@ -49,6 +51,7 @@ low::Kernel compile(const Facts& facts, const Placement& placement, const Budget
   low::place_releases(kernel);
   low::assign_rings(kernel, budget.stages);
   low::place_waits(kernel);
+  low::place_copy_waits(kernel);
   low::allocate_shared(kernel);
   if (kernel.launch.shared_bytes > target.shared_bytes) {
     fail<CompileError>("the operands of its dots, and all else that threads exchange, need ",
@@ -61,11 +64,11 @@ low::Kernel compile(const Facts& facts, const Placement& placement, const Budget
   return kernel;
 }
 
-void add_grid(const Facts& facts, const Target& target, Module& module, std::set<WgmmaShape>& products) {
+void add_grid(const Facts& facts, const Target& target, Module& module, Products& products) {
   const std::string name = concat("zl_", facts.program().name, "_", module.launches.size());
   std::string problem;
   std::optional<bool> hopeless;  // without tensor cores, budgets differ only in whether they spill
-  for (const Budget& budget : budgets(facts)) {
+  for (const Budget& budget : budgets(facts, suits_mma(facts, target))) {
     if (hopeless == budget.spill) continue;
     const Placement placement = place(facts, target, budget);
     try {
@@ -74,7 +77,8 @@ void add_grid(const Facts& facts, const Target& target, Module& module, std::set
       module.low_level += low::print(kernel);
       module.explanation += explain(facts, placement, kernel);
       module.launches.push_back(kernel.launch);
-      products.insert(kernel.products.begin(), kernel.products.end());
+      products.wgmma.insert(kernel.products.begin(), kernel.products.end());
+      products.mma |= kernel.has_mma;
       return;
     } catch (const CompileError& error) {
       problem = error.what();
@@ -88,10 +92,10 @@ void add_grid(const Facts& facts, const Target& target, Module& module, std::set
 }  // namespace
 
 Module generate(const ir::Program& optimised, const Target& target) {
-  const ir::Program program = fold_transposed_stores(optimised, target);
+  const ir::Program program = sink_to_uses(fold_transposed_stores(optimised, target), target);
   Module module;
-  std::set<WgmmaShape> products;
-  for (const ir::Op* grid : ir::grids(program)) add_grid(Facts(program, *grid), target, module, products);
+  Products products;
+  for (const ir::Op* grid : ir::grids(program)) add_grid(Facts(program, *grid, &optimised), target, module, products);
   module.prelude = prelude(target, products);
   return module;
 }

@@ -37,12 +37,12 @@ int RegisterLayout::group_width() const { return round_up(ceil_div(extent(1), di
 int RegisterLayout::slots(int axis) const {
   if (extent(axis) == 1) return 1;
   if (!distribution_.fragment) return round_up(ceil_div(extent(axis), distribution_.split[axis]), run_along(axis));
-  return axis == 0 ? 2 * ceil_div(extent(0), kWgmmaRows * distribution_.split[0]) : group_width() / 4;
+  return axis == 0 ? 2 * ceil_div(extent(0), distribution_.group_rows() * distribution_.split[0]) : group_width() / 4;
 }
 
 int RegisterLayout::covered(int axis) const {
   if (extent(axis) == 1) return 1;
-  const int threads_in_group = axis == 0 ? 32 : 4;
+  const int threads_in_group = axis == 0 ? distribution_.group / 4 : 4;
   return slots(axis) * distribution_.split[axis] * (distribution_.fragment ? threads_in_group : 1);
 }
 
@@ -58,8 +58,9 @@ std::string RegisterLayout::slot(int axis, const std::string& element) const {
 
 std::string RegisterLayout::group_index(int axis) const {
   if (distribution_.split[axis] == 1) return "0";
-  if (distribution_.split[1 - axis] == 1) return "group";
-  return concat("group ", axis == 0 ? "/ " : "% ", distribution_.split[1]);
+  std::string index = distribution_.is_for_mma() ? "warp" : "group";
+  if (distribution_.split[1 - axis] == 1) return index;
+  return concat(index, axis == 0 ? " / " : " % ", distribution_.split[1]);
 }
 
 std::string RegisterLayout::thread_index(int axis) const {
@@ -69,9 +70,10 @@ std::string RegisterLayout::thread_index(int axis) const {
 
 std::string RegisterLayout::start(int axis) const {
   if (!distribution_.fragment) return distribution_.split[axis] == 1 ? "0" : times(thread_index(axis), run_along(axis));
-  std::string in_group = axis == 0 ? "thread / 32 % 4 * 16 + thread % 32 / 4" : "thread % 4 * 2";
+  const std::string_view warp_row = distribution_.is_for_mma() ? "" : "thread / 32 % 4 * 16 + ";
+  std::string in_group = axis == 0 ? concat(warp_row, "thread % 32 / 4") : "thread % 4 * 2";
   if (distribution_.split[axis] == 1) return in_group;
-  return concat(times(group_index(axis), axis == 0 ? kWgmmaRows : group_width()), " + ", in_group);
+  return concat(times(group_index(axis), axis == 0 ? distribution_.group_rows() : group_width()), " + ", in_group);
 }
 
 std::string RegisterLayout::offset(int axis, const std::string& slot) const {
@@ -82,7 +84,7 @@ std::string RegisterLayout::offset(int axis, const std::string& slot) const {
   }
   if (axis == 1) return concat(slot, " / 2 * 8 + ", slot, " % 2");
   if (slots(0) == 2) return times(slot, 8);
-  return concat(slot, " / 2 * ", kWgmmaRows * distribution_.split[0], " + ", slot, " % 2 * 8");
+  return concat(slot, " / 2 * ", distribution_.group_rows() * distribution_.split[0], " + ", slot, " % 2 * 8");
 }
 
 bool RegisterLayout::starts_within_word(int axis) const {
@@ -100,13 +102,14 @@ std::vector<int> RegisterLayout::lane_masks(int axis) const {
 }
 
 int RegisterLayout::parts(int axis) const {
-  if (distribution_.fragment) return distribution_.split[axis] * (axis == 0 ? 4 : 1);
+  if (distribution_.fragment) return distribution_.split[axis] * (axis == 0 ? distribution_.group / kWarp : 1);
   return distribution_.split[axis] >> lane_masks(axis).size();
 }
 
 std::string RegisterLayout::part(int axis) const {
   if (!distribution_.fragment) return concat(thread_index(axis), " / ", 1 << lane_masks(axis).size());
-  return axis == 0 ? concat(times(group_index(0), 4), " + thread / 32 % 4") : group_index(1);
+  if (axis == 1 || distribution_.is_for_mma()) return group_index(axis);
+  return concat(times(group_index(0), 4), " + thread / 32 % 4");
 }
 
 int SharedLayout::bytes() const {

@@ -14,10 +14,10 @@
 //
 // An axis of size 1 is not dealt out: a 3 x 1 vector keeps the rows above, and threads 0 to 3 all hold row 0. So among
 // tiles of one distribution, a broadcast moves nothing, and a reduction ends with every thread that needs the result
-// holding it. The accumulator of wgmma has this form too, with other starts and offsets, so everything but the
-// instruction itself is shared between the tensor-core path and the plain one.
+// holding it. The accumulators of wgmma and mma.sync have this form too, with other starts and offsets, so everything
+// but the instruction itself is shared between the tensor-core paths and the plain one.
 //
-// The functions that return strings return C++ over `thread`, and over `group`, which is thread / 128.
+// The functions that return strings return C++ over `thread`; `warp`, which is thread / 32; and `group`, thread / 128.
 #pragma once
 
 #include <array>
@@ -41,9 +41,13 @@ using Extents = std::array<int, 2>;  // rows, cols
 
 // How a block's threads are arranged over tiles of any shape.
 struct Distribution {
-  bool fragment = false;   // wgmma's accumulator; otherwise strided, as above
-  Extents split = {1, 1};  // warpgroups of a fragment, or threads, along each axis. Strided columns are a power of two
+  bool fragment = false;   // a tensor core's accumulator; otherwise strided, as above
+  Extents split = {1, 1};  // groups of a fragment, or threads, along each axis. Strided columns are a power of two
   int run = 1;             // the adjacent columns that a thread holds if strided: 1, 2, 4 or 8
+  int group = kWarpgroup;  // the threads that make one product of a fragment: a warpgroup, or a warp for mma.sync
+
+  bool is_for_mma() const { return fragment && group == kWarp; }
+  int group_rows() const { return group / 2; }
   bool operator==(const Distribution&) const = default;
 };
 
@@ -64,7 +68,7 @@ class RegisterLayout {
   // A thread's elements come in runs of this many neighbours in a row.
   int run() const { return extent(1) == 1 ? 1 : distribution_.fragment ? 2 : distribution_.run; }
   bool has_pairs() const { return run() > 1; }
-  // The adjacent columns that one warpgroup holds of a fragment.
+  // The adjacent columns that one group holds of a fragment.
   int group_width() const;
 
   std::string slot(int axis, const std::string& element) const;
@@ -72,7 +76,7 @@ class RegisterLayout {
   std::string offset(int axis, const std::string& slot) const;
   // Whether start + offset always lies in the same run of 32 positions as the offset does.
   bool starts_within_word(int axis) const;
-  // A warpgroup's place along an axis of a fragment.
+  // A group's place along an axis of a fragment.
   std::string group_index(int axis) const;
 
   // The threads that differ only along an axis: those of a warp by these lane bits, in `parts` warps.
@@ -88,8 +92,8 @@ class RegisterLayout {
   Extents extents_;
 };
 
-// With a swizzle, the form that TMA writes and wgmma reads: the inner axis is cut into panels of `swizzle` bytes, and
-// each panel holds all its lines in turn. Without, plain rows at a pitch that spreads a column over the banks.
+// With a swizzle, the form that TMA writes and tensor cores read: the inner axis is cut into panels of `swizzle` bytes,
+// and each panel holds all its lines in turn. Without, plain rows at a pitch that spreads a column over the banks.
 struct SharedLayout {
   DType dtype = DType::F32;
   Extents room = {1, 1};  // at least the tile's extents
@@ -107,7 +111,7 @@ struct SharedLayout {
   bool operator==(const SharedLayout&) const = default;
 };
 
-// wgmma contracts 16 at a time, so a swizzled tile is padded with zeros to that. No vector reaches wgmma.
+// Tensor cores contract 16 at a time, so a swizzled tile is padded with zeros to that. No vector reaches them.
 Extents zero_padded(Extents extents);
 
 // The widest swizzle whose panels tile `bytes`, which is a multiple of 32.

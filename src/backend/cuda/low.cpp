@@ -27,7 +27,7 @@ std::string describe(const Kernel& kernel, const Statement& statement) {
     case Kind::Take:
       return concat("take ", buffer->name, " from ring ", buffer->ring);
     case Kind::Allocate:
-      return concat("allocate ", buffer->name, ": ", buffer->layout.bytes(), " bytes at ", buffer->offset);
+      return concat("allocate ", buffer->name, ": ", buffer->bytes(), " bytes at ", buffer->offset);
     case Kind::Release:
       return concat("release ", buffer->name, statement.count ? concat(", ", statement.count, " back") : "",
                     statement.condition.empty() ? "" : " if " + statement.condition);
@@ -35,6 +35,10 @@ std::string describe(const Kernel& kernel, const Statement& statement) {
       return "start " + statement.summary;
     case Kind::AwaitDots:
       return statement.count ? concat("await all dots but ", statement.count) : "await all dots";
+    case Kind::StartCopies:
+      return "start copying " + statement.summary;
+    case Kind::AwaitCopies:
+      return statement.count ? concat("await all copies but ", statement.count) : "await all copies";
     case Kind::StartStore:
       return "start store";
     case Kind::AwaitStores:

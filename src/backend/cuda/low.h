@@ -5,6 +5,7 @@
 //   place_releases   each buffer is released after its last reader
 //   assign_rings     loads of one array and layout share a ring, unless both are held at once
 //   place_waits      each dot is awaited at its first use, and the releases of its operands move there
+//   place_copy_waits each cp.async that no loop runs ahead is awaited just before its first reader
 //   allocate_shared  buffers that are never held at once share addresses
 //   place_barriers   threads meet wherever one could overtake another in memory
 #pragma once
@@ -42,6 +43,10 @@ struct Buffer {
   int ring = kNone;
   // Otherwise:
   int offset = 0;
+  int lead = kNone;  // if a loop fills it by cp.async: how many iterations ahead
+  int stages = 1;
+
+  int bytes() const { return stages * layout.bytes(); }
 };
 
 // Each stage has two mbarriers: `full` counts the producer and its bytes, and `empty` counts the consumer warps.
@@ -77,6 +82,8 @@ struct Statement {
     Release,       // `buffer` is not read again. Its ring has had `count` takes since
     StartDot,      // `code` issues one group of wgmma, which writes one variable
     AwaitDots,     // until at most `count` are in flight; its variables are pinned behind the wait
+    StartCopies,   // `code` issues and commits `count` groups of cp.async
+    AwaitCopies,   // until at most `count` groups are in flight. It counts as writing the buffers that have landed
     StartStore,    // `code` sends the warpgroup's staging buffer to global memory
     AwaitStores,   // until TMA has read the staging buffer
     KeepOrder,     // ptxas moves a wait up past any arithmetic, but not past a branch; this is one that costs nothing
@@ -123,6 +130,7 @@ struct Kernel {
   int threads = 0;    // that compute
   Role consumer, producer;
   std::set<WgmmaShape> products;
+  bool has_mma = false;
   bool has_dots = false;  // of any kind
 
   std::vector<Variable> variables;
@@ -144,6 +152,7 @@ void walk(const Block& block, const std::function<void(const Statement&)>& visit
 void place_releases(Kernel& kernel);
 void assign_rings(Kernel& kernel, int stages);
 void place_waits(Kernel& kernel);
+void place_copy_waits(Kernel& kernel);
 void allocate_shared(Kernel& kernel);
 void place_barriers(Kernel& kernel);
 

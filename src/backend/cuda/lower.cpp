@@ -4,6 +4,8 @@
 #include <algorithm>
 
 #include "backend/cuda/elements.h"
+#include "backend/cuda/lookahead.h"
+#include "backend/cuda/pipeline.h"
 #include "backend/cuda/scratch.h"
 
 namespace zellige::cuda {
@@ -67,13 +69,6 @@ class RoleLowering {
     share(emitter_, op.result());
   }
 
-  std::vector<std::string> scalar_operands(const Op& op) {
-    std::vector<std::string> all;
-    all.reserve(op.operands.size());
-    for (Value operand : op.operands) all.push_back(facts_.type(operand).is_array() ? "" : emitter_.scalar(operand));
-    return all;
-  }
-
   // Another block may be writing the element. If threads then saw different values, they could miss each other's
   // barriers.
   std::string agree_on(Value scalar, const std::string& read) {
@@ -88,7 +83,7 @@ class RoleLowering {
   void lower_elementwise(const Op& op) {
     const Value result = op.result();
     if (!is_tile(result)) {
-      std::string expression = apply(emitter_, op, scalar_operands(op));
+      std::string expression = apply(emitter_, op, scalar_operands(emitter_, op));
       const bool may_change =
           op.kind == OpKind::Gather && facts_.is_written(op.operands[0]) && !facts_.is_scratch(op.operands[0]);
       if (may_change && !emitter_.placement.thread_per_index) expression = agree_on(result, expression);
@@ -109,8 +104,8 @@ class RoleLowering {
       loop.line(scatter(emitter_, op, operands, loop.is_owner()));
       loop.close();
     } else {
-      emitter_.line(
-          scatter(emitter_, op, scalar_operands(op), emitter_.placement.thread_per_index ? "" : "thread == 0"));
+      emitter_.line(scatter(emitter_, op, scalar_operands(emitter_, op),
+                            emitter_.placement.thread_per_index ? "" : "thread == 0"));
     }
     emitter_.finish(facts_.describe(op));
   }
@@ -190,12 +185,14 @@ class RoleLowering {
       assign(argument, op.operands[i + 2]);
       if (is_tile(argument)) carried.insert(emitter_.registers(argument).variable);
     }
+    Pipeline pipeline(emitter_, op);
     std::vector<low::Block> blocks;
     blocks.push_back(nested([&] {
       for (int i : places) share(emitter_, body.arguments[i + 1]);
       lower_ops(body);
       carry(body, places);
     }));
+    pipeline.weave(blocks[0]);
     const std::string counter = emitter_.name(body.arguments[0]);
     const std::string begin = emitter_.scalar(op.operands[0]), end = emitter_.scalar(op.operands[1]);
     emitter_.line("for (", type_of(body.arguments[0]), " ", counter, " = ", begin, "; ", counter, " < ", end, "; ++",
@@ -267,7 +264,7 @@ class RoleLowering {
 low::Kernel::Work choose_work(const Facts& facts, const Placement& placement) {
   using enum low::Kernel::Work;
   if (placement.thread_per_index) return ThreadPerIndex;
-  if (placement.ring_loads.empty()) return placement.spilled_scratch.empty() ? BlockPerIndex : Strided;
+  if (!placement.has_producer()) return placement.spilled_scratch.empty() ? BlockPerIndex : Strided;
   return facts.grid().attributes.schedule.dynamic ? Published : Strided;
 }
 
@@ -290,6 +287,15 @@ low::Kernel lower(const Facts& facts, const Placement& placement, const Budget& 
     if (ir::writes_memory(op->kind)) roots.insert(op);
   }
   emitter.begin_role(kernel.consumer);
+  if (placement.mma) {
+    std::vector<Value> wanted;
+    for (const Op* load : placement.pipelined_loads) {
+      const std::vector<Value> inputs = Lookahead(facts, {load}).inputs;
+      wanted.insert(wanted.end(), inputs.begin(), inputs.end());
+    }
+    RoleLowering(emitter, facts.slice(roots, placement.pipelined_loads, wanted), false).lower_ops(body);
+    return kernel;
+  }
   RoleLowering(emitter, facts.slice(roots, placement.ring_loads), false).lower_ops(body);
   emitter.begin_role(kernel.producer);
   RoleLowering(emitter, facts.slice(placement.ring_loads), true).lower_ops(body);

@@ -1,6 +1,7 @@
 // From one grid and its placement to the low-level form, before the passes of low.h.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "backend/cuda/emitter.h"
@@ -15,9 +16,17 @@ void lower_load(Emitter& emitter, const ir::Op& load);
 void lower_store(Emitter& emitter, const ir::Op& store);
 void lower_fill(Emitter& emitter, const ir::Op& load);  // the producer's side of a ring load
 void lower_staged_store(Emitter& emitter, const ir::Op& store);
+void lower_copy(Emitter& emitter, const ir::Op& load);  // by cp.async, if no loop starts it ahead
 void lower_dot(Emitter& emitter, const ir::Op& dot);
 void lower_reduce(Emitter& emitter, const ir::Op& reduce);
 void lower_transpose(Emitter& emitter, const ir::Op& transpose);
+
+// Adds the mma.sync of a dot to the open statement. Its left operand is `held` in registers, or else in shared memory.
+void multiply_by_warps(Emitter& emitter, const ir::Op& dot, const Registers& result,
+                       const std::optional<Registers>& held);
+
+// The axis of an operand, as it is stored, that the dot contracts.
+int contracted_axis(const ir::Op& dot, int operand);
 
 // Makes a tile's copy in shared memory, if it is to have one.
 void share(Emitter& emitter, ir::Value tile);

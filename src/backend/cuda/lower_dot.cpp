@@ -13,11 +13,6 @@ namespace {
 
 constexpr int kMaxWgmmaColumns = 256;
 
-// The axis of an operand, as it is stored, that the dot contracts.
-int contracted_axis(const Op& dot, int operand) {
-  return operand == 0 ? (dot.attributes.transpose_a ? 0 : 1) : (dot.attributes.transpose_b ? 1 : 0);
-}
-
 int depth_of(const Facts& facts, const Op& dot) { return facts.extents(dot.operands[0])[contracted_axis(dot, 0)]; }
 
 // Binds the result to registers that hold the accumulator, if there is one: its own, when nothing else needs them.
@@ -35,7 +30,7 @@ Registers prepare_result(Emitter& emitter, const Op& dot) {
   Registers result = emitter.declare(dot.result());
   if (dot.operands.size() == 3) {
     loop.assign(result, dot.operands[2]);
-  } else if (emitter.placement.tensor_dots.contains(&dot)) {
+  } else if (emitter.placement.tensor_dots.contains(&dot) && !emitter.placement.mma) {
     return result;
   } else {
     loop.assign(result, "0");
@@ -128,6 +123,11 @@ void lower_tensor_dot(Emitter& emitter, const Op& dot) {
   if (emitter.placement.register_operands.contains(&dot)) held = left_operand(emitter, dot);
   const Registers result = prepare_result(emitter, dot);
   emitter.effects().variables.writes.insert(result.variable);
+  if (emitter.placement.mma) {
+    multiply_by_warps(emitter, dot, result, held);
+    emitter.finish(emitter.facts.describe(dot));
+    return;
+  }
 
   std::optional<SharedOperand> a;
   if (!held) a.emplace(emitter, dot, 0);
@@ -159,6 +159,10 @@ void lower_tensor_dot(Emitter& emitter, const Op& dot) {
 }
 
 }  // namespace
+
+int contracted_axis(const Op& dot, int operand) {
+  return operand == 0 ? (dot.attributes.transpose_a ? 0 : 1) : (dot.attributes.transpose_b ? 1 : 0);
+}
 
 void lower_dot(Emitter& emitter, const Op& dot) {
   if (emitter.placement.tensor_dots.contains(&dot)) return lower_tensor_dot(emitter, dot);

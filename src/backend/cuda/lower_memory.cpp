@@ -29,7 +29,7 @@ int allocate(Emitter& emitter, Value tile) {
 
 void publish(Emitter& emitter, int buffer, std::string summary) {
   emitter.finish(std::move(summary));
-  if (emitter.kernel.buffers[buffer].layout.swizzle) emitter.add(Kind::ProxyFence);
+  if (emitter.kernel.buffers[buffer].layout.swizzle && !emitter.placement.mma) emitter.add(Kind::ProxyFence);
 }
 
 // Only a swizzled buffer keeps runs aligned.
@@ -137,10 +137,17 @@ void load_into_registers(Emitter& emitter, const Op& load) {
 }
 
 void take_from_ring(Emitter& emitter, const Op& load) {
-  const int buffer = emitter.new_buffer(load.result());
-  emitter.kernel.buffers[buffer].array = load.operands[0];
-  emitter.kernel.buffers[buffer].in_loop = emitter.facts.in_loop(load);
-  emitter.finish(emitter.facts.describe(load), Kind::Take).buffer = buffer;
+  if (emitter.placement.has_producer()) {
+    low::Buffer& stage = emitter.kernel.buffers[emitter.new_buffer(load.result())];
+    stage.array = load.operands[0];
+    stage.in_loop = emitter.facts.in_loop(load);
+  }
+  if (emitter.placement.has_producer() || emitter.placement.pipelined_loads.contains(&load)) {
+    emitter.finish(emitter.facts.describe(load), Kind::Take).buffer = emitter.buffer(load.result());
+  } else {
+    lower_copy(emitter, load);
+  }
+  const int buffer = emitter.buffer(load.result());
   const Home& home = emitter.placement.home(load.result());
   if (home.kind != Home::Kind::Registers) return;
   const RegisterLayout layout = emitter.layout(load.result());
@@ -200,13 +207,15 @@ void share(Emitter& emitter, Value tile) {
   ElementLoop loop(emitter, layout);
   const int buffer = allocate(emitter, tile);
   const bool define = home.kind == Home::Kind::OnlyShared;
+  const int bits = 8 * bytes_of(home.shared->dtype);
   if (home.shared->swizzle && layout.distribution().fragment && layout.extent(1) % 2 == 0) {
     const std::string pair = loop.pair(tile, define);
     const std::string offset = pair_offset(emitter, *home.shared, layout, layout.offset(0, loop.slot(0)),
                                            layout.offset(1, loop.slot(1)) + " - 1");
     loop.line_if(join({"i % 2", loop.is_owner()}, " && "),
                  concat("store_shared(", emitter.kernel.buffers[buffer].name, " + ", offset, ", ", pair, ");"));
-  } else if (const int run = layout.run(); home.shared->swizzle && run > 1 && layout.extent(1) % run == 0) {
+  } else if (const int run = layout.run();
+             home.shared->swizzle && bits == 16 && run > 1 && layout.extent(1) % run == 0) {
     const std::string pair = loop.pair(tile, define);
     const std::string address = emitter.address(buffer, loop.position(0), concat(loop.position(1), " - ", run - 1));
     loop.declare(concat("Vector<u32, ", run / 2, "> pairs;"));
@@ -222,7 +231,7 @@ void share(Emitter& emitter, Value tile) {
   if (const Extents padded = written_extents(emitter, tile); padded != layout.extents()) {
     open_box_loop(emitter, "thread", emitter.placement.threads, padded, 1);
     emitter.line("if (row >= ", layout.extent(0), " || col >= ", layout.extent(1), ") store_shared(",
-                 emitter.address(buffer, "row", "col"), ", u16(0));");
+                 emitter.address(buffer, "row", "col"), ", u", bits, "(0));");
     emitter.line("}");
   }
   publish(emitter, buffer, concat("%", emitter.facts.number(tile), " goes to shared memory"));

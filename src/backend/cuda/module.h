@@ -10,8 +10,12 @@
 namespace zellige::cuda {
 
 struct Target {
-  std::string architecture = "sm_90a";  // only sm_90a has wgmma and TMA
-  int shared_bytes = 227 * 1024;        // the most that one block may have
+  std::string architecture = "sm_90a";
+  int shared_bytes = 227 * 1024;  // the most that one block may have
+  bool allow_tf32 = false;        // products may round float32 operands to 10 bits of fraction
+
+  bool has_wgmma() const { return architecture == "sm_90a"; }         // and TMA
+  bool has_mma() const { return !architecture.starts_with("sm_7"); }  // and ldmatrix and cp.async
 };
 
 // A tiled tensor map over a whole `aligned` array of rank 5 or less, without interleaving, that fills with zeros.

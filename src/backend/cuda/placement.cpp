@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/cuda/access.h"
+#include "backend/cuda/lookahead.h"
 #include "backend/cuda/runs.h"
 #include "backend/cuda/scratch.h"
 #include "support/check.h"
@@ -30,11 +31,21 @@ int array_axis(const Op& access, int axis) {
   return axis == 0 ? access.attributes.row_axis : access.attributes.col_axis;
 }
 
+std::string why_not_operands(const Facts& facts, const Op& dot, bool mma, bool tf32) {
+  const ir::Type &a = facts.type(dot.operands[0]), &b = facts.type(dot.operands[1]);
+  if (a.dtype != b.dtype || !(is_half(a.dtype) || tf32)) {
+    if (a.dtype == b.dtype) return "its operands are float32, and tf32 is not allowed";
+    return concat(mma ? "mma.sync" : "wgmma", " needs two operands of one dtype");
+  }
+  return std::min({a.rows(), a.cols(), b.rows(), b.cols()}) == 1 ? "an operand is a vector" : "";
+}
+
 class Placer {
  public:
   Placer(const Facts& facts, const Target& target, const Budget& budget)
       : facts_(facts), target_(target), budget_(budget) {
     placement_.homes.resize(facts.program().types.size());
+    placement_.mma = suits_mma(facts, target);
   }
 
   Placement run() {
@@ -48,6 +59,7 @@ class Placer {
       if (can_stay_in_registers(*dot)) placement_.register_operands.insert(dot);
     }
     decide({OpKind::Load, OpKind::LoadPages}, &Placer::why_no_ring, placement_.ring_loads);
+    if (placement_.mma) find_pipelined_loads();
     decide({OpKind::Store, OpKind::AtomicAdd}, &Placer::why_no_staging, placement_.staged_stores);
     for (int id = 0; id < placement_.homes.size(); ++id) lay_out_shared({id});
     choose_fusion(facts_, placement_);
@@ -96,11 +108,11 @@ class Placer {
   }
 
   std::string why_no_tensor_cores(const Op& dot) const {
-    const ir::Type &a = facts_.type(dot.operands[0]), &b = facts_.type(dot.operands[1]);
-    if (target_.architecture != "sm_90a") return concat(target_.architecture, " has no wgmma");
-    if (a.dtype != b.dtype || !is_half(a.dtype)) return "wgmma needs two bfloat16 or two float16 operands";
-    if (std::min({a.rows(), a.cols(), b.rows(), b.cols()}) == 1) return "an operand is a vector";
-    return budget_.tensor_cores ? "" : "the padding that wgmma needs does not fit";
+    if (!target_.has_mma()) return "tensor cores are used only from sm_80 on";
+    const bool mma = placement_.mma || !target_.has_wgmma();
+    if (std::string reason = why_not_operands(facts_, dot, mma, target_.allow_tf32); !reason.empty()) return reason;
+    if (!mma && !is_half(facts_.type(dot.operands[0]).dtype)) return "tf32 needs mma.sync, and the grid uses wgmma";
+    return budget_.tensor_cores ? "" : "the padding that tensor cores need does not fit";
   }
 
   void count_threads() {
@@ -139,7 +151,12 @@ class Placer {
       const bool from_ring = placement_.ring_loads.contains(op);
       if (from_ring && (layout.distribution().fragment || !placement_.home(op->result()).shared->swizzle)) continue;
       const bool to_shared = op->kind == OpKind::Load && placement_.home(op->result()).kind == Home::Kind::OnlyShared;
-      if (const int run = run_of(facts_, *op, to_shared ? kMaxRun : layout.run()); run > 1) placement_.runs[op] = run;
+      int run = run_of(facts_, *op, to_shared ? kMaxRun : layout.run());
+      // Four lanes can trade their pairs, so that each stores 16 bytes of one row.
+      const bool may_trade = op->kind == OpKind::Store && layout.distribution().is_for_mma() && layout.extent(0) > 1 &&
+                             bytes_of(facts_.type(op->operands[0]).dtype) == 2;
+      if (may_trade && run_of(facts_, *op, kMaxRun) == kMaxRun) run = kMaxRun;
+      if (run > 1) placement_.runs[op] = run;
     }
   }
 
@@ -158,6 +175,7 @@ class Placer {
            result.split[1] == 1 && !(source && ir::reads_memory(source->kind));
   }
 
+  // cp.async asks the same of an array as TMA does, but for its rank.
   std::string why_no_tma(const Op& op) const {
     const Access access(op);
     const ir::Type& array = facts_.type(access.array);
@@ -167,7 +185,8 @@ class Placer {
     if (!array.aligned && std::ranges::min(facts_.domain(op)) == 1) return "it is a vector";
     if (!array.aligned)
       return "the array needs an axis of stride 1, and a base and strides that are multiples of 16 bytes";
-    if (array.rank() > kMaxTensorMapRank) return concat("the array has more than ", kMaxTensorMapRank, " axes");
+    if (!placement_.mma && array.rank() > kMaxTensorMapRank)
+      return concat("the array has more than ", kMaxTensorMapRank, " axes");
     const auto is_contiguous = [&](int side) {
       return array_axis(op, side) == array.unit_axis && facts_.domain(op)[side] > 1;
     };
@@ -194,6 +213,7 @@ class Placer {
   std::string why_no_ring(const Op& load) const {
     if (placement_.tensor_dots.empty()) return "the grid uses no tensor cores";
     if (std::string reason = why_no_tma(load); !reason.empty()) return reason;
+    if (placement_.mma) return why_no_copies(load);
     const bool paged = load.kind == OpKind::LoadPages;
     if (std::string reason = paged ? why_no_paged_boxes(load) : ""; !reason.empty()) return reason;
     if (facts_.is_written(load.operands[0])) return "the grid writes the array";
@@ -202,16 +222,42 @@ class Placer {
         return "its origin or a condition around it depends on memory that the grid writes";
       }
     }
-    const bool feeds_dot = std::ranges::any_of(facts_.uses(load.result()), [&](const Use& use) {
-      return placement_.tensor_dots.contains(use.op) && reads_shared(placement_, use);
-    });
-    if (!feeds_dot && !paged && !facts_.in_loop(load)) return "it is outside loops and feeds no wgmma";
-    return budget_.producer ? "" : "rings do not fit in shared memory";
+    if (!feeds_tensor_cores(load.result()) && !paged && !facts_.in_loop(load))
+      return "it is outside loops and feeds no wgmma";
+    return budget_.loads_ahead ? "" : "rings do not fit in shared memory";
+  }
+
+  std::string why_no_copies(const Op& load) const {
+    const bool paged = load.kind == OpKind::LoadPages;
+    if (paged && std::ranges::min(facts_.domain(load)) == 1) return "it is a vector";
+    if (facts_.is_written(load.operands[0])) return "the grid writes the array";
+    if (feeds_tensor_cores(load.result())) return "";
+    if (!facts_.in_loop(load)) return paged && budget_.loads_ahead ? "" : "it is outside loops and feeds no mma.sync";
+    return why_not_ahead(load);
+  }
+
+  std::string why_not_ahead(const Op& load) const {
+    if (facts_.parent(load).kind != OpKind::For) return "it is under a condition within its loop";
+    if (!Lookahead(facts_, {&load}).is_possible)
+      return "its origin or extent comes from a nested loop or branch, or from memory that the grid writes";
+    return budget_.loads_ahead ? "" : "stages do not fit in shared memory";
+  }
+
+  void find_pipelined_loads() {
+    for (const Op* load : placement_.ring_loads) {
+      if (!facts_.in_loop(*load)) continue;
+      if (std::string reason = why_not_ahead(*load); reason.empty()) {
+        placement_.pipelined_loads.insert(load);
+      } else {
+        placement_.reasons[load] = std::move(reason);
+      }
+    }
   }
 
   std::string why_no_staging(const Op& store) const {
     const Value array = store.operands[0];
     const ir::Type& type = facts_.type(array);
+    if (placement_.mma) return "the grid uses mma.sync";
     if (!placement_.distributions.at(&store).fragment) return "it is no fragment";
     if (std::ranges::min(facts_.domain(store)) == 1) return "it is a vector";
     if (std::string reason = why_no_tma(store); !reason.empty()) return reason;
@@ -234,11 +280,10 @@ class Placer {
     if (shared_uses == 0 && !from_ring) return;
 
     SharedLayout layout{facts_.type(value).dtype, facts_.extents(value)};
-    const bool feeds_wgmma = std::ranges::any_of(uses, [&](const Use& use) { return is_wgmma_operand(use); });
     if (from_ring && std::ranges::min(layout.room) == 1 && std::ranges::max(layout.room) <= kMaxBoxSide) {
       layout.inner = layout.room[0] == 1 ? 1 : 0;  // one line, which no swizzle helps
       layout.room = zero_padded(layout.room);
-    } else if (from_ring || feeds_wgmma) {
+    } else if (from_ring || feeds_tensor_cores(value)) {
       swizzle(value, from_ring ? source : nullptr, layout);
     }
     Home& home = placement_.homes[value.id];
@@ -250,27 +295,31 @@ class Placer {
     }
   }
 
-  bool is_wgmma_operand(const Use& use) const {
+  bool is_shared_operand(const Use& use) const {
     return placement_.tensor_dots.contains(use.op) && reads_shared(placement_, use);
   }
 
-  // Makes room for all that TMA writes and wgmma reads, and picks panels at which each warpgroup's columns can start.
+  bool feeds_tensor_cores(Value tile) const {
+    return std::ranges::any_of(facts_.uses(tile), [&](const Use& use) { return is_shared_operand(use); });
+  }
+
+  // Makes room for all that is loaded and multiplied, and picks panels at which each warpgroup's columns can start.
   void swizzle(Value value, const Op* ring_load, SharedLayout& layout) const {
     for (int& side : layout.room) side = round_up(side, kWgmmaDepth);
     if (ring_load) {
       layout.inner = array_axis(*ring_load, 1) == facts_.type(ring_load->operands[0]).unit_axis ? 1 : 0;
       int& lines = layout.room[layout.outer()];
-      lines = round_up(lines, box_lines(lines));
+      if (!placement_.mma) lines = round_up(lines, box_lines(lines));
     }
     const int line_bytes = layout.room[layout.inner] * bytes_of(layout.dtype);
     layout.swizzle = line_bytes <= 32 ? 32 : swizzle_dividing(round_up(line_bytes, 64));
     for (const Use& use : facts_.uses(value)) {
-      if (!is_wgmma_operand(use)) continue;
+      if (!is_shared_operand(use)) continue;
       const RegisterLayout result(placement_.distributions.at(use.op), facts_.domain(*use.op));
       const bool transposed = use.index == 0 ? use.op->attributes.transpose_a : use.op->attributes.transpose_b;
       const int kept = transposed ? 1 - use.index : use.index;
       layout.room[kept] = std::max(layout.room[kept], result.covered(use.index));
-      if (use.index == 1 && kept == layout.inner && result.distribution().split[1] > 1) {
+      if (!placement_.mma && use.index == 1 && kept == layout.inner && result.distribution().split[1] > 1) {
         layout.swizzle = std::min(layout.swizzle, swizzle_dividing(2 * result.group_width()));
       }
     }
@@ -286,6 +335,15 @@ class Placer {
 
 Placement place(const Facts& facts, const Target& target, const Budget& budget) {
   return Placer(facts, target, budget).run();
+}
+
+bool suits_mma(const Facts& facts, const Target& target) {
+  const auto has_products = [&](bool tf32) {
+    return std::ranges::any_of(facts.ops(), [&](const Op* op) {
+      return op->kind == OpKind::Dot && why_not_operands(facts, *op, true, tf32).empty();
+    });
+  };
+  return target.has_mma() && has_products(target.allow_tf32) && !(target.has_wgmma() && has_products(false));
 }
 
 bool reads_shared(const Placement& placement, const Use& use) {

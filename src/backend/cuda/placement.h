@@ -18,7 +18,7 @@ inline constexpr int kAccumulatorRegisters = 208;  // that a thread can spare
 // What one attempt to fit a grid into the target may use.
 struct Budget {
   bool tensor_cores = true;
-  bool producer = true;
+  bool loads_ahead = true;
   int stages = 2;
   int staging_bytes = 0;  // for each warpgroup's stores
   bool spill = false;     // all but small scratch goes to global memory
@@ -42,9 +42,11 @@ struct Placement {
   std::vector<Home> homes;        // by value id
   std::unordered_map<const ir::Op*, Distribution> distributions;  // of each op's domain
 
+  bool mma = false;  // tensor dots use mma.sync and not wgmma, and there is no producer
   OpSet tensor_dots;
   OpSet register_operands;  // the tensor dots whose left operand stays in registers
-  OpSet ring_loads;         // the producer's
+  OpSet ring_loads;         // that land in shared memory by themselves: the producer's, or those by cp.async
+  OpSet pipelined_loads;    // those by cp.async that their loop starts ahead
   OpSet staged_stores;
   OpSet spilled_scratch;
   std::unordered_map<const ir::Op*, int> runs;  // of accesses, and reads of stages, that move several elements at once
@@ -53,10 +55,14 @@ struct Placement {
 
   const Home& home(ir::Value value) const { return homes[value.id]; }
   int run(const ir::Op& access) const { return runs.contains(&access) ? runs.at(&access) : 1; }
+  bool has_producer() const { return !mma && !ring_loads.empty(); }
   int warpgroups() const { return threads / kWarpgroup; }
 };
 
 Placement place(const Facts& facts, const Target& target, const Budget& budget);
+
+// Whether the grid has products that mma.sync can take, and none for wgmma.
+bool suits_mma(const Facts& facts, const Target& target);
 
 // Whether a use reads the tile's copy in shared memory.
 bool reads_shared(const Placement& placement, const Use& use);

@@ -96,6 +96,33 @@ DEVICE u32 pack_bf16(f32 low, f32 high) { return round_bf16(low).bits | u32(roun
 
 )cuda";
 
+constexpr std::string_view kOperandInstructions = R"cuda(
+// What is computed from the result stays where it is written. Hoisted out of a loop, each address would hold a register.
+DEVICE u32 unhoisted(u32 x) { asm volatile("" : "+r"(x)); return x; }
+#if __CUDA_ARCH__ >= 890
+DEVICE u32 widen_e4m3_pair(u16 pair) { u32 v; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(v) : "h"(pair)); return v; }
+#else
+DEVICE u32 multiply_f16_pairs(u32 a, u32 b) { u32 v; asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(v) : "r"(a), "r"(b)); return v; }
+#endif
+
+)cuda";
+
+constexpr std::string_view kMmaInstructions = R"cuda(
+DEVICE void copy_async(u32 to, const void* from, bool live) {
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }"
+               ::"r"(to), "l"(from), "r"(i32(live)) : "memory");
+}
+DEVICE void copy_async_bytes(u32 to, const void* from, u32 bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Awaits only this thread's copies. Others see them after a barrier.
+template <int Pending> DEVICE void copy_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
+
+DEVICE u32 round_tf32(u32 x) { u32 y; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(y) : "f"(bit_cast<f32>(x))); return y; }
+
+)cuda";
+
 constexpr std::string_view kHopperInstructions = R"cuda(
 // These order a thread's ordinary accesses, to shared or to global memory, against those of TMA and wgmma.
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -141,13 +168,9 @@ DEVICE void store_matrices_transposed(u32 at, Vector<u32, 4> m) {
                ::"r"(at), "r"(m.at[0]), "r"(m.at[1]), "r"(m.at[2]), "r"(m.at[3]) : "memory");
 }
 
-DEVICE u32 widen_e4m3_pair(u16 pair) { u32 v; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(v) : "h"(pair)); return v; }
-
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int Pending> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
-// What is computed from the result stays where it is written. Hoisted out of a loop, each address would hold a register.
-DEVICE u32 unhoisted(u32 x) { asm volatile("" : "+r"(x)); return x; }
 // Stops the compiler from moving uses of wgmma registers across a fence or a wait.
 template <int N> DEVICE void pin(f32 (&r)[N]) {
 #pragma unroll
@@ -286,15 +309,13 @@ template <class T> DEVICE T half_of(u32 pair, u32 which) { return which ? high_h
 
 )cuda";
 
-constexpr std::string_view kHopperHelpers = R"cuda(// `swizzle` is 16 (none), 32, 64 or 128 bytes.
-DEVICE u64 matrix_descriptor(u32 address, u32 leading_bytes, u32 stride_bytes, u32 swizzle) {
-  const u64 mode = swizzle == 128 ? 1 : swizzle == 64 ? 2 : swizzle == 32 ? 3 : 0;
-  return u64((address & 0x3FFFF) >> 4) | u64(leading_bytes >> 4) << 16 | u64(stride_bytes >> 4) << 32 | mode << 62;
+constexpr std::string_view kOperandHelpers = R"cuda(#if __CUDA_ARCH__ < 890
+// As widen(e4m3) does, for both at once.
+DEVICE u32 widen_e4m3_pair(u16 pair) {
+  const u32 both = (pair & 0xFFu) << 8 | (pair & 0xFF00u) << 16, moved = (both & 0x80008000) | (both >> 1 & 0x3F803F80);
+  return multiply_f16_pairs(moved | ((moved + 0x00800080) & 0x40004000), 0x5C005C00);
 }
-// Moves the start address; adding to the low word alone keeps the arithmetic 32-bit.
-DEVICE u64 advance(u64 descriptor, u32 bytes) { return (descriptor & 0xFFFFFFFF00000000ull) | (u32(descriptor) + (bytes >> 4)); }
-template <int N> DEVICE auto part_of(f32* accumulator) -> f32 (&)[N] { return *reinterpret_cast<f32(*)[N]>(accumulator); }
-
+#endif
 // Two 8-bit floats as a pair of 16-bit ones, exactly. An e5m2 is the high byte of a float16.
 template <class To, class From> DEVICE u32 widen_pair(From low, From high) {
   const u32 pair = kSame<From, e4m3> ? widen_e4m3_pair(low.bits | high.bits << 8) : low.bits << 8 | u32(high.bits) << 24;
@@ -309,6 +330,48 @@ template <u32 Width, u32 PanelBytes> DEVICE u32 swizzled(u32 line, u32 byte) {
 template <u32 Width, u32 PanelBytes> DEVICE u32 swizzled_from(u32 place, u32 lines, u32 bytes) {
   return (place ^ bytes % Width) + (bytes / Width * PanelBytes + lines * Width);
 }
+
+)cuda";
+
+constexpr std::string_view kMmaHelpers = R"cuda(DEVICE Vector<u32, 4> round_tf32(Vector<u32, 4> v) {
+  return {{round_tf32(v.at[0]), round_tf32(v.at[1]), round_tf32(v.at[2]), round_tf32(v.at[3])}};
+}
+DEVICE Vector<u32, 4> joined(Vector<u32, 2> a, Vector<u32, 2> b) { return {{a.at[0], a.at[1], b.at[0], b.at[1]}}; }
+// Of the 16 bytes from a position on.
+template <class T> DEVICE u32 live_bytes(u32 position, Span span) {
+  return within(position, span) ? op_min(u32((span.first + span.count - position) * sizeof(T)), 16u) : 0;
+}
+// Among four adjacent lanes, the nth gets the nth pair of each.
+template <class T> DEVICE Vector<T, 8> trade_pairs(Vector<T, 8> elements) {
+  auto pairs = bit_cast<Vector<u32, 4>>(elements);
+#pragma unroll
+  for (u32 i = 0; i < 4; ++i) {
+    const u32 bit = 1 + i / 2, low = i % 2 * (3 - bit);
+    const bool upper = thread_index() & bit;
+    const u32 got = shuffle_word_xor(upper ? pairs.at[low] : pairs.at[low + bit], bit);
+    pairs.at[low] = upper ? got : pairs.at[low];
+    pairs.at[low + bit] = upper ? pairs.at[low + bit] : got;
+  }
+  return bit_cast<Vector<T, 8>>(pairs);
+}
+// Two lanes, four apart, hold the rows of a 2 x 2 matrix and get its columns.
+template <class T> DEVICE Vector<T, 2> trade_corners(Vector<T, 2> row) {
+  const bool upper = thread_index() & 4;
+  const T got = shuffle_xor(upper ? row.at[0] : row.at[1], 4);
+  return {{upper ? got : row.at[0], upper ? row.at[1] : got}};
+}
+
+)cuda";
+
+constexpr std::string_view kHopperHelpers = R"cuda(// `swizzle` is 16 (none), 32, 64 or 128 bytes.
+DEVICE u64 matrix_descriptor(u32 address, u32 leading_bytes, u32 stride_bytes, u32 swizzle) {
+  const u64 mode = swizzle == 128 ? 1 : swizzle == 64 ? 2 : swizzle == 32 ? 3 : 0;
+  return u64((address & 0x3FFFF) >> 4) | u64(leading_bytes >> 4) << 16 | u64(stride_bytes >> 4) << 32 | mode << 62;
+}
+// Moves the start address; adding to the low word alone keeps the arithmetic 32-bit.
+DEVICE u64 advance(u64 descriptor, u32 bytes) { return (descriptor & 0xFFFFFFFF00000000ull) | (u32(descriptor) + (bytes >> 4)); }
+template <int N> DEVICE auto part_of(f32* accumulator) -> f32 (&)[N] { return *reinterpret_cast<f32(*)[N]>(accumulator); }
+
 // Whether a box would reach elements of the array that are past the valid ones.
 DEVICE bool overhangs(i32 origin, u32 valid, i32 size, u32 box) { return valid < box && valid < room_after(origin, size); }
 // One warp zeroes all of a Lines x Length tile but the first `length` elements of its first `lines` lines.
@@ -403,20 +466,45 @@ std::string wgmma_instructions(WgmmaShape shape) {
                 R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(MnB))");
 }
 
+// A warp loads four matrices of 8 lines of 16 bytes, and lane l says where line l % 8 of matrix l / 8 is. Of each
+// matrix it gets word l % 4 of line l / 4; or, transposed, element l / 4 of lines l % 4 * 2 and the next.
+std::string ldmatrix_instruction(bool transposed) {
+  return concat("DEVICE Vector<u32, 4> load_matrices", transposed ? "_transposed" : "",
+                "(u32 at) {\n  Vector<u32, 4> m;\n  asm volatile(\"ldmatrix.sync.aligned.m8n8.x4",
+                transposed ? ".trans" : "",
+                ".shared.b16 {%0, %1, %2, %3}, [%4];\"\n               : ", numbered("\"=r\"(m.at[", 0, 4, "])"),
+                " : \"r\"(at) : \"memory\");\n  return m;\n}\n");
+}
+
+// d[16 x 8] += a[16 x depth] * b[depth x 8]
+std::string mma_instruction(std::string_view type, int depth) {
+  return concat("DEVICE void mma_", type, "(f32* d, Vector<u32, 4> a, u32 b0, u32 b1) {\n",
+                "  asm volatile(\"mma.sync.aligned.m16n8k", depth, ".row.col.f32.", type, ".", type,
+                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};\"\n               : ",
+                numbered("\"+f\"(d[", 0, 4, "])"), "\n               : ", numbered("\"r\"(a.at[", 0, 4, "])"),
+                ", \"r\"(b0), \"r\"(b1));\n}\n");
+}
+
 }  // namespace
 
-std::string prelude(const Target& target, const std::set<WgmmaShape>& products) {
-  const bool hopper = target.architecture == "sm_90a";
-  ZL_ASSERT(hopper || products.empty(), target.architecture, " has no wgmma");
+std::string prelude(const Target& target, const Products& products) {
+  const bool hopper = target.has_wgmma(), has_operands = hopper || products.mma;
+  ZL_ASSERT(hopper || products.wgmma.empty(), target.architecture, " has no wgmma");
   std::string text = concat(kTypes, kInstructionsBegin);
   for (int bytes = 1; bytes <= 16; bytes *= 2) text += memory_instructions(bytes);
   text += kCommonInstructions;
+  if (has_operands) text += kOperandInstructions;
+  if (products.mma) {
+    text += concat(kMmaInstructions, ldmatrix_instruction(false), ldmatrix_instruction(true));
+    text += concat(mma_instruction("bf16", 16), mma_instruction("f16", 16), mma_instruction("tf32", 8));
+  }
   if (hopper) {
     text += kHopperInstructions;
     for (int rank = 1; rank <= 5; ++rank) text += tma_instructions(rank);
-    for (const WgmmaShape& shape : products) text += wgmma_instructions(shape);
+    for (const WgmmaShape& shape : products.wgmma) text += wgmma_instructions(shape);
   }
-  return concat(text, kInstructionsEnd, kCommonHelpers, hopper ? kHopperHelpers : "");
+  return concat(text, kInstructionsEnd, kCommonHelpers, has_operands ? kOperandHelpers : "",
+                products.mma ? kMmaHelpers : "", hopper ? kHopperHelpers : "");
 }
 
 std::string_view type_name(DType dtype) {

@@ -21,6 +21,18 @@
 // Warps       shuffle(v, lane), shuffle_xor(v, mask), vote_any(b), vote_all(b), sync_warp(); all 32 lanes take part
 // Barriers    sync_block(), which is barrier 0; barrier_sync(id, threads), barrier_arrive(id, threads)
 //
+// With either kind of product:
+// Pairs       widen_pair<To>(low, high), from e4m3 or e5m2 to f16 or bf16
+// Panels      swizzled<Width, PanelBytes>(line, byte), swizzled_from<Width, PanelBytes>(place, lines, bytes)
+// Registers   unhoisted(x)
+//
+// With mma.sync:
+// Products    mma_bf16(f32* d, Vector<u32, 4> a, u32 b0, u32 b1), mma_f16 and mma_tf32, which add to four registers;
+//             load_matrices(at), load_matrices_transposed(at), round_tf32(four words), joined(pair, pair)
+// Copies      copy_async(to, from, live) and copy_async_bytes(to, from, bytes) fill 16 bytes, with zeros for what they
+//             do not read; copy_commit(), copy_wait<Pending>(), live_bytes<T>(position, span)
+// Trades      trade_pairs(eight 16-bit elements), trade_corners(two elements)
+//
 // Only on sm_90a:
 // Barriers    mbarrier_init(bar, arrivals), mbarrier_arrive(bar), mbarrier_arrive_expect(bar, bytes),
 //             mbarrier_wait(bar, parity)
@@ -34,11 +46,9 @@
 //             wgmma_bf16<MnA, MnB>(f32 (&d)[N / 2], u64 a, u64 b, bool accumulate),
 //             wgmma_bf16<MnB>(f32 (&d)[N / 2], const u32* a, u64 b, bool accumulate).
 //             `d` and the four registers at `a` must stay in scope, and untouched, until the wait
-// Pairs       widen_pair<To>(low, high), from e4m3 or e5m2 to f16 or bf16
 // Matrices    store_matrices_transposed(at, four registers of pairs)
-// Panels      swizzled<Width, PanelBytes>(line, byte), overhangs(origin, valid, size, box), clear_tail<...>(...),
-//             swizzled_from<Width, PanelBytes>(place, lines, bytes)
-// Registers   registers_grow<N>(), registers_shrink<N>(), unhoisted(x)
+// Panels      overhangs(origin, valid, size, box), clear_tail<...>(...)
+// Registers   registers_grow<N>(), registers_shrink<N>()
 //
 // A kernel is declared as `extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) NAME(...)`, with literal
 // numbers, and takes each tensor map as `const __grid_constant__ TensorMap`. Other functions are marked DEVICE.
@@ -62,11 +72,17 @@ struct WgmmaShape {
   }
 };
 
+// The tensor-core instructions that a module uses.
+struct Products {
+  std::set<WgmmaShape> wgmma;
+  bool mma = false;
+};
+
 // The instructions lie between these lines. The rest is plain C++, which the emulator runs as it stands.
 inline constexpr std::string_view kInstructionsBegin = "// The instructions, one function each.\n";
 inline constexpr std::string_view kInstructionsEnd = "// End of the instructions.\n";
 
-std::string prelude(const Target& target, const std::set<WgmmaShape>& products = {});
+std::string prelude(const Target& target, const Products& products = {});
 
 // The prelude's name for a dtype, such as "bf16".
 std::string_view type_name(DType dtype);

@@ -9,6 +9,8 @@ namespace {
 using Kind = Statement::Kind;
 using Work = Kernel::Work;
 
+constexpr int kMaxCopiesPending = 32;  // the hardware's counter is short, and to wait for more is always safe
+
 // Each thread starts with its share of the 65,536 registers, 168 or 128, and the producer's warpgroup hands most over.
 struct RegisterSplit {
   int producer, consumer;
@@ -59,6 +61,7 @@ class Printer {
     if (!kernel_.products.empty()) {
       line("const u32 warp = shuffle(thread / 32, 0), group = warp / 4;  // tells the compiler that they are uniform");
     }
+    if (kernel_.has_mma) line("[[maybe_unused]] const u32 warp = thread / 32;");
     if (kernel_.has_producer()) {
       print_roles();
     } else {
@@ -219,6 +222,8 @@ class Printer {
           if (kernel_.variables[index].pinnable) line("pin(", kernel_.variables[index].name, ");");
         }
         break;
+      case Kind::AwaitCopies:
+        return line("copy_wait<", std::min(statement.count, kMaxCopiesPending), ">();");
       case Kind::AwaitStores:
         return line("if (thread % 128 == 0) bulk_wait_read();");
       case Kind::KeepOrder:
@@ -231,6 +236,7 @@ class Printer {
         return line("barrier_sync(2 + group, 128);");
       case Kind::Compute:
       case Kind::StartDot:
+      case Kind::StartCopies:
       case Kind::StartStore:
         break;
     }

@@ -43,4 +43,10 @@ int run_of(const Facts& facts, const ir::Op& access, int held) {
   return run;
 }
 
+bool adds_traded_pairs(const Facts& facts, const ir::Op& access, const RegisterLayout& layout) {
+  return access.kind == ir::OpKind::AtomicAdd && layout.distribution().is_for_mma() &&
+         std::ranges::min(layout.extents()) > 1 && !facts.is_scratch(access.operands[0]) &&
+         access.attributes.col_axis == facts.type(access.operands[0]).unit_axis;
+}
+
 }  // namespace zellige::cuda

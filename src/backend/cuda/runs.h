@@ -16,4 +16,7 @@ std::string why_no_runs(const Facts& facts, const ir::Op& access);
 // How many elements it moves at once, if a thread has `held` neighbours.
 int run_of(const Facts& facts, const ir::Op& access, int held);
 
+// Whether lanes trade elements before an atomic add, so that each instruction covers whole stretches of 32 bytes.
+bool adds_traded_pairs(const Facts& facts, const ir::Op& access, const RegisterLayout& layout);
+
 }  // namespace zellige::cuda

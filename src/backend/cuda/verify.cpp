@@ -83,8 +83,7 @@ class Verifier {
         ZL_ASSERT(held.takes_since < kernel_.rings[buffer.ring].stages, buffer.name, " waits for the stage of ",
                   other.name);
       } else {
-        ZL_ASSERT(buffer.offset >= other.offset + other.layout.bytes() ||
-                      other.offset >= buffer.offset + buffer.layout.bytes(),
+        ZL_ASSERT(buffer.offset >= other.offset + other.bytes() || other.offset >= buffer.offset + buffer.bytes(),
                   buffer.name, " overlaps ", other.name);
       }
     }

@@ -198,8 +198,27 @@ class WaitPlacer {
   const Kernel& kernel_;
 };
 
+// Groups land in order. Those that nested blocks commit are not counted, which can only make a wait longer.
+void await_copies(Block& block) {
+  std::vector<int> groups;  // the buffer of each in flight, oldest first
+  for (size_t i = 0; i < block.size(); ++i) {
+    for (Block& nested : block[i].blocks) await_copies(nested);
+    if (block[i].kind == Kind::StartCopies) groups.insert(groups.end(), block[i].count, block[i].buffer);
+    const auto is_read = [&](int buffer) { return block[i].effects.buffers.reads.contains(buffer); };
+    const auto end = std::find_if(groups.rbegin(), groups.rend(), is_read).base();
+    if (end == groups.begin()) continue;
+    Statement wait{.kind = Kind::AwaitCopies, .count = static_cast<int>(groups.end() - end)};
+    wait.effects.buffers.writes = {groups.begin(), end};
+    wait.effects.buffers.writes.erase(kNone);
+    groups.erase(groups.begin(), end);
+    block.insert(block.begin() + i++, std::move(wait));
+  }
+}
+
 }  // namespace
 
 void place_waits(Kernel& kernel) { WaitPlacer(kernel).place(kernel.consumer.body); }
+
+void place_copy_waits(Kernel& kernel) { await_copies(kernel.consumer.body); }
 
 }  // namespace zellige::cuda::low

@@ -1,6 +1,7 @@
 #include "backend/cuda/window.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 namespace zellige::cuda {
@@ -32,7 +33,12 @@ Window::Window(Emitter& emitter, const Op& access)
     steps.push_back(emitter.steps(array, axis, origin));
     if (axis != axes[0] && axis != axes[1]) checks.push_back(emitter.inside(array, axis, access_.origin[axis], origin));
   }
-  const std::string inside = join(checks, " && ");
+  std::string inside = join(checks, " && ");
+  // Kept apart, it leaves the spans constant more often, and their tests then hold no registers.
+  if (emitter.placement.mma && !inside.empty()) {
+    inside_ = name_ + "_inside";
+    emitter.line("const bool ", inside_, " = ", std::exchange(inside, ""), ";");
+  }
   for (int side = 0; side < 2; ++side) {
     std::string valid = valid_count(emitter, access, side);
     if (side == 0 && !inside.empty()) valid = concat(inside, " ? ", valid, " : 0");
@@ -81,7 +87,7 @@ std::string Window::is_live(const std::string& row, const std::string& col, cons
     if (access_.is_paged(side)) return page + " >= 0";
     return spans_[side].empty() ? "" : concat("within(", position, ", ", spans_[side], ")");
   };
-  return join({within(0, row), within(1, col)}, " && ");
+  return join({inside_, within(0, row), within(1, col)}, " && ");
 }
 
 std::string Window::address(const std::string& row, const std::string& col, const std::string& page) const {
@@ -92,6 +98,13 @@ std::string Window::address(const std::string& row, const std::string& col, cons
   };
   const std::string offset = join({along(0, row), along(1, col)}, " + ");
   return offset.empty() ? name_ : concat("moved(", name_, ", ", offset, ")");
+}
+
+std::string Window::is_whole() const {
+  const auto covers = [&](int side) {
+    return spans_[side].empty() ? "" : concat(spans_[side], ".count == ", emitter_.facts.domain(op_)[side]);
+  };
+  return join({inside_, covers(0), covers(1)}, " && ");
 }
 
 std::string Window::has_whole_runs(int run) const {

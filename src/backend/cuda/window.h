@@ -21,6 +21,12 @@ class Window {
   // For a line along the paged side: a lookup of its page, which gives -1 if the line is dead; and its slot there.
   std::string page(const std::string& line) const;
   std::string slot(const std::string& line) const;
+  // The name of the Span of live positions along a side; empty if it has one position, which is always live.
+  const std::string& span(int side) const { return spans_[side]; }
+  // That the indices along the other axes lie in the array, unless the spans say so.
+  const std::string& inside() const { return inside_; }
+  // That every element of the tile is live.
+  std::string is_whole() const;
   // That each run of `run` columns is aligned, and is live either wholly or not at all.
   std::string has_whole_runs(int run) const;
 
@@ -32,6 +38,7 @@ class Window {
   const ir::Op& op_;
   const Access access_;
   std::string name_;
+  std::string inside_;
   std::array<std::string, 2> spans_;  // none for a side of size 1 that is always live
 };
 

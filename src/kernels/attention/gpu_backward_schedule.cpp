@@ -1,8 +1,10 @@
 // The first of a few block shapes that fits the registers and the shared memory. None has been timed on a GPU.
 #include <algorithm>
 #include <bit>
+#include <optional>
 
 #include "kernels/attention/schedule.h"
+#include "kernels/gpu_traits.h"
 
 namespace zellige::attend {
 namespace {
@@ -16,8 +18,23 @@ BackwardSchedule with_blocks(int outer, int inner, bool narrow_weights, const la
 }
 
 // Two warpgroups hold dK and dV in at most 128 registers a thread: 64 keys each, or half the columns of the same 64.
-BackwardSchedule for_tensor_cores(int64_t width) {
+BackwardSchedule for_wgmma(int64_t width) {
   return with_blocks(width <= 128 ? 128 : 64, 64, true, {.dynamic = true, .warpgroups = 2, .stages = 2});
+}
+
+// Shared memory holds the block's own two operands, three tiles of a visit's, and dS; and P too, if warps share keys.
+// Where there is room for a fourth tile, a step has one barrier less.
+std::optional<BackwardSchedule> for_mma(const std::string& target, int64_t head_size, int64_t value_size, DType dtype) {
+  constexpr int kRegistersForGradients = 128, kWarpRows = 16;
+  const int64_t first = masking::blocks_in(head_size, 32) * 32, both = first + masking::blocks_in(value_size, 32) * 32;
+  for (const auto& [outer, inner] : {std::pair(128, 64), {128, 32}, {64, 64}, {64, 32}, {32, 32}}) {
+    const int warpgroups = outer > 32 ? 2 : 1, weights = outer == 4 * warpgroups * kWarpRows ? 1 : 2;
+    const int64_t elements = outer * both + inner * (first + both + weights * outer);
+    if (outer * both <= kRegistersForGradients * 128 * warpgroups &&
+        elements * bytes_of(dtype) <= gpu::tile_bytes_on(target))
+      return with_blocks(outer, inner, true, {.dynamic = true, .warpgroups = warpgroups, .stages = 2});
+  }
+  return std::nullopt;
 }
 
 // Shared memory holds both of the block's own operands, one or both of a visit's, and two tiles of float32 weights.
@@ -41,9 +58,11 @@ BackwardSchedule for_plain_layout(const std::string& target, int64_t head_size, 
 BackwardSchedule gpu_backward_schedule(const std::string& target, const ArrayView& q, const ArrayView&,
                                        const ArrayView& v) {
   const int64_t width = std::max(q.shape[3], v.shape[3]);
-  const bool tensor_cores = target == "sm_90a" && q.dtype != DType::F32 && width <= 256;
-  BackwardSchedule schedule =
-      tensor_cores ? for_tensor_cores(width) : for_plain_layout(target, q.shape[3], v.shape[3], q.dtype);
+  const gpu::Products products = width <= 256 ? gpu::products_on(target, q.dtype) : gpu::Products::Plain;
+  std::optional<BackwardSchedule> tensor;
+  if (products == gpu::Products::Wgmma) tensor = for_wgmma(width);
+  if (products == gpu::Products::Mma) tensor = for_mma(target, q.shape[3], v.shape[3], q.dtype);
+  BackwardSchedule schedule = tensor.value_or(for_plain_layout(target, q.shape[3], v.shape[3], q.dtype));
   schedule.rows_prepared = kElementsPrepared / std::bit_ceil(std::max<uint32_t>(width, 64));
   return schedule;
 }

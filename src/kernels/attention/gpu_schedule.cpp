@@ -1,7 +1,9 @@
 // The first of a few block shapes that fits the registers and the shared memory. None has been timed on a GPU.
 #include <algorithm>
+#include <optional>
 
 #include "kernels/attention/schedule.h"
+#include "kernels/gpu_traits.h"
 
 namespace zellige::attend {
 namespace {
@@ -17,7 +19,7 @@ int64_t padded(int64_t width) { return masking::blocks_in(width, 32) * 32; }
 
 // Each warpgroup takes 64 queries. It holds their output, one visit's scores, and the weights of the visit before.
 // Values too wide for that are split by columns.
-Schedule for_tensor_cores(int64_t q_len, int64_t head_size, int64_t value_size) {
+Schedule for_wgmma(int64_t q_len, int64_t head_size, int64_t value_size) {
   constexpr int64_t kSharedBytes = 216 * 1024;
   const bool by_columns = value_size > 256;
   BlockShape blocks{by_columns || q_len <= kWarpgroupRows ? kWarpgroupRows : 2 * kWarpgroupRows,
@@ -29,6 +31,29 @@ Schedule for_tensor_cores(int64_t q_len, int64_t head_size, int64_t value_size) 
   if (bytes() > kSharedBytes) blocks.queries = kWarpgroupRows;
   const int warpgroups = by_columns ? 2 : blocks.queries / kWarpgroupRows;
   return {blocks, kHeadsTogether, true, {.dynamic = true, .warpgroups = warpgroups, .stages = kStages}};
+}
+
+// Keys and values have one stage each, and each lands while the other is multiplied. A warp with 32 queries uses each
+// piece of them twice. A multiprocessor needs eight warps, so a block of four takes at most half of its shared memory.
+std::optional<Schedule> for_mma(const std::string& target, int64_t q_len, int64_t head_size, int64_t value_size,
+                                DType dtype) {
+  struct Choice {
+    BlockShape blocks;
+    int warpgroups, sharing;  // the blocks on a multiprocessor
+  };
+  constexpr int kRegistersForTiles = 192;
+  constexpr Choice kChoices[] = {{{128, 128}, 1, 2}, {{128, 64}, 1, 2}, {{64, 64}, 1, 2}, {{128, 64}, 2, 1},
+                                 {{128, 32}, 2, 1},  {{64, 32}, 1, 1},  {{32, 32}, 1, 1}};
+  for (const auto& [blocks, warpgroups, sharing] : kChoices) {
+    const int64_t elements =
+        blocks.queries * padded(head_size) + blocks.keys * (padded(head_size) + padded(value_size));
+    const int64_t registers = blocks.queries * (padded(value_size) + blocks.keys) / (128 * warpgroups);
+    const bool fits =
+        sharing * elements * bytes_of(dtype) <= gpu::tile_bytes_on(target) && registers <= kRegistersForTiles;
+    if (fits && (blocks.queries <= kWarpgroupRows || q_len > kWarpgroupRows))
+      return Schedule{blocks, kHeadsTogether, true, {.dynamic = true, .warpgroups = warpgroups, .stages = 1}};
+  }
+  return std::nullopt;
 }
 
 // Shared memory holds the queries, the float32 weights, and the keys or the values.
@@ -47,14 +72,20 @@ Schedule for_plain_layout(const std::string& target, int64_t q_len, int64_t widt
 
 Schedule gpu_schedule(const std::string& target, const ArrayView& q, const ArrayView& k, const ArrayView& v) {
   const int64_t length = q.shape[2];
-  const bool has_tensor_cores = target == "sm_90a" && q.dtype != DType::F32;
-  Schedule schedule = has_tensor_cores ? for_tensor_cores(length, q.shape[3], v.shape[3])
-                                       : for_plain_layout(target, length, std::max(q.shape[3], v.shape[3]), q.dtype);
+  const gpu::Products products = gpu::products_on(target, q.dtype);
+  std::optional<Schedule> tensor;
+  if (products == gpu::Products::Wgmma) tensor = for_wgmma(length, q.shape[3], v.shape[3]);
+  if (products == gpu::Products::Mma) tensor = for_mma(target, length, q.shape[3], v.shape[3], q.dtype);
+  Schedule schedule = tensor.value_or(for_plain_layout(target, length, std::max(q.shape[3], v.shape[3]), q.dtype));
   if (length > kFewQueries) return schedule;
   schedule.indices_wanted = kIndicesWanted;
   const int queries = length == 1 ? 1 : length <= 4 ? 4 : kFewQueries;
   schedule.heads_packed = heads_to_pack(q, k, queries, schedule.blocks.queries);
-  if (schedule.heads_packed > 1) schedule.blocks.queries = queries;
+  if (schedule.heads_packed > 1) {
+    schedule.blocks.queries = queries;
+  } else if (tensor && products == gpu::Products::Mma) {
+    schedule.blocks.queries = kFewQueries;
+  }
   return schedule;
 }
 

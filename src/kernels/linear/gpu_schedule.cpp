@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/gpu_traits.h"
 #include "kernels/linear/schedule.h"
 
 namespace zellige::linear {
@@ -15,8 +16,8 @@ constexpr int kRowBlocksTogether = 16;
 constexpr int64_t kWidestForward = 32768, kWidestBackward = 12288;
 constexpr int kChunk = 4096;
 
-bool has_tensor_cores(const std::string& target, const ProductShape& shape) {
-  return target == "sm_90a" && shape.a == shape.b && shape.a != DType::F32;
+gpu::Products products_of(const std::string& target, const ProductShape& shape) {
+  return shape.a == shape.b ? gpu::products_on(target, shape.a) : gpu::Products::Plain;
 }
 
 bool fills_gpu(const ProductShape& shape, int rows, int cols) {
@@ -24,10 +25,27 @@ bool fills_gpu(const ProductShape& shape, int rows, int cols) {
   return shape.m > rows / 2 && shape.n > cols / 2 && 4 * blocks >= 3 * kMultiprocessors;
 }
 
+// The deepest steps of which three stages fit, for each of the blocks that share a multiprocessor. A step has a
+// barrier.
+ProductSchedule for_mma(const std::string& target, DType dtype, int rows, int cols, int warpgroups, int together) {
+  constexpr int kStages = 3;
+  const int room = gpu::tile_bytes_on(target) * warpgroups / 2;
+  int depth = 64;
+  while (depth > 16 && kStages * depth * (rows + cols) * bytes_of(dtype) > room) depth /= 2;
+  return {rows, cols, depth, together, {.warpgroups = warpgroups, .stages = kStages}};
+}
+
 }  // namespace
 
 ProductSchedule gpu_product_schedule(const std::string& target, const ProductShape& shape) {
-  if (!has_tensor_cores(target, shape)) {
+  const gpu::Products products = products_of(target, shape);
+  if (products == gpu::Products::Mma) {
+    // In the first two, each warp has 64 x 64.
+    if (fills_gpu(shape, 128, 256)) return for_mma(target, shape.a, 128, 256, 2, kRowBlocksTogether);
+    if (fills_gpu(shape, 128, 128)) return for_mma(target, shape.a, 128, 128, 1, kRowBlocksTogether);
+    return for_mma(target, shape.a, shape.m <= 16 ? 16 : 64, 64, 1, kRowBlocksTogether);
+  }
+  if (products == gpu::Products::Plain) {
     if (fills_gpu(shape, 128, 128)) return {128, 128, 16, kRowBlocksTogether, {.warpgroups = 2}};
     return {shape.m <= 16 ? 8 : 64, 64, 32, kRowBlocksTogether, {.warpgroups = 2}};
   }
@@ -47,8 +65,15 @@ NormSchedule gpu_norm_schedule(const std::string&, const NormShape& shape) {
 // Each warpgroup holds 64 whole rows if they fit its registers, and otherwise two share 64. Tall blocks read b less
 // often.
 std::optional<ProductSchedule> gpu_fused_schedule(const std::string& target, const ProductShape& shape) {
-  if (!has_tensor_cores(target, shape) || shape.n < 2 || shape.n > 768) return std::nullopt;
-  const int cols = static_cast<int>(shape.n), rows = cols <= 400 && fills_gpu(shape, 128, cols) ? 128 : 64;
+  const gpu::Products products = products_of(target, shape);
+  if (products == gpu::Products::Plain || shape.n < 2 || shape.n > 768) return std::nullopt;
+  const int cols = static_cast<int>(shape.n);
+  if (products == gpu::Products::Mma) {
+    if (cols * bytes_of(shape.a) > 2048) return std::nullopt;  // two stages would not fit
+    const int rows = cols > 512 ? 32 : cols <= 256 && fills_gpu(shape, 128, cols) ? 128 : 64;
+    return for_mma(target, shape.a, rows, cols, rows * cols > 128 * 128 ? 2 : 1, 1);
+  }
+  const int rows = cols <= 400 && fills_gpu(shape, 128, cols) ? 128 : 64;
   return ProductSchedule{
       rows, cols, cols <= 256 ? 64 : 32, 1, {.warpgroups = rows == 128 || cols > 256 ? 2 : 1, .stages = 5}};
 }

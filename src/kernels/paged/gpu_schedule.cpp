@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "kernels/attention/schedule.h"
+#include "kernels/gpu_traits.h"
 #include "kernels/paged/schedule.h"
 
 namespace zellige::paged {
@@ -12,23 +13,30 @@ constexpr int kShortestSplit = 512;  // keys
 constexpr int kBlocksAtOnce = 256;   // nearly two on each of Hopper's 132 multiprocessors
 constexpr int kWarpgroupRows = 64;
 
-// Keys and values come from one array, so they share a ring, which needs the stages of both of attention's.
+bool has_one_dtype(const Model& model) { return model.has_fp8_cache() || model.cache_dtype == model.dtype; }
+
+bool uses_wgmma(const std::string& target, const Model& model) {
+  return has_one_dtype(model) && gpu::products_on(target, model.dtype) == gpu::Products::Wgmma;
+}
+
 Tiling like_attention(const std::string& target, const Model& model, int queries) {
-  const DType dtype = model.has_fp8_cache() || model.cache_dtype == model.dtype ? model.dtype : DType::F32;
-  const ArrayView like(nullptr, dtype, {1, 1, queries, model.head_size});
+  const ArrayView like(nullptr, has_one_dtype(model) ? model.dtype : DType::F32, {1, 1, queries, model.head_size});
+  const AllowTf32 precision(AllowTf32::is_allowed() && has_one_dtype(model));  // tensor cores take no mixture
   attend::Schedule schedule = attend::gpu_schedule(target, like, like, like);
-  schedule.grid.stages *= 2;
-  // Without TMA the keys pass through registers too.
-  if (model.page_size % 8 != 0) schedule.blocks.keys = std::min(schedule.blocks.keys, 64);
+  // Keys and values come from one array, so they share a ring, which needs the stages of both of attention's.
+  if (uses_wgmma(target, model)) schedule.grid.stages *= 2;
+  // Without TMA the keys pass through registers too, or their pages do.
+  if (model.page_size % 8 != 0 || !uses_wgmma(target, model)) schedule.blocks.keys = std::min(schedule.blocks.keys, 64);
   return {schedule.blocks.queries, schedule.blocks.keys, schedule.narrow_weights, schedule.grid};
 }
 
-// Memory bounds a decode. Two blocks share a multiprocessor, so that one loads while the other starts or ends a piece,
-// and the ring takes all that the queries and the widened tiles leave of a block's half.
+// Memory bounds a decode. With mma.sync its blocks are small, and several share a multiprocessor. With wgmma two blocks
+// share a multiprocessor, so that one loads while the other starts or ends a piece, and the ring takes all that the
+// queries and the widened tiles leave of a block's half.
 Tiling decode_tiling(const std::string& target, const Model& model) {
   constexpr int kSharedBytes = 112 * 1024, kTileBytes = 16 * 1024;
   const Tiling usual = like_attention(target, model, model.group);
-  if (!usual.narrow || model.head_size > 128) return usual;
+  if (!uses_wgmma(target, model) || model.head_size > 128) return usual;
   const int line_bytes = 2 * static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(model.head_size, 64))));
   const int ring_bytes = kSharedBytes - kWarpgroupRows * line_bytes - (model.has_fp8_cache() ? 2 * kTileBytes : 0);
   const int stages = ring_bytes / (model.has_fp8_cache() ? kTileBytes / 2 : kTileBytes);

@@ -61,7 +61,13 @@ TEST(Pages, OtherwiseGoSixteenBytesAtATime) {
   EXPECT_THAT(run_through(BF16, 1), HasSubstr(path + "; no TMA, because the page size, 1, is no multiple of 8"));
   EXPECT_THAT(run_through(BF16, 3), ::testing::AllOf(HasSubstr(path), HasSubstr("wgmma, fragment")));
   EXPECT_THAT(run_through(BF16, 16, "sm_90a", 42), HasSubstr("its first position may be no multiple of 8"));
-  EXPECT_THAT(run_through(BF16, 16, "sm_80"), HasSubstr(path));
+}
+
+TEST(Pages, OfAnySizeAreCopiedAheadWithoutTma) {
+  for (const auto& [dtype, page_size, step] : {std::tuple(BF16, 16, kLines), {BF16, 1, kLines}, {F8E4M3, 3, 42}}) {
+    EXPECT_THAT(run_through(dtype, page_size, "sm_86", step),
+                ::testing::ContainsRegex("load_pages[^\n]*: cp.async, 2 iterations ahead"));
+  }
 }
 
 TEST(Pages, OfOtherDtypesAreConvertedOnTheirWay) {

@@ -3,6 +3,7 @@
 #include "backend/cuda/harness.h"
 #include "runtime/cuda/nvrtc.h"
 #include "zellige/attention.h"
+#include "zellige/precision.h"
 
 namespace zellige::testing {
 namespace {
@@ -49,13 +50,32 @@ TEST(Schedules, TheBackwardPassFitsAtEveryHeadSize) {
   for (const auto& [head_size, value_size] :
        {std::pair(1, 512), {512, 1}, {64, 64}, {127, 128}, {129, 8}, {200, 256}, {257, 264}, {392, 392}, {512, 512}}) {
     for (const DType dtype : {BF16, F32}) {
-      for (const char* target : {"sm_70", "sm_75", "sm_90a"}) {
+      for (const char* target : {"sm_70", "sm_75", "sm_86", "sm_90a"}) {
         if (dtype == F32 && target == std::string("sm_75") && std::max(head_size, value_size) > 400) continue;
         EXPECT_NO_THROW(backward_for(dtype, head_size, value_size, {.deterministic = dtype == F32}, target))
             << head_size << " and " << value_size << " in " << name_of(dtype) << " on " << target;
       }
     }
   }
+}
+
+TEST(Schedules, MmaLoadsAheadWithin99KiB) {
+  const auto is_fast = ::testing::AllOf(HasSubstr(": mma.sync"), HasSubstr(" ahead, into"), Not(HasSubstr("not ahead")),
+                                        Not(HasSubstr("multiply-adds")));
+  const AttentionOptions masked{.mask = masks::causal()}, deterministic{.deterministic = true};
+  for (const int head_size : {8, 80, 128, 192, 256}) {
+    EXPECT_THAT(attention_for(BF16, head_size, masked, "sm_86").explanation, is_fast);
+    for (const AttentionOptions* options : {&masked, &deterministic})
+      EXPECT_THAT(backward_for(BF16, head_size, head_size, *options, "sm_86").explanation, is_fast);
+  }
+  for (const int head_size : {392, 512}) EXPECT_THAT(attention_for(BF16, head_size, {}, "sm_86").explanation, is_fast);
+  const AllowTf32 allowed;
+  for (const int head_size : {64, 128}) {
+    EXPECT_THAT(attention_for(F32, head_size, masked, "sm_86").explanation, is_fast);
+    EXPECT_THAT(backward_for(F32, head_size, head_size, masked, "sm_86").explanation, is_fast);
+  }
+  EXPECT_NO_THROW(attention_for(F32, 512, masked, "sm_86"));
+  EXPECT_NO_THROW(backward_for(F32, 512, 512, masked, "sm_86"));
 }
 
 class Resources : public ::testing::Test {
@@ -97,6 +117,18 @@ TEST_F(Resources, TheBackwardPassNeitherSpillsNorSerialises) {
       EXPECT_THAT(listing.explanation, ::testing::ContainsRegex("load float32.1x64.[^\n]*TMA"));
       EXPECT_THAT(listing.explanation, Not(::testing::ContainsRegex("(atomic_add|dot)[^\n]*because")));
       EXPECT_EQ(faults_of(listing.source), "");
+    }
+  }
+}
+
+// With 32 queries in a warp every register is taken, and a few scalars wait in memory while the loop runs.
+TEST_F(Resources, MmaSpillsNoTile) {
+  const AttentionOptions masked{.mask = masks::causal()};
+  for (const auto& [target, head_size] : {std::pair("sm_80", 128), {"sm_86", 256}, {"sm_120", 64}}) {
+    for (const AttentionListing& listing :
+         {attention_for(BF16, head_size, masked, target), backward_for(BF16, head_size, head_size, masked, target)}) {
+      const runtime::cuda::Resources resources = runtime::cuda::resources_of(listing.source, target);
+      EXPECT_LE(resources.stack_bytes, 48) << listing.explanation << resources.log;
     }
   }
 }

@@ -1,7 +1,7 @@
 // The five rules of docs/gpu.md, each on the smallest kernels that need it.
 #include <limits>
 
-#include "backend/cuda/harness.h"
+#include "backend/cuda/products.h"
 
 namespace zellige::testing {
 namespace {
@@ -12,35 +12,6 @@ using ::testing::AllOf;
 using ::testing::ContainsRegex;
 using ::testing::HasSubstr;
 using ::testing::Not;
-
-struct Product {
-  int m = 64, n = 64, k = 64;
-  Schedule schedule;
-  DType a = BF16, b = BF16, c = F32;
-};
-
-// c = a * b in tiles, which run along the rows of c.
-Kernel matmul(const Product& p) {
-  return trace_kernel("matmul", [&] {
-    const Ref a = matrix_in(p.a), b = matrix_in(p.b), c = matrix_out(p.c);
-    const Expr across = ceil_div(c.size(1), p.n);
-    const auto body = [&](const Expr& index) {
-      const Index i = rows(floor_div(index, across) * p.m, p.m), j = cols(index % across * p.n, p.n);
-      Var sum(full(p.m, p.n, 0.0));
-      loop(0, ceil_div(a.size(1), p.k), [&](const Expr& step) {
-        const Expr left = a.load({i, cols(step * p.k, p.k)});
-        sum = dot(left, b.load({rows(step * p.k, p.k), j}), sum);
-      });
-      c.store({i, j}, cast(sum, p.c));
-    };
-    grid(ceil_div(c.size(0), p.m) * across, body, p.schedule);
-  });
-}
-
-std::string expect_product(const Product& p, int m, int n, int k, const std::string& target = "sm_90a") {
-  const Array a = numbers(p.a, {m, k}), b = numbers(p.b, {k, n}), c = numbers(p.c, {m, n});
-  return expect_exact(matmul(p), {a, b, c}, {c}, target);
-}
 
 TEST(Layouts, OperandsOfEitherOrderAndAwkwardShapes) {
   const Product products[] = {{64, 64, 64},
@@ -105,10 +76,10 @@ TEST(Layouts, ConvertedOperandGoesThroughSharedMemory) {
 }
 
 TEST(Layouts, PlainLayoutSaysWhy) {
-  EXPECT_THAT(expect_product({33, 20, 7, {}, F32, F32}, 40, 41, 20), HasSubstr("because wgmma needs two bfloat16"));
-  EXPECT_THAT(expect_product({16, 16, 16, {}, BF16, F16}, 16, 16, 32), HasSubstr("because wgmma needs two bfloat16"));
+  EXPECT_THAT(expect_product({33, 20, 7, {}, F32, F32}, 40, 41, 20), HasSubstr("tf32 is not allowed"));
+  EXPECT_THAT(expect_product({16, 16, 16, {}, BF16, F16}, 16, 16, 32),
+              HasSubstr("because wgmma needs two operands of one dtype"));
   EXPECT_THAT(expect_product({1, 64, 16}, 2, 64, 32), HasSubstr("because an operand is a vector"));
-  EXPECT_THAT(expect_product({}, 70, 72, 80, "sm_80"), HasSubstr("because sm_80 has no wgmma"));
   EXPECT_THAT(expect_product({128, 272, 16, {.warpgroups = 1}}, 9, 16, 16), HasSubstr("accumulator would take 272"));
   EXPECT_THAT(expect_product({}, 70, 71, 75), AllOf(HasSubstr("multiples of 16 bytes"), HasSubstr("wgmma, fragment")));
 }

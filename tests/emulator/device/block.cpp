@@ -18,6 +18,7 @@ void run_thread() {
     fault("it exits while a TMA store may still read shared memory");
   }
   if (!block().warp().accumulators.empty()) fault("it exits with a wgmma in flight");
+  if (!thread.copies.empty()) fault("it exits with a cp.async in flight");
   self().finished = true;
   block().suspend("nothing");
 }

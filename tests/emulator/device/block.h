@@ -21,6 +21,13 @@ namespace emulator {
 
 inline constexpr int kLanes = 32;
 
+// A cp.async that has not been waited for.
+struct Copy {
+  Address to = 0;
+  int group = 0;
+  std::array<uint8_t, 16> data{};
+};
+
 struct Thread {
   int index = 0;
   Clock clock;
@@ -34,6 +41,9 @@ struct Thread {
   int committed_stores = 0;
   int last_store_group = 0;
   bool awaits_stores = false;
+
+  std::vector<Copy> copies;
+  int committed_copies = 0;
 
   void tick() { clock.tick(index); }
   Access access(const char* what) const { return {what, clock, clock.now(index)}; }
@@ -141,6 +151,7 @@ class Block {
   std::map<unsigned, NamedBarrier> named_barriers;
   std::map<Address, Mbarrier> mbarriers;
   std::list<Transfer> transfers;
+  int copy_agent = -1;  // has written all that is in flight by cp.async, at a time that no thread ever sees
   int free_registers = 0;
   std::vector<Thread*> register_waiters;
 
@@ -162,6 +173,8 @@ inline bool in_whole_warpgroup() { return (self().index | (4 * kLanes - 1)) < bl
 // Waits for all lanes of the warp to reach the same instruction with the same `uniform`, and orders their accesses.
 // The last one to come calls `execute`, if there is one, with each lane's operand in the warp's `operands`.
 void gather_warp(const char* instruction, uint64_t uniform, void* operand = nullptr, void (*execute)(Warp&) = nullptr);
+// The same, but it orders no accesses.
+void meet_warp(const char* instruction, uint64_t uniform, void* operand, void (*execute)(Warp&));
 
 // The mbarrier at this address, whose initialisation must lie before the access.
 Mbarrier& mbarrier_at(Address address, const Access& access);

@@ -15,6 +15,9 @@ struct Counters {
   int pinned_allocations = 0;
   int64_t tma_transfers = 0;
   int64_t wgmmas = 0;
+  int64_t async_copies = 0;
+  int64_t mmas = 0;
+  int64_t bank_conflicts = 0;  // matrices of an ldmatrix that have two lines in the same banks
   std::vector<void*> streams;  // those that were given a kernel, a copy or a fill, each once
 };
 

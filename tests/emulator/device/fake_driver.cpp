@@ -1,4 +1,4 @@
-// The driver's functions, for two GPUs: a Hopper and an Ampere. They refuse what the real ones refuse. A kernel's fault
+// The driver's functions, for a Hopper and two Amperes. They refuse what the real ones refuse. A kernel's fault
 // surfaces at the next synchronisation, as the error's description.
 #include "fake_driver.h"
 
@@ -27,11 +27,12 @@ namespace api = zellige::runtime::cuda;
 struct Model {
   const char* name;
   const char* architecture;
-  int major;
+  int major, minor;
   int shared_bytes;
 };
-constexpr std::array<Model, 2> kModels = {{{"Emulated Hopper", "sm_90a", 9, 227 * 1024},  //
-                                           {"Emulated Ampere", "sm_80", 8, 163 * 1024}}};
+constexpr std::array<Model, 3> kModels = {{{"Emulated Hopper", "sm_90a", 9, 0, 227 * 1024},
+                                           {"Emulated Ampere", "sm_80", 8, 0, 163 * 1024},
+                                           {"Emulated small Ampere", "sm_86", 8, 6, 99 * 1024}}};
 constexpr int kMultiprocessors = 2;  // few, so that persistent blocks loop even on small inputs
 constexpr size_t kMaxAllocationBytes = size_t{1} << 31;
 constexpr int kDefaultSharedBytes = 48 * 1024;
@@ -48,8 +49,8 @@ struct State {
   std::mutex mutex;
   bool initialised = false;
   Streams streams;
-  std::array<Stream*, 2> default_streams = {&streams.create(0), &streams.create(1)};
-  std::array<int, 2> device_handles = {0, 1};  // a context or a pool is the address of one of these
+  std::array<Stream*, 3> default_streams = {&streams.create(0), &streams.create(1), &streams.create(2)};
+  std::array<int, 3> device_handles = {0, 1, 2};  // a context or a pool is the address of one of these
   std::deque<HostModule> modules;
   std::deque<Function> functions;
   std::map<const uint8_t*, std::vector<uint8_t>, std::greater<>> pinned;
@@ -217,7 +218,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
   return guarded([&] {
     const std::map<int, int> values = {{api::kAttributeMultiprocessors, kMultiprocessors},
                                        {api::kAttributeMajor, model_of(device).major},
-                                       {api::kAttributeMinor, 0},
+                                       {api::kAttributeMinor, model_of(device).minor},
                                        {api::kAttributeSharedBytesOptIn, model_of(device).shared_bytes}};
     require(values.contains(attribute), "unknown attribute");
     *value = values.at(attribute);

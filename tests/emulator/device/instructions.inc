@@ -63,7 +63,31 @@ DEVICE bf16 round_bf16(f32 x) {
 DEVICE u32 pack_f16(f32 low, f32 high) { return round_f16(low).bits | u32(round_f16(high).bits) << 16; }
 DEVICE u32 pack_bf16(f32 low, f32 high) { return round_bf16(low).bits | u32(round_bf16(high).bits) << 16; }
 
+DEVICE u32 unhoisted(u32 x) { return x; }
+DEVICE u32 multiply_f16_pairs(u32 a, u32 b) {
+  return pack_f16(widen(f16{u16(a)}) * widen(f16{u16(b)}), widen(f16{u16(a >> 16)}) * widen(f16{u16(b >> 16)}));
+}
+
+using emulator::copy_commit;
+DEVICE void copy_async(u32 to, const void* from, bool live, LINE) { emulator::copy_async(to, from, live ? 16 : 0, line); }
+DEVICE void copy_async_bytes(u32 to, const void* from, u32 bytes, LINE) { emulator::copy_async(to, from, bytes, line); }
+template <int Pending> DEVICE void copy_wait(LINE) { emulator::copy_wait(Pending, line); }
+
+// To nearest, with ties away from zero.
+DEVICE u32 round_tf32(u32 x) { return (x & 0x7FFFFFFF) > 0x7F800000 ? 0x7FFFE000 : (x + 0x1000) & 0xFFFFE000; }
+DEVICE Vector<u32, 4> load_matrices(u32 at, LINE) { Vector<u32, 4> m; emulator::load_matrices(at, false, m.at, line); return m; }
+DEVICE Vector<u32, 4> load_matrices_transposed(u32 at, LINE) { Vector<u32, 4> m; emulator::load_matrices(at, true, m.at, line); return m; }
+#define DEFINE_MMA(name, type)                                          \
+  DEVICE void name(f32* d, Vector<u32, 4> a, u32 b0, u32 b1, LINE) {    \
+    const u32 b[] = {b0, b1};                                           \
+    emulator::mma(emulator::MmaType::type, d, a.at, b, line);           \
+  }
+DEFINE_MMA(mma_bf16, Bf16)
+DEFINE_MMA(mma_f16, F16)
+DEFINE_MMA(mma_tf32, Tf32)
+
 #if EMULATE_HOPPER
+#define __CUDA_ARCH__ 900
 using emulator::bulk_commit;
 using emulator::fence_proxy_async;
 DEVICE void fence_proxy_global() {}
@@ -120,7 +144,6 @@ DEVICE u32 widen_e4m3_pair(u16 pair) {
 DEVICE void wgmma_fence(LINE) { emulator::wgmma_fence(line); }
 DEVICE void wgmma_commit(LINE) { emulator::wgmma_commit(line); }
 template <int Pending> DEVICE void wgmma_wait(LINE) { emulator::wgmma_wait(Pending, line); }
-DEVICE u32 unhoisted(u32 x) { return x; }
 template <int N> DEVICE void pin(f32 (&)[N]) {}
 template <int N> DEVICE void pin(u32 (&)[N]) {}
 

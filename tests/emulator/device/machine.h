@@ -55,6 +55,16 @@ void bulk_load(Address to, const void* from, unsigned bytes, Address barrier, in
 void bulk_commit();
 void bulk_wait(int pending, bool only_reads, int line);
 
+// Fills 16 bytes, with zeros after the first `bytes`.
+void copy_async(Address to, const void* from, unsigned bytes, int line);
+void copy_commit();
+void copy_wait(int pending, int line);
+
+enum class MmaType { Bf16, F16, Tf32 };
+// Each of these takes or gives four registers, but `b`, which has two.
+void load_matrices(Address at, bool transposed, unsigned* to, int line);
+void mma(MmaType type, float* d, const unsigned* a, const unsigned* b, int line);
+
 struct Wgmma {
   float* d;
   int columns;

@@ -70,6 +70,10 @@ void SharedMemory::write(Address at, const void* data, unsigned bytes, const Acc
   if (data) std::memcpy(raw(at), data, bytes);
 }
 
+void SharedMemory::restamp(Address at, unsigned bytes, Stamp stamp) {
+  for (unsigned i = 0; i < bytes; ++i) history_[at - kSharedBase + i].write = stamp;
+}
+
 void read_shared(Address at, void* to, unsigned bytes) {
   std::memcpy(to, block().shared.read(at, bytes, self().access("a load")), bytes);
 }

@@ -66,6 +66,9 @@ class SharedMemory {
   // Without `data`, the bytes arrive later, through `raw`.
   void write(Address at, const void* data, unsigned bytes, const Access& access);
 
+  // Gives a write that has been checked another stamp.
+  void restamp(Address at, unsigned bytes, Stamp stamp);
+
   uint8_t* raw(Address at) { return &bytes_[at - kSharedBase]; }
 
  private:

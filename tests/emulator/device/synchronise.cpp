@@ -17,9 +17,8 @@ void complete_if_due(Mbarrier& barrier) {
   block().wake_all(barrier.waiters);
 }
 
-}  // namespace
-
-void gather_warp(const char* instruction, uint64_t uniform, void* operand, void (*execute)(Warp&)) {
+// True for the last lane to come. The others return once it has woken them.
+bool arrive(const char* instruction, uint64_t uniform, void* operand) {
   Warp& warp = block().warp();
   if (warp.gathered++ == 0) {
     warp.instruction = instruction;
@@ -28,11 +27,28 @@ void gather_warp(const char* instruction, uint64_t uniform, void* operand, void 
     fault("the lanes of a warp diverge: some are at %s, and others at %s or with other operands", warp.instruction,
           instruction);
   }
-  Thread& thread = self();
-  warp.operands[thread.index % kLanes] = operand;
-  if (warp.gathered < kLanes) return block().suspend(instruction);
-
+  warp.operands[self().index % kLanes] = operand;
+  if (warp.gathered < kLanes) {
+    block().suspend(instruction);
+    return false;
+  }
   warp.gathered = 0;
+  return true;
+}
+
+}  // namespace
+
+void meet_warp(const char* instruction, uint64_t uniform, void* operand, void (*execute)(Warp&)) {
+  if (!arrive(instruction, uniform, operand)) return;
+  execute(block().warp());
+  block().warp().runnable = ~0u;
+  block().suspend("its turn");
+}
+
+void gather_warp(const char* instruction, uint64_t uniform, void* operand, void (*execute)(Warp&)) {
+  if (!arrive(instruction, uniform, operand)) return;
+  Warp& warp = block().warp();
+  Thread& thread = self();
   const int first = thread.index / kLanes * kLanes;
   for (int lane = 0; lane < kLanes; ++lane) thread.clock.join(block().threads[first + lane].clock);
   if (execute) execute(warp);

@@ -75,8 +75,17 @@ TEST(GpuBackward, TakesOddAndLargeHeadSizesAndFloat32) {
   }
 }
 
-TEST(GpuBackward, RunsOnAnOlderGpu) {
-  EXPECT_TRUE(trains(Gpu("sm_80"), Training({70, 140, 64, 64, 1, 2, 1, BF16}), {.mask = kModulo}, {kModulo}));
+TEST(GpuBackward, UsesMmaOnOtherGpus) {
+  for (const auto& [target, heads, depth, width, dtype] : {std::tuple("sm_80", 2, 64, 64, BF16),
+                                                           {"sm_86", 1, 128, 128, BF16},
+                                                           {"sm_86", 1, 192, 128, F16},
+                                                           {"sm_86", 1, 256, 256, BF16}}) {
+    const Training x({140, 70, depth, width, 1, heads, 1, dtype});
+    EXPECT_TRUE(trains(Gpu(target), x, {.mask = kModulo, .deterministic = dtype == F16}, {kModulo})) << depth;
+    const emulator::Counters& counters = emulator::counters();
+    EXPECT_EQ(counters.mmas > 0 && counters.async_copies > 0, Gpu::is_emulated()) << depth;
+    EXPECT_EQ(counters.bank_conflicts, 0) << depth;
+  }
 }
 
 // Blocks of keys with no, one and several visits follow each other, and differently for each head of a group.

@@ -100,11 +100,19 @@ TEST(GpuAttention, TakesOddHeadSizesAndFloat32) {
   }
 }
 
-TEST(GpuAttention, RunsOnAnOlderGpu) {
-  const Gpu gpu("sm_80");
-  for (const auto& [queries, depth, dtype] : {std::tuple(70, 64, BF16), {3, 128, F16}, {70, 24, F32}}) {
-    EXPECT_TRUE(check(gpu, Operands({queries, 140, depth, depth, 1, 2, 1, dtype}), {.mask = kModulo}, {kModulo}))
-        << depth;
+TEST(GpuAttention, UsesMmaOnOtherGpus) {
+  for (const auto& [target, queries, depth, width, dtype] : {std::tuple("sm_80", 130, 128, 128, BF16),
+                                                             {"sm_86", 70, 64, 64, F16},
+                                                             {"sm_86", 3, 128, 128, F16},
+                                                             {"sm_86", 70, 80, 40, BF16},
+                                                             {"sm_86", 70, 256, 256, BF16},
+                                                             {"sm_86", 20, 512, 512, BF16},
+                                                             {"sm_86", 70, 24, 24, F32}}) {
+    const Operands x({queries, 200, depth, width, 1, 1, 1, dtype});
+    EXPECT_TRUE(check(Gpu(target), x, {.mask = kModulo}, {kModulo})) << depth;
+    const emulator::Counters& counters = emulator::counters();
+    EXPECT_EQ(counters.mmas > 0 && counters.async_copies > 0, Gpu::is_emulated() && dtype != F32) << depth;
+    EXPECT_EQ(counters.bank_conflicts, 0) << depth;
   }
 }
 
@@ -121,6 +129,7 @@ TEST(GpuAttention, GivesZeroForRowsAndBlocksThatSeeNothing) {
   };
   const Operands x({.queries = 520});
   for (uint64_t seed = 0; seed < 3; ++seed) EXPECT_TRUE(check(Gpu("sm_90a", seed), x, {.mask = sparse}, {sparse}));
+  EXPECT_TRUE(check(Gpu("sm_86"), x, {.mask = sparse}, {sparse}));
   const auto never = [](auto, auto, auto, auto j) { return j < 0; };
   EXPECT_TRUE(check(Gpu(), x, {.mask = never}, {never}));
 }

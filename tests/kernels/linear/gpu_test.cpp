@@ -94,6 +94,24 @@ TEST(GpuSchedules, AWarpgroupNormalisesWholeRowsOfAProduct) {
   EXPECT_TRUE(is_near(rstd, expected.rstd, 1e-5));
 }
 
+TEST(GpuSchedules, MmaMultipliesAndNormalisesWithin99KiB) {
+  const auto is_fast = AllOf(HasSubstr(": mma.sync"), HasSubstr("into 3 stages"));
+  for (const Listed& one : list_products(BF16, 4096, "sm_86"))
+    EXPECT_THAT(one.explanation, AllOf(is_fast, Not(HasSubstr("because"))));
+  for (const int64_t width : {400, 768}) {
+    const Listed listed = list_norm(BF16, 16384, width, 1024, false, "sm_86");
+    EXPECT_THAT(listed.explanation, is_fast);
+    const Array x = normal_array(BF16, {70, 40}, 1, 1), w = normal_array(BF16, {40, width}, 2, 1);
+    const Array weight = normal_array(BF16, {width}, 3, 1), bias = normal_array(BF16, {width}, 4);
+    const Array out = filled_array(BF16, {70, width}, 0), mean = filled_array(F32, {70}, 0),
+                rstd = filled_array(F32, {70}, 0);
+    Gpu("sm_86").run(listed.kernel, std::vector<Argument>{x, w, weight, bias, out, mean, rstd, 1e-5});
+    const Numbers product = ProductReference(x, w, {70, width}).out;
+    EXPECT_TRUE(
+        is_near(out, NormReference(product, values_of(weight), values_of(bias), product, true, 1e-5).out, 1e-5));
+  }
+}
+
 TEST(GpuSchedules, EverythingFitsTheSmallestSharedMemory) {
   for (const DType dtype : {F32, BF16}) {
     EXPECT_NO_THROW(list_products(dtype, 2048, "sm_75"));
@@ -121,7 +139,7 @@ class GpuResources : public ::testing::Test {
 
 TEST_F(GpuResources, ProductsNeitherSpillNorSerialise) {
   for (const Listed& listed : list_products(BF16, 4096)) expect_no_faults(listed);
-  expect_no_faults(list_products(F32, 2048, "sm_80")[0], "sm_80");
+  for (const DType dtype : {F32, BF16}) expect_no_faults(list_products(dtype, 2048, "sm_80")[0], "sm_80");
   for (const int64_t width : {256, 400, 768}) expect_no_faults(list_norm(BF16, 16384, width, 1024));
 }
 

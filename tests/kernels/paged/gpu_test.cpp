@@ -86,8 +86,10 @@ Listed list(const Model& model, const PagedOptions& options = {}, const std::str
 
 TEST(GpuPaged, FitsAtEveryHeadSize) {
   for (const int head_size : {1, 136, 512}) {
-    for (const DType cache : {BF16, F8E4M3})
-      EXPECT_NO_THROW(list({BF16, cache, 1, 4, head_size, 16}, {.sliding_window = 9})) << head_size;
+    for (const DType cache : {BF16, F8E4M3}) {
+      for (const char* target : {"sm_90a", "sm_86"})
+        EXPECT_NO_THROW(list({BF16, cache, 1, 4, head_size, 16}, {.sliding_window = 9}, target)) << head_size;
+    }
   }
   EXPECT_NO_THROW(list({BF16, F32, 1, 4, 512, 16}, {}, "sm_86"));
 }

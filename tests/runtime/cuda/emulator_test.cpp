@@ -67,9 +67,9 @@ constexpr std::string_view kMatmul = R"(
   })";
 
 // Runs the generated matmul with a macro in front of it that redefines a primitive. Returns what went wrong.
-std::string matmul_with(const std::string& macro, uint64_t seed = 1) {
+std::string matmul_with(const std::string& macro, uint64_t seed = 1, const std::string& target = "sm_90a") {
   const ir::Program program = passes::optimize(ir::parse(kMatmul));
-  cuda::Module module = cuda::generate(program, {});
+  cuda::Module module = cuda::generate(program, {target});
   module.kernels.insert(0, macro + "\n");
 
   std::vector<uint16_t> a(kRows * kDepth), b(kDepth * kColumns);
@@ -77,7 +77,7 @@ std::string matmul_with(const std::string& macro, uint64_t seed = 1) {
   for (int i = 0; i < a.size(); ++i) ir::write_element(&a[i], DType::BF16, ir::Scalar::from_float(element(i)));
   std::copy_n(a.begin(), b.size(), b.begin());
   std::vector<float> c(kRows * kColumns);
-  std::string fault = launch(Gpu("sm_90a", seed), program, module, kRows / 128,
+  std::string fault = launch(Gpu(target, seed), program, module, kRows / 128,
                              {{a.data(), DType::BF16, {kRows, kDepth}},
                               {b.data(), DType::BF16, {kDepth, kColumns}},
                               {c.data(), DType::F32, {kRows, kColumns}}});
@@ -109,6 +109,33 @@ TEST_F(Emulator, CatchesARemovedWait) {
   }
 }
 
+TEST_F(Emulator, CatchesACopyThatIsNotAwaitedOrNotShared) {
+  const auto with = [](const std::string& macro) { return matmul_with(macro, 1, "sm_86"); };
+  EXPECT_EQ(with(""), "");
+  const auto in_flight = HasSubstr("an ldmatrix does not wait for a write by a cp.async in flight");
+  EXPECT_THAT(with("template <int N> DEVICE void lax() { copy_wait<N + 1>(); }\n#define copy_wait lax"), in_flight);
+  EXPECT_THAT(with("#define copy_commit()"), in_flight);
+  EXPECT_THAT(with("#define sync_block sync_warp"), HasSubstr("race on shared memory"));
+  // A barrier before the wait is no barrier after it.
+  EXPECT_THAT(with("template <int N> DEVICE void late() { sync_block(), copy_wait<N>(); }\n"
+                   "#define copy_wait late\n#define sync_block sync_warp"),
+              HasSubstr("an ldmatrix does not wait for a write by"));
+  // Nor does one that comes after the next copies have started.
+  EXPECT_THAT(with("DEVICE void late() { copy_commit(), copy_wait<0>(), sync_block(); }\n"
+                   "#define copy_commit late\n#define sync_block()"),
+              HasSubstr("a cp.async does not wait for a read"));
+  EXPECT_THAT(with("#define load_matrices_transposed load_matrices"), StartsWith("wrong answer"));
+}
+
+TEST_F(Emulator, CountsBankConflicts) {
+  EXPECT_EQ(matmul_with("", 1, "sm_86"), "");
+  EXPECT_GT(emulator::counters().mmas, 0);
+  EXPECT_EQ(emulator::counters().bank_conflicts, 0);
+  EXPECT_THAT(matmul_with("#define load_matrices(...) load_matrices((__VA_ARGS__) & ~0x70)", 1, "sm_86"),
+              StartsWith("wrong answer"));
+  EXPECT_GT(emulator::counters().bank_conflicts, 0);
+}
+
 TEST_F(Emulator, CatchesAWrongParity) {
   for (uint64_t seed = 0; seed < 4; ++seed) {
     for (const char* parity : {"(parity) ^ 1", "0", "1"}) {
@@ -137,7 +164,7 @@ std::string fault_of(const std::string& body, int shared_bytes = 16384, cuda::Te
   const ir::Program program = ir::parse("program probe(%p: array<float32, 64x32, writable>) {\n}");
   const ir::Value array = program.body.arguments[0];
   cuda::Module module;
-  module.prelude = cuda::prelude({}, {{DType::BF16, 8}});
+  module.prelude = cuda::prelude({}, {.wgmma = {{DType::BF16, 8}}});
   module.kernels = R"(
     extern "C" __global__ void __launch_bounds__(256, 2) probe(f32* p, const __grid_constant__ TensorMap map) {
       const u32 t = thread_index(), s = shared_base(), bar = s + 8192;

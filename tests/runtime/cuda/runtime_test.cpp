@@ -82,11 +82,12 @@ class Runtime : public testing::Test {
 TEST_F(Runtime, ReportsDevicesAndTheirTargets) {
   const Status found = status();
   EXPECT_EQ(found.driver, "CUDA 12.0");
-  EXPECT_THAT(found.devices, ElementsAre(HasSubstr("(sm_90a, 2 multiprocessors)"), HasSubstr("(sm_80,")));
+  EXPECT_THAT(found.devices,
+              ElementsAre(HasSubstr("(sm_90a, 2 multiprocessors)"), HasSubstr("(sm_80,"), HasSubstr("(sm_86,")));
   EXPECT_THAT(found.nvrtc, HasSubstr(emulator::library_path()));
   EXPECT_THAT(found.problems, ElementsAre());
-  EXPECT_THAT([] { cuda_target(Device::cuda(2)); },
-              ThrowsMessage<DeviceError>(HasSubstr("no GPU 2: the driver sees 2")));
+  EXPECT_THAT([] { cuda_target(Device::cuda(3)); },
+              ThrowsMessage<DeviceError>(HasSubstr("no GPU 3: the driver sees 3")));
 }
 
 TEST_F(Runtime, CallsUseOnlyTheirStreamAndNeverWait) {
@@ -248,8 +249,8 @@ TEST(Listing, RefusesUnknownArchitectures) {
 }
 
 Resources resources_of_body(const std::string& bounds, const std::string& body) {
-  return resources_of(zellige::cuda::prelude({}, {{DType::BF16, 8}}) + "extern \"C\" __global__ void " + bounds +
-                          " probe(f32* p, u64 a, u64 b) {" + body + "}",
+  return resources_of(zellige::cuda::prelude({}, {.wgmma = {{DType::BF16, 8}}}) + "extern \"C\" __global__ void " +
+                          bounds + " probe(f32* p, u64 a, u64 b) {" + body + "}",
                       "sm_90a");
 }
 
