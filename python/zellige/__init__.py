@@ -1,6 +1,8 @@
 """A tile-kernel compiler for CPUs and NVIDIA GPUs, and attention with any mask."""
 
-from zellige import masks
+import typing as _typing
+
+from zellige import _dtypes, masks
 from zellige._attention import attention
 from zellige._core import CompileError, DeviceError, __version__
 from zellige._functions import (
@@ -38,12 +40,9 @@ from zellige._language.functions import (
     argmax,
     argmin,
     atomic_add,
-    bfloat16,
     bool_,
     cumsum,
     empty,
-    float8_e4m3fn,
-    float8_e5m2,
     float16,
     float32,
     float64,
@@ -159,3 +158,14 @@ __all__ = [
     "where",
     "zeros",
 ]
+
+if _typing.TYPE_CHECKING:
+    bfloat16: _typing.Any
+    float8_e4m3fn: _typing.Any
+    float8_e5m2: _typing.Any
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _dtypes.FROM_ML_DTYPES:
+            raise AttributeError(f"module 'zellige' has no attribute {name!r}")
+        return _dtypes.numpy_dtype(_dtypes.FROM_ML_DTYPES[name])

@@ -1,5 +1,6 @@
 """Arrays as the C++ core sees them. PyTorch and JAX are touched only once an array of theirs is met."""
 
+import contextlib
 import functools
 import numbers
 import operator
@@ -8,13 +9,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import ml_dtypes
 import numpy as np
 
-from zellige import _core
+from zellige import _core, _dtypes
 
-DTYPES = {np.dtype(getattr(ml_dtypes, code.name, code.name)): code for code in _core.DType}
-NUMPY_DTYPES = {code: dtype for dtype, code in DTYPES.items()}
 # Under `zellige precompile`, arrays on the CPU may stand for a GPU's.
 IS_REHEARSAL = "ZELLIGE_REHEARSAL" in os.environ
 
@@ -46,20 +44,20 @@ class _NumPy:
     name = "NumPy array"
 
     def view(self, array: np.ndarray, what: str) -> _core.Array:
-        dtype = DTYPES.get(array.dtype)
+        dtype = _dtypes.code_of(array.dtype)
         if dtype is None or not array.flags.aligned:
             dtype = self.dtype(array, what)
             array = self.cast(array, dtype)
         return _core.from_numpy(array, dtype)
 
     def dtype(self, array: np.ndarray, what: str) -> _core.DType:
-        dtype = DTYPES.get(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
+        dtype = _dtypes.code_of(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
         if dtype is None:
             raise unsupported_dtype(what, array.dtype)
         return dtype
 
     def cast(self, array: np.ndarray, dtype: _core.DType) -> np.ndarray:
-        return array.astype(NUMPY_DTYPES[dtype])
+        return array.astype(_dtypes.numpy_dtype(dtype))
 
     def empty(self, like: np.ndarray, shape: Sequence[int], float32: bool = False) -> np.ndarray:
         return np.empty(shape, np.float32 if float32 else like.dtype.type)
@@ -214,7 +212,7 @@ def pinned(value: Any) -> Any:
 
 def dtype_named(value: Any, what: str) -> _core.DType:
     """The dtype that NumPy, JAX or PyTorch means by `value`."""
-    try:
-        return DTYPES[np.dtype(str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value)]
-    except (TypeError, KeyError):
-        raise TypeError(f"{what} is {value!r}, which is no dtype that zellige has") from None
+    with contextlib.suppress(TypeError):
+        if (code := _dtypes.code_named(value)) is not None:
+            return code
+    raise TypeError(f"{what} is {value!r}, which is no dtype that zellige has")

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 import zellige as zl
+from zellige import _core, _dtypes
 
 PEERS = ("numpy", "sdpa", "flex")
 MAX_LENGTH = 32768  # the check and the peers hold the whole mask, a byte a pair
@@ -147,7 +148,7 @@ def _inputs(case: Case, as_tensors: bool) -> list[Any]:
     shape = (4, case.batch, case.heads, case.length, case.head_size)
     values = np.random.default_rng(0).standard_normal(shape, np.float32)
     if not as_tensors:
-        return list(values.astype(case.dtype))
+        return list(values.astype(_dtypes.numpy_dtype(_core.DType[case.dtype])))
     import torch
 
     return list(torch.from_numpy(values).to(case.device, getattr(torch, case.dtype)))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from zellige import _arrays, _core
+from zellige import _arrays, _core, _dtypes
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -206,6 +206,6 @@ def _call_on_numpy(op: Op, arguments: Sequence[Any], places: Sequence[int]) -> l
     for number in places:
         views[number] = _arrays.NUMPY.view(arguments[number], op.label(number))
     # NumPy itself asks for huge pages for a large array.
-    results = [np.empty(shape, _arrays.NUMPY_DTYPES[dtype]) for shape, dtype in types]
+    results = [np.empty(shape, _dtypes.numpy_dtype(dtype)) for shape, dtype in types]
     op.run([_core.from_numpy(x, kind.dtype) for x, kind in zip(results, types, strict=True)], views, HOST)
     return results + [arguments[number] for number in op.written]

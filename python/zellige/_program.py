@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from zellige import _arrays, _core, _faults, _tracing
+from zellige import _arrays, _core, _dtypes, _faults, _tracing
 from zellige._faults import Untraceable
 from zellige._torch import DTYPES, TORCH_DTYPES
 
@@ -49,7 +49,7 @@ def as_tensor(array: Any, what: str) -> Any:
     if not isinstance(array, np.ndarray):
         raise TypeError(f"{what} must be a PyTorch tensor or a NumPy array, but is a {type(array).__name__}")
     # A copy, since nothing would notice a change before the backward pass.
-    copy = np.array(array, _arrays.NUMPY_DTYPES[_arrays.NUMPY.dtype(array, what)])
+    copy = np.array(array, _dtypes.numpy_dtype(_arrays.NUMPY.dtype(array, what)))
     return torch.from_numpy(copy.view(f"i{copy.itemsize}")).view(getattr(torch, copy.dtype.name))
 
 

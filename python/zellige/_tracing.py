@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from zellige import _arrays, _core, _faults
+from zellige import _arrays, _core, _dtypes, _faults
 from zellige._faults import Untraceable
 
 Made = TypeVar("Made")
@@ -95,8 +95,7 @@ def read(array: Any, indices: Sequence[Any]) -> "Traced":
 
 
 def dtype_code(dtype: Any) -> _core.DType:
-    is_torch = type(dtype).__module__ == "torch"
-    code = _arrays.DTYPES.get(np.dtype(str(dtype).removeprefix("torch.") if is_torch else dtype))
+    code = _dtypes.code_named(dtype)
     if code is None:
         raise Untraceable(f"nothing can be converted to {dtype}")
     return code

@@ -38,7 +38,7 @@ def entries(tmp_path):
 
 
 def test_importing_and_calling_load_no_framework(python):
-    assert finish(python(RAMP + "run(); print({'torch', 'jax', 'tqdm'} & set(sys.modules))")) == "set()\n"
+    assert finish(python(RAMP + "run(); print({'torch', 'jax', 'tqdm', 'ml_dtypes'} & set(sys.modules))")) == "set()\n"
 
 
 @pytest.mark.filterwarnings("ignore:.*evaluated on the host")
@@ -250,3 +250,13 @@ def test_code_runs_when_it_is_loaded_far_from_its_constants(python):
         np.testing.assert_allclose(zl.attention(q, k, v, zl.masks.causal()), expected, atol=1e-5)
     """
     finish(python(source))
+
+
+@pytest.mark.parametrize("dtype", ["zl.bfloat16", "__import__('ml_dtypes').bfloat16"])
+def test_bfloat16_works_whoever_imports_it(python, dtype):
+    source = f"""
+        import numpy as np, zellige as zl
+        out = zl.attention(*np.full((3, 1, 4, 8), 3, {dtype}))
+        print(out.dtype, out.max())
+    """
+    assert finish(python(source)) == "bfloat16 3\n"

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from zellige import _arrays, _core, _tracing
+from zellige import _core, _dtypes, _tracing
 from zellige._core import CompileError
 from zellige._language import trace, views
 from zellige._language.access import Access
@@ -52,7 +52,7 @@ class Array(NDArrayOperatorsMixin):
 
     @property
     def dtype(self) -> np.dtype:
-        return _arrays.NUMPY_DTYPES[self.ref.dtype]
+        return _dtypes.numpy_dtype(self.ref.dtype)
 
     @property
     def ndim(self) -> int:

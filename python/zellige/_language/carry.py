@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zellige import _arrays, _core
+from zellige import _core, _dtypes
 from zellige._core import DType, Expr
 from zellige._language.array import Array
 from zellige._language.tile import Tile, filled
@@ -63,7 +63,7 @@ def _kind(x: Any) -> int:
 def _fits(x: Any, dtype: DType) -> bool:
     if type(x) is not int or not DType.int8.value <= dtype.value <= DType.int64.value:
         return True
-    limits = np.iinfo(_arrays.NUMPY_DTYPES[dtype])
+    limits = np.iinfo(_dtypes.numpy_dtype(dtype))
     return bool(limits.min <= x <= limits.max)
 
 

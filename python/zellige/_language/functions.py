@@ -5,16 +5,18 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from zellige import _core, _tracing
-from zellige._arrays import DTYPES
 from zellige._core import CompileError, DType
 from zellige._language import control, launch, ranges, trace
 from zellige._language.array import Array, Storage
 from zellige._language.tile import Length, Tile, filled, positions, side_of
 from zellige._language.values import Value, expr_of, integer, is_float, operand, scalar_of
 
-bool_, int8, uint8, int16, uint16, int32, uint32, int64, *_floats = DTYPES
-float8_e4m3fn, float8_e5m2, float16, bfloat16, float32, float64 = _floats
+bool_, int8, uint8, int16, uint16 = map(np.dtype, ("bool", "int8", "uint8", "int16", "uint16"))
+int32, uint32, int64 = map(np.dtype, ("int32", "uint32", "int64"))
+float16, float32, float64 = map(np.dtype, ("float16", "float32", "float64"))
 
 
 def static(value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from zellige import _arrays, _core, _op
+from zellige import _arrays, _core, _dtypes, _op
 from zellige._language.specialization import Specialization
 
 
@@ -38,7 +38,7 @@ def stand_ins(traced: Specialization, arguments: Sequence[Any]) -> list[Any]:
         if not _arrays.is_jax(argument) and not _is_on_gpu(argument):
             return library.view(argument, traced.label(number))
         shape, dtype = _op.type_of(argument, traced.label(number))
-        array = np.empty(shape, _arrays.NUMPY_DTYPES[dtype])
+        array = np.empty(shape, _dtypes.numpy_dtype(dtype))
         if not _arrays.is_jax(argument):
             strides = [stride * array.itemsize for stride in argument.stride()]
             reach = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, argument.stride(), strict=True))
@@ -46,7 +46,7 @@ def stand_ins(traced: Specialization, arguments: Sequence[Any]) -> list[Any]:
         return _core.from_numpy(array, dtype)
 
     results = [
-        _core.from_numpy(np.empty(shape, _arrays.NUMPY_DTYPES[dtype]), dtype)
+        _core.from_numpy(np.empty(shape, _dtypes.numpy_dtype(dtype)), dtype)
         for shape, dtype in traced.results(arguments)
     ]
     return traced.operands(results, [view(argument, number) for number, argument in enumerate(arguments)])
@@ -56,7 +56,7 @@ def to_numpy(array: Any) -> np.ndarray:
     """On the host. It may share the array's memory."""
     if isinstance(array, np.ndarray) or _arrays.is_jax(array):
         return np.asarray(array)
-    torch, dtype = sys.modules["torch"], _arrays.NUMPY_DTYPES[_op.type_of(array, "an array").dtype]
+    torch, dtype = sys.modules["torch"], _dtypes.numpy_dtype(_op.type_of(array, "an array").dtype)
     array = array.detach().cpu()
     return np.asarray(array.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype))
 
@@ -102,7 +102,7 @@ class _Interpretation(_op.Op):
 
     def _observe(self, number: str, dtype: _core.DType, shape: tuple[int, int], data: bytes) -> None:
         action, name, ndim = self._traced.observed[int(number)]
-        value = np.frombuffer(data, _arrays.NUMPY_DTYPES[dtype]).reshape(((), (-1,), shape)[ndim])
+        value = np.frombuffer(data, _dtypes.numpy_dtype(dtype)).reshape(((), (-1,), shape)[ndim])
         if action == "record":
             self.records[name].append(value)
         elif action == "print":

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
-from zellige import _arrays, _core, _tracing
+from zellige import _arrays, _core, _dtypes, _tracing
 from zellige._core import CompileError, DType, Expr
 from zellige._language import launch, trace
 
@@ -42,7 +42,7 @@ class Value(_tracing.Traced):
 
     @property
     def dtype(self) -> np.dtype:
-        return _arrays.NUMPY_DTYPES[self.expr.dtype]
+        return _dtypes.numpy_dtype(self.expr.dtype)
 
     @property
     def sides(self) -> tuple[int, ...]:

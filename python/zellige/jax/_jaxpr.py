@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from zellige import _arrays, _core, _faults, _tracing
+from zellige import _core, _dtypes, _faults, _tracing
 from zellige._faults import UnsupportedPrimitive
 from zellige._tracing import Traced, apply
 from zellige.jax import _elementwise, _indexing
@@ -54,7 +54,7 @@ def _is_float(dtype: Any) -> bool:
 
 
 def _cast(value: Any, dtype: Any) -> Any:
-    if dtype not in _arrays.DTYPES:
+    if _dtypes.code_of(dtype) is None:
         raise UnsupportedPrimitive(f"it gives {dtype}, which zellige cannot compute in")
     return apply("astype", value, dtype)
 
@@ -70,7 +70,7 @@ def _compute(equation: Any, operands: list[Any]) -> list[Any]:
     """Leaves the equation to NumPy or JAX."""
     name, result = equation.primitive.name, equation.outvars[0].aval if equation.outvars else None
     on_host = not equation.effects and all(isinstance(operand, np.ndarray) for operand in operands)
-    if on_host and result is not None and result.dtype in _arrays.DTYPES:
+    if on_host and result is not None and _dtypes.code_of(result.dtype) is not None:
         if name in ("broadcast_in_dim", "reshape", "squeeze") and result.size == 1:
             return [operands[0].reshape(result.shape)]
         if name in _FOLDS and (_is_float(result.dtype) or not _is_float(operands[-1].dtype)):
@@ -84,7 +84,9 @@ def _compute(equation: Any, operands: list[Any]) -> list[Any]:
     else:
         results = equation.primitive.bind(*vary_alike(operands), **params)
     results = results if equation.primitive.multiple_results else [results]
-    return [np.asarray(x) if on_host and x.dtype in _arrays.DTYPES and not is_traced(x) else x for x in results]
+    return [
+        np.asarray(x) if on_host and _dtypes.code_of(x.dtype) is not None and not is_traced(x) else x for x in results
+    ]
 
 
 def _name(equation: Any) -> str:

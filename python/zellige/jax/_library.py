@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from zellige import _arrays, _core, _plan
+from zellige import _arrays, _core, _dtypes, _plan
 
 _plan.register_pytree()
 
@@ -58,13 +58,13 @@ class _Jax:
         return stand_in(array, what) if is_traced(array) else _arrays.view(np.asarray(array, order="C"), what)
 
     def dtype(self, array: Any, what: str) -> _core.DType:
-        dtype = _arrays.DTYPES.get(array.dtype)
+        dtype = _dtypes.code_of(array.dtype)
         if dtype is None:
             raise _arrays.unsupported_dtype(what, array.dtype)
         return dtype
 
     def cast(self, array: Any, dtype: _core.DType) -> Any:
-        return array.astype(_arrays.NUMPY_DTYPES[dtype])
+        return array.astype(_dtypes.numpy_dtype(dtype))
 
     def empty(self, like: Any, shape: Sequence[int], float32: bool = False) -> Any:
         return jax.ShapeDtypeStruct(shape, np.float32 if float32 else like.dtype)

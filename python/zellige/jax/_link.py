@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from zellige import _arrays, _core, _op
+from zellige import _arrays, _core, _dtypes, _op
 from zellige._ring.link import Arrival, Body, Collective, Link
 from zellige._ring.products import ROWS, multiply
 from zellige._ring.schedule import Sends
@@ -92,7 +92,7 @@ class JaxLink(Link):
 
     def empty(self, kind: _op.Type) -> Any:
         # `jnp.empty` fills its array, and XLA would fuse that with the first `put` into a slow loop over all of it.
-        rank, result = self.rank, jax.ShapeDtypeStruct(kind.shape, _arrays.NUMPY_DTYPES[kind.dtype])
+        rank, result = self.rank, jax.ShapeDtypeStruct(kind.shape, _dtypes.numpy_dtype(kind.dtype))
         return Work("empty", [stand_in(rank, "the rank")], [result], _do_nothing, key=())(rank)[0]
 
     def take(self, array: Any, axis: int, part: Any) -> Any:
@@ -103,7 +103,7 @@ class JaxLink(Link):
         return lax.dynamic_update_slice_in_dim(array, values, part * values.shape[axis], axis % array.ndim)
 
     def put_product(self, array: Any, part: Any, a: Any, b: Any) -> Any:
-        return self.put(array, ROWS, part, multiply(a, b, _arrays.DTYPES[array.dtype]))
+        return self.put(array, ROWS, part, multiply(a, b, _op.type_of(array, "an array").dtype))
 
     def permute(self, array: Any, order: Sequence[int]) -> Any:
         return array.transpose(order)
@@ -121,7 +121,7 @@ class JaxLink(Link):
     def launcher(
         self, body: Body, results: Sequence[_op.Type], captured: Sequence[Any], views: Sequence[_core.Array]
     ) -> Callable[..., list[Any]]:
-        types = [jax.ShapeDtypeStruct(shape, _arrays.NUMPY_DTYPES[dtype]) for shape, dtype in results]
+        types = [jax.ShapeDtypeStruct(shape, _dtypes.numpy_dtype(dtype)) for shape, dtype in results]
 
         def piece(captured: Sequence[Any], *inputs: Any) -> list[Any]:
             own = [stand_in(array, f"[{self.name}] an array") for array in inputs]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from zellige import _arrays, _core, _op
+from zellige import _arrays, _core, _dtypes, _op
 from zellige.jax._library import JAX, from_numpy, is_traced, stand_in
 from zellige.jax._primitives import Work, allows_tf32, precision, residual_p, vary_alike
 
@@ -77,7 +77,7 @@ def _apply(call: _Call, *operands: Any) -> list[Any]:
             arguments[number] = _core.scalar_in(inputs[-1], 8 * place, _WIDE[type(arguments[number])])
         op.run(outputs[: len(types)], arguments, stream)
 
-    results = [jax.ShapeDtypeStruct(shape, _arrays.NUMPY_DTYPES[dtype]) for shape, dtype in types]
+    results = [jax.ShapeDtypeStruct(shape, _dtypes.numpy_dtype(dtype)) for shape, dtype in types]
     for result in results:
         if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype:
             raise TypeError(f"[{op.name}] a result is {result.dtype}; use a narrower dtype, or turn on jax_enable_x64")
