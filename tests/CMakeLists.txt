@@ -44,6 +44,9 @@ add_test_folder(kernels/attention test_gpu)
 add_test_folder(kernels/linear test_gpu)
 add_test_folder(kernels/paged test_gpu)
 
+# The longest start first, so that no core waits at the end.
+set_tests_properties(test_kernels_attention test_backend_cuda test_random PROPERTIES COST 100)
+
 find_path(ZELLIGE_CUDA_HEADERS cuda.h HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES include)
 if(ZELLIGE_CUDA_HEADERS)
   target_include_directories(test_runtime_cuda SYSTEM PRIVATE ${ZELLIGE_CUDA_HEADERS})

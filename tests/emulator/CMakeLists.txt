@@ -1,3 +1,15 @@
+# What tests link: see gpu.h.
+add_library(test_gpu STATIC gpu.cpp)
+target_include_directories(test_gpu PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(test_gpu PUBLIC zellige zellige_emulator)
+
+# Another build's emulator brings the kernels that it has already compiled.
+if(ZELLIGE_BUILT_EMULATOR)
+  add_library(zellige_emulator SHARED IMPORTED GLOBAL)
+  set_target_properties(zellige_emulator PROPERTIES IMPORTED_LOCATION ${ZELLIGE_BUILT_EMULATOR})
+  return()
+endif()
+
 # The fake driver and NVRTC, as one shared library. It is always optimised, and never sanitised, since it switches stacks.
 include(CheckCXXCompilerFlag)
 check_cxx_compiler_flag(-ftrivial-auto-var-init=pattern ZELLIGE_HAS_PATTERN_INIT)
@@ -14,8 +26,3 @@ set_source_files_properties(device/host_compiler.cpp PROPERTIES COMPILE_DEFINITI
 EMULATOR_EXTRA_FLAGS=\"$<$<BOOL:${ZELLIGE_HAS_PATTERN_INIT}>:-ftrivial-auto-var-init=pattern>\";\
 EMULATOR_SOURCE_DIR=\"${CMAKE_CURRENT_SOURCE_DIR}/device\";\
 EMULATOR_CACHE_DIR=\"${CMAKE_CURRENT_BINARY_DIR}/kernels\"")
-
-# What tests link: see gpu.h.
-add_library(test_gpu STATIC gpu.cpp)
-target_include_directories(test_gpu PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(test_gpu PUBLIC zellige zellige_emulator)
