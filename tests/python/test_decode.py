@@ -18,6 +18,12 @@ def test_each_head_group_and_length(attention, queries, keys, kv_heads):
     check(attention, q, k, v, lambda b, h, i, j: (j <= i) & (j % 700 > 90), q_offset=np.array([keys - queries, 40]))
 
 
+@pytest.mark.parametrize("window", [1, 300, 513, 1500])
+def test_a_window_at_the_end_of_a_long_cache(attention, window):
+    q, k, v = random_qkv(1, 4100, batch=2, heads=6, kv_heads=2, size=24, v_size=10)
+    check(attention, q, k, v, lambda b, h, i, j: (j <= i) & (i - j < window), q_offset=4099)
+
+
 def test_options_that_depend_on_the_head(attention):
     q, k, v = random_qkv(3, 2500, batch=3, heads=6, kv_heads=2)
     kv_lens, slopes = np.array([2500, 0, 600]), zl.table(SLOPES)

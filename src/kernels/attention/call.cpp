@@ -53,7 +53,10 @@ Call::Call(const Problem& problem, const AttentionOutputs& outputs, const std::s
   if (problem.options.score) arguments.emplace_back(rows_or_empty(problem, outputs.lse_remainder));
   setup_.add_visits();
   if (setup_.visits_differ_by_head()) schedule_.heads_packed = 1;
-  const int64_t pieces = most_pieces(problem, schedule_);
+  int64_t pieces = most_pieces(problem, schedule_);
+  // Under a narrow mask most would be empty, and on a CPU each still costs its turn and its merging.
+  if (setup_.variant.has_visits && !is_gpu(target))
+    pieces = std::min(pieces, masking::blocks_in(setup_.visit_count() * schedule_.blocks.keys, kShortestPiece));
   setup_.variant.splits_keys = pieces > 1;
   if (pieces > 1) arguments.emplace_back(pieces);
 }

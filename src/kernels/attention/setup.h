@@ -19,6 +19,8 @@ class Setup {
   void add_visits();
 
   bool visits_differ_by_head() const { return !visits_.empty() && visits_[0]->rows.shape[1] > 1; }
+  // Of the first shape, over all rows; so no row has more.
+  int64_t visit_count() const { return visits_[0]->starts.size(); }
 
   Variant variant;
   std::vector<Argument> arguments;
