@@ -67,9 +67,9 @@ class _Torch:
         dtype = q.dtype
         if not (dtype is k.dtype is v.dtype and dtype in DTYPES and (scale is None or type(scale) is float)):
             return None
-        if not (mask is None or type(mask) is Plan) or forward_ad._current_level >= 0:
+        if not q.is_cpu or not (mask is None or type(mask) is Plan):
             return None
-        if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        if forward_ad._current_level >= 0 or self.may_differentiate((q, k, v), False):
             return None
         return _core.attend_to_tensors(q, k, v, DTYPES[dtype], None if mask is None else mask._lower(), scale)
 
