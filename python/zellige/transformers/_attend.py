@@ -81,8 +81,8 @@ def attend(
         mask, fits = _packed(mask, attention_mask, pairs, _packing.within_bounds, cu_seq_lens_q, cu_seq_lens_k, *kind)
     elif seq_idx is not None:
         mask, fits = _packed(mask, attention_mask, pairs, _packing.within_ids, seq_idx)
-    elif position_ids is not None and getattr(attention_mask, "zellige_may_be_packed", False):
-        mask, fits = _packed(mask, attention_mask, pairs, _packing.within_restarts, position_ids)
+    elif position_ids is not None and (first_key := getattr(attention_mask, "zellige_first_key", None)) is not None:
+        mask, fits = _packed(mask, attention_mask, pairs, _packing.within_restarts, position_ids, first_key)
     if indices is not None:
         mask = _both(mask, _selected(indices, pairs))
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from zellige import _arrays
+from zellige.transformers import _restarts
 from zellige.transformers._masks import OP
 
 Packing = tuple[Callable[..., Any] | None, Any]
@@ -54,19 +55,9 @@ def within_ids(pairs: tuple[int, ...], ids: Any) -> Packing:
     return (lambda b, h, i, j: ids[b, i] == ids[b, j]), None
 
 
-def within_restarts(pairs: tuple[int, ...], positions: Any) -> Packing:
-    """A row is packed if its positions rise by one, but for falling back to their lowest.
-
-    Others, such as those of tokens that share a position, say nothing about sequences.
-    """
-    if positions.ndim != 2 or positions.shape[0] not in (1, pairs[0]) or positions.shape[1] != pairs[2]:
-        return None, None  # they are an image's, or have several axes
-    steps = positions.diff(dim=1, prepend=positions[:, :1] - 1)
-    is_packed = ((steps == 1) | (positions == positions.amin(1, True))).all(1, True) & (steps < 0).any(1, True)
-    ids = ((steps != 1) & is_packed).cumsum(1)
-    if not _arrays.is_traced_by_torch() and not ids.any():
-        return None, None
-    return within_ids(pairs, ids.expand(pairs[0], -1))
+def within_restarts(pairs: tuple[int, ...], positions: Any, first_key: Any) -> Packing:
+    found = _restarts.find(positions, pairs[0], pairs[2], pairs[3], first_key)
+    return None if found is None else found.are_same, None
 
 
 def _check_bounds(q_bounds: Any, k_bounds: Any) -> None:

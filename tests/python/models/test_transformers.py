@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import itertools
 import runpy
 import sys
 from pathlib import Path
@@ -311,6 +312,82 @@ def test_a_packed_row_may_start_within_a_document():
     (ours, eager), tokens = small("llama"), batch(length=20)["input_ids"]
     positions = torch.cat([torch.arange(5, 10), torch.arange(15)])[None]
     assert_near(ours(tokens, position_ids=positions).logits[:, 5:], eager(tokens[:, 5:]).logits)
+
+
+def pack(*rows):
+    return torch.stack([torch.cat([torch.arange(size) for size in sizes]) for sizes in rows])
+
+
+def each_alone(model, tokens, rows):
+    pieces = ([model(x[None]).logits[0] for x in row.split(sizes)] for row, sizes in zip(tokens, rows, strict=True))
+    return torch.stack([torch.cat(logits) for logits in pieces])
+
+
+uses_a_cache = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
+
+def make_cache(kind, model):
+    if kind == "static":
+        return transformers.StaticCache(config=model.config, max_cache_len=LENGTH + 9)
+    return transformers.DynamicCache(config=model.config)
+
+
+PACKED = {
+    "llama": CONFIGS["llama"],
+    "a window": CONFIGS["gemma2"],
+    "layers with no positions": lambda: transformers.CTRLConfig(
+        vocab_size=VOCABULARY, n_embd=32, dff=32, n_layer=2, n_head=2
+    ),
+    "chunks": lambda: transformers.Llama4TextConfig(
+        **SMALL, attention_chunk_size=8, moe_layers=[], intermediate_size_mlp=32, attn_temperature_tuning=False
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
+@pytest.mark.parametrize("name", PACKED)
+@uses_a_cache
+@torch.no_grad()
+def test_packed_sequences_stay_apart_in_a_cache(name, kind):
+    config = PACKED[name]()
+    if config.model_type == "ctrl" and not transformers.CTRLModel._supports_attention_backend:
+        pytest.skip("needs a CTRL that uses AttentionInterface")
+    ours, eager = both(transformers.AutoModelForCausalLM, config)
+    tokens, rows = batch()["input_ids"], [(13, 1, 26, 12, 18), (45, 25)]
+    positions, cache = pack(*rows), make_cache(kind, ours)
+    cuts = [0, 30, 35, 40, 60, 61, 62, 70]  # with a restart inside, at the start, or nowhere
+    steps = [
+        ours(tokens[:, start:end], position_ids=positions[:, start:end], past_key_values=cache).logits
+        for start, end in itertools.pairwise(cuts)
+    ]
+    assert_near(torch.cat(steps, 1), each_alone(eager, tokens, rows))
+
+
+@uses_a_cache
+@torch.no_grad()
+def test_a_cache_that_is_reset_forgets_that_it_was_packed():
+    (ours, eager), tokens = small("llama"), batch(length=20)["input_ids"]
+    cache, positions = make_cache("static", ours), torch.arange(20)[None] // 2
+    ours(tokens, position_ids=pack((9, 11)), past_key_values=cache)
+    cache.reset()
+    ours(tokens[:, :19], position_ids=positions[:, :19], past_key_values=cache)
+    last = ours(tokens[:, 19:], position_ids=positions[:, 19:], past_key_values=cache).logits
+    assert_near(last, eager(tokens, position_ids=positions).logits[:, 19:])
+
+
+@torch.no_grad()
+def test_compiled_code_keeps_packed_sequences_apart_in_a_static_cache():
+    (ours, eager), tokens, rows = compiled_models("eager"), batch()["input_ids"], [(30, 1, 39), (70,)]
+    logits = ours(tokens, position_ids=pack(*rows), past_key_values=make_cache("static", ours)).logits
+    assert_near(logits, each_alone(eager, tokens, rows))
+
+
+def test_positions_that_only_the_layers_get_keep_sequences_apart_in_a_static_cache():
+    model, (q, k, v) = small("llama")[0], torch.randn(3, 1, 2, LENGTH + 9, 16, generator=torch.manual_seed(0)) + 0.5
+    mask = masking_utils.create_causal_mask(model.config, q[:, 0, :20], None, make_cache("static", model))
+    out = ATTEND(None, q[:, :, :20], k, v, mask, position_ids=pack((9, 11)))[0].transpose(1, 2)
+    second = (x[:, :, 9:20].double() for x in (q, k, v))
+    assert_near(out[:, :, 9:], torch.nn.functional.scaled_dot_product_attention(*second, is_causal=True))
 
 
 def test_a_flattened_batch_is_planned_once_for_all_layers():
