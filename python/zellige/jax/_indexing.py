@@ -78,13 +78,13 @@ def _start(x: Any, axis: int, start: Any, taken: int, probes: list[Any] | None) 
     `probes` is None for what is no subscript. Where the core would not see the index in a read of `x`, it gets a read
     of a stand-in that is as long.
     """
-    size = x.shape[axis]
-    if probes is not None and taken == 1 and (isinstance(start, Traced) or not 0 <= start < size):
+    size = x.shape[axis] - taken + 1  # how many starts there are
+    if probes is not None and (isinstance(start, Traced) or not 0 <= start < size):
         position = _unclamped(apply("long", start) if isinstance(start, Traced) else start, size)
-        if isinstance(start, Traced) and not isinstance(x, Lazy) and size > 1:
+        if isinstance(start, Traced) and not isinstance(x, Lazy) and size > 1 and taken == 1:
             return position
         probes.append(probe_at(position, size))
-    return _clamp(start, size - taken)
+    return _clamp(start, size - 1)
 
 
 def _depending_on(probes: list[Any] | None, value: Any) -> Any:

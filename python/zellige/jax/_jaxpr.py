@@ -5,10 +5,8 @@ a table and its gradient is JAX's. The rest is rewritten one equation at a time.
 """
 
 import contextlib
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,14 +20,13 @@ from zellige._scalar.evaluation import apply
 from zellige._scalar.faults import UnsupportedPrimitive
 from zellige._scalar.promotion import JAX
 from zellige._scalar.unknowns import Traced
-from zellige.jax import _elementwise, _indexing, _tables, _widths
+from zellige.jax import _elementwise, _indexing, _modes, _tables, _widths
 from zellige.jax._indexing import Lazy, at
 from zellige.jax._library import is_traced
 from zellige.jax._primitives import vary_alike
 from zellige.jax._widths import Widths
 
-_JAX_FOLDER = f"{Path(jax.__file__).parent}/"
-_LIBRARY_FOLDERS = (_JAX_FOLDER, faults.PACKAGE)
+_LIBRARY_FOLDERS = (_modes.JAX_FOLDER, faults.PACKAGE)
 
 _IDENTITIES = ("copy", "device_put", "name", "pvary", "reshard", "sharding_constraint")
 _CALLS = ("jit", "closed_call", "checkpoint", "remat2")
@@ -127,7 +124,7 @@ def _name(equation: Any) -> str:
 def _function_of(callee: Any) -> tuple[str, bool]:
     """Its name, and whether it is one of JAX's own."""
     function, _, source = getattr(callee, "jaxpr", callee).debug_info.func_src_info.partition(" at ")
-    return function.lstrip("_"), source.startswith(_JAX_FOLDER)
+    return function.lstrip("_"), source.startswith(_modes.JAX_FOLDER)
 
 
 def _user_line(equation: Any) -> faults.Line | None:
@@ -136,19 +133,13 @@ def _user_line(equation: Any) -> faults.Line | None:
     return next((line for line in lines if not line.file.startswith(_LIBRARY_FOLDERS)), None)
 
 
-def _is_subscript(equation: Any) -> bool:
-    """`x[i]` gives the same equation as `lax.dynamic_slice` and `x.at[i].get(mode="clip")`, which promise to clamp."""
-    frames = equation.source_info.traceback.frames if equation.source_info.traceback else ()
-    in_jax = itertools.takewhile(lambda frame: frame.file_name.startswith(_JAX_FOLDER), frames)
-    return any("_getitem" in frame.function_name for frame in in_jax)
-
-
 class _Importer:
     def __init__(self, differentiable: bool, widths: Widths) -> None:
         self._widths = widths
         self._differentiable = differentiable
         self._depth = 0
         self._is_taken: Any = True  # whether JAX would run the branch that is being imported
+        self._fills_unasked = False  # inside a `jnp.take` that names no mode
 
     def run(self, jaxpr: Any, consts: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
         values = {var: _known(x, var.aval, self._widths) for var, x in zip(jaxpr.constvars, consts, strict=True)}
@@ -213,7 +204,10 @@ class _Importer:
             is_on_bits = params.get("name") in _elementwise.ON_BITS and _function_of(params["jaxpr"])[1]
             if is_on_bits and any(isinstance(x, Lazy) for x in operands) and _is_float(operands[0].dtype):
                 return [self._elementwise(params["name"], self._results(equation)[0], operands, {})]
-            return self._inline(params.get("jaxpr") or params["call_jaxpr"], operands)
+            outer, self._fills_unasked = self._fills_unasked, self._fills_unasked or _modes.fills_unasked(equation)
+            results = self._inline(params.get("jaxpr") or params["call_jaxpr"], operands)
+            self._fills_unasked = outer
+            return results
         is_read = equation.primitive is _tables.read_p
         if not any(isinstance(operand, Lazy) for operand in operands):
             if is_read and equation.outvars[0].aval.size != 1:
@@ -250,7 +244,9 @@ class _Importer:
         if name not in _indexing.RULES:
             raise UnsupportedPrimitive("compute that part beforehand, and index the result")
         if name == "dynamic_slice":
-            params = params | {"is_subscript": _is_subscript(equation)}
+            params = params | {"is_subscript": _modes.clamps_unasked(equation)}
+        if name == "gather" and self._fills_unasked and params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
+            params = params | {"mode": jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS}
         element = _indexing.RULES[name](avals[0].shape, *operands, **params)
 
         def typed(index: _indexing.Index) -> Any:

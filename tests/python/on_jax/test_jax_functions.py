@@ -71,14 +71,17 @@ def test_indexing_is_jaxs():
     assert_same_integers(
         [
             lambda x, y: row[x // 2],
-            lambda x, y: jnp.take(row, x) + jnp.take(row, y, mode="wrap") + row.at[x].get(mode="clip"),
+            lambda x, y: jnp.take(row, x, mode="fill") + jnp.take(row, y, mode="wrap") + row.at[x].get(mode="clip"),
+            lambda x, y: row.take(x, fill_value=3) + row.at[y].get(mode=lax.GatherScatterMode.CLIP),
+            lambda x, y: row.at[x // 2].get() + jnp.take(row, y // 2) + jnp.take(row, x, None, None, "fill"),
+            lambda x, y: jnp.take_along_axis(row, y[None], axis=0, mode="fill") + row.take(x, mode="clip"),
             lambda x, y: grid[x // 4, y // 3],
             lambda x, y: grid[x // 4][y // 3] + grid[:, y // 3][2] + grid.T[x // 3, 1],
             lambda x, y: grid.at[x, y].get(mode="fill", fill_value=99),
             lambda x, y: row[as_tile(x // 2)] + grid[as_tile(x // 4), as_tile(y // 3)],
             lambda x, y: row[x.astype(np.uint8) % 13],
             lambda x, y: lax.dynamic_slice(row, (x,), (4,))[y % 4] + lax.dynamic_index_in_dim(row, x),
-            lambda x, y: jnp.take_along_axis(grid[x // 4], y[None], axis=0),
+            lambda x, y: jnp.take_along_axis(grid[x // 4], y[None] // 3, axis=0),
             lambda x, y: jnp.sum(x >= row) + jnp.any(y == ROW) + jnp.max(grid[x // 4] * y),
             lambda x, y: jnp.stack([x, y, x + y])[y % 3],
             lambda x, y: jnp.cumsum(row)[x // 2] + (jnp.arange(9) ** 2)[y // 3] + jnp.array([4, 5, 6])[x // 7],
@@ -88,14 +91,49 @@ def test_indexing_is_jaxs():
     )
 
 
+READS = {
+    "subscript": lambda row, j: row[j],
+    "array subscript": lambda row, j: row[as_tile(j)][0, 0],
+    "table": lambda row, j: zl.table(ROW)[jnp.positive(j)],
+    "get": lambda row, j: row.at[j].get(),
+    "get of an array": lambda row, j: row.at[j[None]].get()[0],
+    "get with a promise": lambda row, j: row.at[j].get(mode="promise_in_bounds"),
+    "get around a clip": lambda row, j: row.at[j + 0 * row.at[j].get(mode="clip")].get(),
+    "get beside a clip": lambda row, j: 0 * row.at[j].get(mode="clip") + row.at[j].get(),
+    "get under jit": lambda row, j: jax.jit(lambda x, n: x.at[n].get())(row, j),
+    "take": lambda row, j: jnp.take(row, j),
+    "take as a method": lambda row, j: row.take(j),
+    "take_along_axis": lambda row, j: jnp.take_along_axis(row, j[None], axis=0)[0],
+}
+
+
+@pytest.mark.parametrize("form", READS)
 @pytest.mark.parametrize("shift", [-14, 1])
-def test_a_subscript_beyond_an_array_is_refused_unless_nothing_depends_on_it(shift):
-    row = jnp.asarray(ROW)
-    for read in lambda j: row[j], lambda j: row[as_tile(j)][0, 0], lambda j: zl.table(ROW)[jnp.positive(j)]:
-        with pytest.raises(ValueError, match="the mask reads index"):
-            zl.plan(lambda b, h, i, j, read=read: read(j + shift) > 0, 1, 13).to_dense()
-        found = zl.plan(lambda b, h, i, j, read=read: (j % 12 == 0) | (read(j + shift) > 0), 1, 13).to_dense().ravel()
-        np.testing.assert_array_equal(found[1:12], ROW[np.arange(1, 12) + shift] > 0)
+def test_a_subscript_beyond_an_array_is_refused_unless_nothing_depends_on_it(shift, form):
+    read = functools.partial(READS[form], jnp.asarray(ROW))
+    with pytest.raises(ValueError, match="the mask reads index"):
+        zl.plan(lambda b, h, i, j: read(j + shift) > 0, 1, 13).to_dense()
+    found = zl.plan(lambda b, h, i, j: (j % 12 == 0) | (read(j + shift) > 0), 1, 13).to_dense().ravel()
+    np.testing.assert_array_equal(found[1:12], ROW[np.arange(1, 12) + shift] > 0)
+
+
+@pytest.mark.skipif(not hasattr(jax, "ds"), reason="needs jax.ds")
+def test_a_slice_that_runs_past_an_array_is_refused():
+    def mask(b, h, i, j):
+        return jnp.asarray(ROW)[jax.ds(j, 3)].sum() > 0
+
+    np.testing.assert_array_equal(zl.plan(mask, 1, 11).to_dense().ravel(), np.convolve(ROW, [1, 1, 1], "valid") > 0)
+    with pytest.raises(ValueError, match="the mask reads index 11"):
+        zl.plan(mask, 1, 12).to_dense()
+
+
+def test_a_traced_index_beyond_an_array_gives_nan_rows():
+    def attend(q, places, bias):
+        return zl.attention(q, q, q, score=lambda s, b, h, i, j: s + bias.at[places[i]].get() * j)
+
+    places = np.int32([0, 3, 4, -4, -5, 1])
+    out = jax.jit(attend)(np.ones((1, 6, 16), np.float32), places, np.float32([1, 2, 3, 4]))
+    np.testing.assert_allclose(out[0, :, 0], [1, 1, np.nan, 1, np.nan, 1], rtol=1e-6)
 
 
 def test_a_negative_index_counts_from_the_end_in_either_kind_of_function():
