@@ -40,7 +40,7 @@ class _Snapshot:
     def states(self, device: Any, later: Any = None) -> Any:
         devices = [x.device for x in self.values if isinstance(x, torch.Tensor) and not x.is_cpu]
         device = devices[0] if devices else torch.device(device)
-        is_lasting = not (_arrays.is_traced_by_torch() or _is_captured(device))
+        is_lasting = not (_arrays.is_traced_by_torch() or is_captured(device))
         if is_lasting and self._states is not None:
             return self._states.to(device)
         states = _block_states.from_program(self.program, self.values, self.shape, self.block_size, device, later)
@@ -76,8 +76,16 @@ class LazyBlockMask(upstream.BlockMask):  # type: ignore[misc]
         self.seq_lengths = snapshot.shape[2:]
         self.BLOCK_SIZE = snapshot.block_size
         self._snapshot, self._device = snapshot, device
+        self._is_listed = False  # Dynamo guards an attribute, but not what `__dict__` lacks
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+        if name in _LISTS:
+            object.__setattr__(self, "_is_listed", True)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "_is_listed":  # pickled without it
+            return any(each in self.__dict__ for each in _LISTS)
         if name in ("_snapshot", "_device") and "_made_from" in self.__dict__:  # pickled before masks had snapshots
             function, shape, self._device = self._made_from
             self._snapshot = _snapshot_of(function, shape, self.BLOCK_SIZE, has_full_blocks=True)[0]
@@ -87,12 +95,13 @@ class LazyBlockMask(upstream.BlockMask):  # type: ignore[misc]
             first_lists = _copies([getattr(listed, each) for each in _LISTS])
             for key, value in {**listed.__dict__, **self.__dict__, "_first_lists": first_lists}.items():
                 setattr(self, key, value)
+            self._is_listed = True
             return getattr(self, name)
         raise AttributeError(f"a BlockMask has no attribute {name!r}")
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return super().shape if _has_lists(self) else (*self._snapshot.shape[:2], *self.seq_lengths)
+        return (*(self.kv_indices.shape[:-2] if _has_lists(self) else self._snapshot.shape[:2]), *self.seq_lengths)
 
     def to(self, device: Any) -> Any:
         return super().to(device) if _has_lists(self) else LazyBlockMask(self.mask_mod, self._snapshot, device)
@@ -129,11 +138,11 @@ def mask_of(block_mask: Any, query: Any, key: Any) -> Any:
         )
     lists = [getattr(block_mask, name) for name in _LISTS] if has_lists else []
     if is_traced and lists:
-        return _within(_states(block_mask, lists, query), block_mask, block_mask.mask_mod)
+        return _within_blocks(block_mask, lists, query, block_mask.mask_mod)
     try:
         program, values = _recorded(block_mask.mask_mod)
     except _core.CompileError:  # for the host to evaluate, or to refuse
-        return _within(_states(block_mask, lists, query), block_mask, block_mask.mask_mod)
+        return _within_blocks(block_mask, lists, query, block_mask.mask_mod)
     if is_traced:
         states = _states_in_graph(block_mask._snapshot, program, values, query)
         within: Any = _within(states, block_mask, block_mask.mask_mod)
@@ -145,13 +154,13 @@ def mask_of(block_mask: Any, query: Any, key: Any) -> Any:
     read = [*values, *lists]
     is_comparable = not read or all(x.is_cpu for x in read if isinstance(x, torch.Tensor))
     identity, kept = (program, sizes, block_mask.BLOCK_SIZE), _plans.get(block_mask)
-    is_captured = query.is_cuda and _is_captured(query.device)
-    if kept and is_comparable and not is_captured and kept[0] == identity and _are_equal(read, kept[1]):
+    in_graph = query.is_cuda and is_captured(query.device)
+    if kept and is_comparable and not in_graph and kept[0] == identity and _are_equal(read, kept[1]):
         return kept[2]
     mask: Any = functools.partial(replay, program, values)
     if not (is_comparable and _is_as_made(block_mask, program, values, lists, query)):
-        mask = _within(_states(block_mask, lists, query), block_mask, mask)
-    if is_captured:  # a CUDA graph must follow the tensors between its replays
+        mask = _within_blocks(block_mask, lists, query, mask)
+    if in_graph:  # a CUDA graph must follow the tensors between its replays
         return mask
     plan = planning.plan(mask, *sizes)
     if is_comparable:
@@ -161,10 +170,9 @@ def mask_of(block_mask: Any, query: Any, key: Any) -> Any:
 
 def _has_lists(block_mask: Any) -> bool:
     """Whether someone has given it lists or seen them, or given it other sizes."""
-    if not isinstance(block_mask, LazyBlockMask) or block_mask._snapshot.is_resized_in(block_mask):
+    if not isinstance(block_mask, LazyBlockMask):
         return True
-    given = block_mask.__dict__
-    return _LISTS[0] in given or _LISTS[1] in given or _LISTS[2] in given or _LISTS[3] in given
+    return block_mask._is_listed or block_mask._snapshot.is_resized_in(block_mask)
 
 
 def _is_as_made(block_mask: Any, program: Any, values: Sequence[Any], lists: Sequence[Any], query: Any) -> bool:
@@ -177,11 +185,28 @@ def _is_as_made(block_mask: Any, program: Any, values: Sequence[Any], lists: Seq
     return made.may_agree(program, values, *query.shape[:2]) and _are_equal(values, made.values)
 
 
-def _states(block_mask: Any, lists: Sequence[Any], query: Any) -> Any:
+def _within_blocks(block_mask: Any, lists: Sequence[Any], query: Any, function: Any) -> Any:
     if not lists:
-        return block_mask._snapshot.states(query.device)
-    keys = block_mask.BLOCK_SIZE[1]
-    return _block_states.from_lists(lists, (block_mask.seq_lengths[1] + keys - 1) // keys)
+        return _within(block_mask._snapshot.states(query.device), block_mask, function)
+    queries, keys = block_mask.BLOCK_SIZE
+    states, faults = _block_states.from_lists(lists, (block_mask.seq_lengths[1] + keys - 1) // keys)
+    mask = _within(states, block_mask, function)
+    if faults is None:
+        return mask
+    table, count = faults.flatten(), faults.numel()
+
+    def spoils(b: Any, h: Any, i: Any, j: Any) -> Any:
+        """A faulty row depends on a read beyond a table, for which attention gives NaN in both passes."""
+        row = _row_at(faults.shape, b, h, i // queries)
+        return table[row] & table[row + count]
+
+    return masking.as_mask(mask) | spoils
+
+
+def _row_at(shape: Sequence[int], b: Any, h: Any, block: Any) -> Any:
+    """Among the rows of blocks of all samples and heads."""
+    batch, heads, rows = shape[:3]
+    return ((b * heads if batch > 1 else 0) + (h if heads > 1 else 0)) * rows + block
 
 
 def _states_in_graph(made: _Snapshot, program: Any, values: Sequence[Any], query: Any) -> Any:
@@ -195,14 +220,13 @@ def _within(states: Any, block_mask: Any, function: Callable[..., Any]) -> Calla
     function = _program.InPyTorch(function)
     if states is None:
         return function
-    (queries, keys), (batch, heads, rows, columns) = block_mask.BLOCK_SIZE, states.shape
+    (queries, keys), shape = block_mask.BLOCK_SIZE, states.shape
     # The planner bounds a table along one axis, a stretch at a time. A state that fills a stretch is known exactly.
     width = 1 if _arrays.is_traced_by_torch() or states.numel() > _MOST_STRETCHES else _STRETCH
     table = states.reshape(-1, 1).expand(-1, width).flatten()
 
     def state(b: Any, h: Any, i: Any, j: Any) -> Any:
-        plane = (b * heads if batch > 1 else 0) + (h if heads > 1 else 0)
-        return table[((plane * rows + i // queries) * columns + j // keys) * width]
+        return table[(_row_at(shape, b, h, i // queries) * shape[3] + j // keys) * width]
 
     # As masks, so that the host may evaluate the function alone.
     is_full = masking.as_mask(lambda b, h, i, j: state(b, h, i, j) == FULL)
@@ -222,7 +246,7 @@ def _reads(program: Program, argument: int) -> bool:
     return False
 
 
-def _is_captured(device: Any) -> bool:
+def is_captured(device: Any) -> bool:
     return bool(device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
 

@@ -18,28 +18,49 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 Shape = tuple[int, int, int, int]  # batch, heads, queries and keys
 
 
-def from_lists(lists: Sequence[Any], columns: int) -> Any:
-    """`[B, H, rows, columns]`, from the counts and indices of the partly visible blocks, and those of the full ones."""
+def from_lists(lists: Sequence[Any], columns: int) -> tuple[Any, Any]:
+    """`[B, H, rows, columns]`, from the counts and indices of the partly visible blocks, and those of the full ones.
+
+    On the host, a list that is out of range is refused. Elsewhere its row is hidden, and true in the second result,
+    which is `[B, H, rows]`.
+    """
     states = lists[1].new_full((*lists[1].shape[:-1], columns + 1), HIDDEN, dtype=torch.int8)
+    faults = None
     for counts, indices, state in zip(lists[::2], lists[1::2], (PARTIAL, FULL), strict=True):
         if indices is not None:
-            is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
-            _check_list(counts, indices, is_listed, max(columns, indices.shape[-1]))
+            check = torch.ops.zellige.faulty_lists if _arrays.is_traced_by_torch() else _faulty_lists
+            own = check(counts, indices, max(columns, indices.shape[-1]))
+            faults = own if faults is None else faults | own
             # The last column takes whatever is not listed, or lies past the keys.
-            places = torch.where(is_listed & (indices < columns), indices.long(), columns)
-            states = states.scatter(-1, places, state)
-    return states[(None,) * (4 - states.ndim)][..., :columns]
+            is_used = _is_listed(counts, indices) & (indices < columns) & ~faults[..., None]
+            states = states.scatter(-1, torch.where(is_used, indices.long(), columns), state)
+    leading = (None,) * (4 - states.ndim)
+    if faults is None or _can_raise(faults):
+        return states[leading][..., :columns], None
+    return states[leading][..., :columns].masked_fill(faults[..., None], HIDDEN), faults[leading]
 
 
-def _check_list(counts: Any, indices: Any, is_listed: Any, blocks: int) -> None:
+def _can_raise(tensor: Any) -> bool:
+    return bool(tensor.is_cpu)
+
+
+def _is_listed(counts: Any, indices: Any) -> Any:
+    return torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+
+
+def _faulty_lists(counts: Any, indices: Any, blocks: int) -> Any:
     room = indices.shape[-1]
-    bad_counts, bad_indices = (counts < 0) | (counts > room), is_listed & ((indices < 0) | (indices >= blocks))
-    if not indices.is_cpu or _arrays.is_traced_by_torch():
-        torch._assert_async(~(bad_counts.any() | bad_indices.any()), "a BlockMask's lists are out of range")
-    elif bad_counts.any():
+    bad_counts = (counts < 0) | (counts > room)
+    bad_indices = _is_listed(counts, indices) & ((indices < 0) | (indices >= blocks))
+    if _can_raise(indices) and bad_counts.any():
         raise ValueError(f"[flex_attention] a BlockMask counts {int(counts[bad_counts][0])} blocks in a list of {room}")
-    elif bad_indices.any():
+    if _can_raise(indices) and bad_indices.any():
         raise ValueError(f"[flex_attention] a BlockMask lists block {int(indices[bad_indices][0])} of {blocks}")
+    return (bad_counts | bad_indices.any(-1)).contiguous()
+
+
+def _no_faults(counts: Any, indices: Any, blocks: int) -> Any:
+    return counts.new_zeros(torch.broadcast_shapes(counts.shape, indices.shape[:-1]), dtype=torch.bool)
 
 
 def listed(states: Any, state: int) -> tuple[Any, Any]:
@@ -104,7 +125,7 @@ def _run(program: str, numbers: Any, places: Any, tables: Any, later: Any, sizes
 
 _parsed: Callable[[str], Program] = functools.lru_cache(256)(storage.loads)
 
-# An operator, so that a compiled graph compares the tensors when it runs.
+# Operators, so that a compiled graph looks at the tensors when it runs.
 _library = torch.library.Library("zellige", "FRAGMENT")
 _library.define(
     "block_states(str program, Scalar[] numbers, int[] places, Tensor[] tables, Tensor[] later, SymInt[] sizes, "
@@ -112,3 +133,6 @@ _library.define(
 )
 _library.impl("block_states", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("zellige::block_states", _all_partial, lib=_library)
+_library.define("faulty_lists(Tensor counts, Tensor indices, SymInt blocks) -> Tensor")
+_library.impl("faulty_lists", _faulty_lists, "CompositeExplicitAutograd")
+torch.library.register_fake("zellige::faulty_lists", _no_faults, lib=_library)

@@ -42,6 +42,25 @@ def test_flex_attention(place):
     )
 
 
+@everywhere({"eager": lambda f: f, "compiled": functools.partial(torch.compile, backend="aot_eager")}, [Torch])
+def test_a_block_masks_faulty_lists_give_nan_rows(place, case, monkeypatch):
+    blocks = create_block_mask(window, 1, 2, LENGTH, LENGTH, device=place.device, BLOCK_SIZE=64)
+    q, k, v = map(place.give, qkv(LENGTH, heads=2, kv_heads=2))
+
+    def attend(q):
+        return flex_attention(q, k, v, block_mask=blocks)
+
+    if not place.is_gpu:  # stand in for one: under vmap, attention does not raise either
+        monkeypatch.setattr(zellige.torch._block_states, "_can_raise", lambda tensor: False)
+    call = case(attend if place.is_gpu else lambda q: torch.vmap(attend)(q[None])[0])
+    expected = place.take(call(q))
+    assert np.isfinite(expected).all()
+    blocks.kv_indices[0, 0, 1, 0], blocks.kv_indices[0, 1, 2, 0], blocks.full_kv_num_blocks[0, 1, 4] = 5, -1, 6
+    blocks.kv_indices[0, 0, 0, 4] = 99  # which is not listed
+    expected[0, 0, 64:128] = expected[0, 1, 128:192] = expected[0, 1, 256:] = np.nan
+    np.testing.assert_array_equal(place.take(call(q)).astype(np.float32), expected.astype(np.float32))
+
+
 @everywhere(
     {
         "causal": lambda bias: {"is_causal": True},

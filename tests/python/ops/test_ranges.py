@@ -341,14 +341,26 @@ def test_every_form_of_a_jax_subscript_is_judged(read):
 @pytest.mark.parametrize(
     ("count", "index", "message"), [(2, 7, "block 7 of 2"), (2, -1, "block -1"), (9, 1, "counts 9")]
 )
-def test_a_block_masks_lists_are_checked(count, index, message):
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_block_masks_lists_are_checked(count, index, message, is_compiled):
     mask, q = (
         create_block_mask(lambda b, h, i, j: (i + j) % 2 == 0, 1, 1, 100, 100, BLOCK_SIZE=64),
         torch.ones(1, 1, 100, 16),
     )
     mask.kv_num_blocks[0, 0, 1], mask.kv_indices[0, 0, 1, 1] = count, index
+    attend = torch.compile(flex_attention, fullgraph=True, backend="aot_eager") if is_compiled else flex_attention
     with pytest.raises(ValueError, match=message):
-        flex_attention(q, q, q, block_mask=mask)
+        attend(q, q, q, block_mask=mask)
+
+
+def test_compiled_code_sees_lists_that_were_first_changed_after_it_ran():
+    mask = create_block_mask(lambda b, h, i, j: j <= i, 1, 1, 128, 128, device="cpu", BLOCK_SIZE=64)
+    attend = torch.compile(lambda *arrays: flex_attention(*arrays, block_mask=mask), fullgraph=True, backend="eager")
+    arrays = random_qkv(128, batch=1, heads=1, kv_heads=1)
+    attend(*map(torch.tensor, arrays))
+    mask.full_kv_num_blocks[0, 0, 1] = 0
+    expected = dense(*arrays, lambda b, h, i, j: (j <= i) & (i // 64 == j // 64))[0]
+    assert_close(attend(*map(torch.tensor, arrays)).numpy(), expected)
 
 
 def test_a_divisor_that_an_untaken_branch_reads_beyond_its_table_spoils_no_gradient():
