@@ -34,9 +34,17 @@ find_package(Threads REQUIRED)
 find_package(ZLIB REQUIRED)
 
 file(GLOB_RECURSE zellige_sources CONFIGURE_DEPENDS src/*.cpp)
+file(GLOB_RECURSE zellige_kernel_sources CONFIGURE_DEPENDS src/kernels/*.cpp)
+list(REMOVE_ITEM zellige_sources ${zellige_kernel_sources})
 include(cmake/build_id.cmake)
 
-add_library(zellige STATIC ${zellige_sources} ${zellige_build_id_source})
+# The library's kernels see only the public headers and their own, so anyone could have written them.
+add_library(zellige_kernels OBJECT ${zellige_kernel_sources})
+target_include_directories(zellige_kernels PRIVATE include src/kernels)
+target_link_libraries(zellige_kernels PRIVATE ZLIB::ZLIB)
+compile_by_folder(zellige_kernels)
+
+add_library(zellige STATIC ${zellige_sources} ${zellige_build_id_source} $<TARGET_OBJECTS:zellige_kernels>)
 add_library(zellige::zellige ALIAS zellige)
 target_compile_features(zellige PUBLIC cxx_std_20)
 target_include_directories(zellige PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)

@@ -14,8 +14,6 @@
 namespace zellige {
 
 inline constexpr int64_t kMaxHeadSize = 512;
-inline constexpr int64_t kMaxLength = 1 << 24;  // of queries and of keys
-inline constexpr int64_t kMaxOffset = 1 << 28;  // of q_offset, either way
 
 // Changes the scaled, capped float32 score of each pair.
 class Score {
@@ -126,16 +124,14 @@ void attention_backward_into(const AttentionGradientViews& gradients, const Atte
 std::vector<int64_t> attention_shape(const ArrayView& q, const ArrayView& k, const ArrayView& v,
                                      Layout layout = Layout::BHSD);
 
-struct AttentionListing {
-  std::string ir, source, explanation;
-};
+using AttentionListing = KernelListing;
 
-// What such a call compiles to on a target (see Kernel), which this machine need not have, if no tokens are sorted.
+// What such a call compiles to on a target, which this machine need not have, if no tokens are sorted.
 AttentionListing explain_attention(const ArrayView& q, const ArrayView& k, const ArrayView& v,
-                                   const AttentionOptions& options, const std::string& target);
+                                   const AttentionOptions& options, const Target& target);
 // Likewise for its backward pass.
 AttentionListing explain_attention_backward(const ArrayView& q, const ArrayView& k, const ArrayView& v,
-                                            const AttentionOptions& options, const std::string& target,
+                                            const AttentionOptions& options, const Target& target,
                                             const std::vector<ArrayView>& tables = {});
 
 }  // namespace zellige

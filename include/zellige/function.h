@@ -14,6 +14,8 @@
 
 namespace zellige::lang {
 
+inline constexpr int kMaxTables = 64;  // in one function
+
 // An array that a function reads. A negative index counts from the end. One beyond either end must not affect a result
 // of attention, which refuses it or, on a GPU, gives NaN. In a kernel of your own it reads zero.
 class Table {
@@ -26,6 +28,8 @@ class Table {
   const Array& array() const { return array_; }
   Expr at(const std::vector<Expr>& indices) const;
   Expr operator()(const auto&... indices) const { return at({Expr(indices)...}); }
+  // For indices that are known to lie inside. It compiles faster, and a negative one reads zero.
+  Expr gather(const std::vector<Expr>& indices) const;
 
  private:
   Array array_;
@@ -45,6 +49,7 @@ class Function {
 
   DType result_dtype() const;
   bool reads(int parameter) const;
+  size_t operations() const;
   // Its IR. Functions with the same text differ only in what they capture.
   const std::string& text() const;
   // To be passed where the kernel declared its Captures.
@@ -63,10 +68,26 @@ class Function {
   std::shared_ptr<const Data> data_;
 };
 
+// A function without what it captures: all that a kernel which inlines it depends on. Among the options of a
+// cached_kernel, it keeps no table alive.
+class FunctionCode {
+ public:
+  FunctionCode(const Function& function) : text_(function.text()), captures_(function.captures().size()) {}
+  bool operator==(const FunctionCode&) const = default;
+
+  // With empty tables, and zeros for numbers.
+  Function function() const;
+
+ private:
+  std::string text_;
+  size_t captures_;
+};
+
 // A function inside a kernel. Constructing it declares a kernel parameter for each of the function's captures.
 class Captures {
  public:
   explicit Captures(const Function& function);
+  explicit Captures(const FunctionCode& code) : Captures(code.function()) {}
 
   // Applies the function elementwise.
   Expr operator()(const std::vector<Expr>& arguments) const;

@@ -8,6 +8,7 @@
 #include <variant>
 
 #include "zellige/array.h"
+#include "zellige/target.h"
 
 namespace zellige {
 
@@ -22,10 +23,14 @@ struct Program;
 using Argument = std::variant<ArrayView, int64_t, double>;
 using Arguments = std::span<const Argument>;
 
+struct KernelListing {
+  std::string ir;           // after the passes
+  std::string source;       // LLVM IR or CUDA C++
+  std::string explanation;  // in plain words: which path each load, product and store took, and why
+};
+
 // A program that compiles itself on first use, for each device and each class of arguments (which axis has unit stride,
 // whether it is aligned). Copies share their compiled code, and any thread may call them.
-//
-// A `target` is "avx512", "avx2", "baseline", or a GPU architecture such as "sm_90a".
 class Kernel {
  public:
   explicit Kernel(ir::Program program);
@@ -33,7 +38,7 @@ class Kernel {
   // Runs on the device that holds the arrays. On a GPU it only enqueues the work.
   void operator()(Arguments arguments, const Stream& stream = {}) const;
   // Runs host arrays on a given CPU target.
-  void run_on(const std::string& target, Arguments arguments) const;
+  void run_on(const Target& target, Arguments arguments) const;
   // Runs host arrays through the interpreter: slow, and independent of the optimiser and the code generators.
   // `observer` gets the values that the kernel observes, in order; each view lasts until it returns.
   using Observer = std::function<void(const std::string& name, const ArrayView& value)>;
@@ -41,8 +46,12 @@ class Kernel {
 
   // These look only at the classes of the arguments, so they need neither the target's hardware nor any data.
   std::string ir(Arguments arguments) const;
-  std::string source(Arguments arguments, const std::string& target) const;
-  std::string explain(Arguments arguments, const std::string& target) const;
+  std::string source(Arguments arguments, const Target& target) const;
+  std::string explain(Arguments arguments, const Target& target) const;
+  KernelListing list(Arguments arguments, const Target& target) const;  // all three, from one run of the compiler
+
+  // Under `zellige precompile`, compiles what a launch would, and runs nothing. Otherwise it does nothing.
+  void precompile(Arguments arguments) const;
 
  private:
   friend struct runtime::KernelAccess;

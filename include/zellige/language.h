@@ -117,6 +117,8 @@ struct Schedule {
   // The kernel does nothing while its first argument is all zeros, as it mostly is. A CPU then does not compile it.
   bool rare = false;
   bool skips_ones = false;  // on a GPU, a column that multiplies a tile in a loop is mostly ones: look first
+
+  bool operator==(const Schedule&) const = default;
 };
 
 // Runs `body` for each index in [0, count), in parallel. A kernel's grids run one after another.

@@ -11,6 +11,9 @@
 
 namespace zellige {
 
+inline constexpr int64_t kMaxLength = 1 << 24;  // of queries and of keys
+inline constexpr int64_t kMaxOffset = 1 << 28;  // of q_offset, either way
+
 namespace masking {
 struct MaskData;
 }

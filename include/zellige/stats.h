@@ -15,4 +15,7 @@ struct Stats {
 
 Stats stats();
 
+// Adds one to `plans`.
+void count_plan();
+
 }  // namespace zellige

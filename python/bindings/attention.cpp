@@ -6,9 +6,9 @@
 #include <optional>
 #include <variant>
 
+#include "attention/problem.h"
 #include "bindings.h"
-#include "kernels/attention/host_masks.h"
-#include "kernels/attention/problem.h"
+#include "masks/host_masks.h"
 #include "options.h"
 #include "runtime/memory.h"
 #include "support/check.h"
@@ -188,7 +188,7 @@ nb::object attend_directly(nb::handle q, nb::handle k, nb::handle v, std::option
   nb::object out = numpy_dtype ? empty(shape, q.attr(dtype)) : q.attr(new_empty)(*shape);
   const std::optional<ArrayView> view = borrow(out, true);
   if (!view) return nb::none();
-  if (!numpy_dtype) runtime::ask_for_huge_pages(view->data, runtime::span_of(*view).bytes);
+  if (!numpy_dtype) runtime::ask_for_huge_pages(view->data, span_of(*view).bytes);
   {
     const ReleasedGil release;
     attention_into({*view}, inputs[0], inputs[1], inputs[2], options);

@@ -51,7 +51,7 @@ class DirectCall {
       const std::optional<ArrayView> view = borrow(results[i], nb::cast<DType>(wanted[i][1]), true);
       if (!view) return nb::none();
       // NumPy asks by itself.
-      if (is_torch_ && view->device.is_cpu()) runtime::ask_for_huge_pages(view->data, runtime::span_of(*view).bytes);
+      if (is_torch_ && view->device.is_cpu()) runtime::ask_for_huge_pages(view->data, span_of(*view).bytes);
       outputs.append(Array(*view, share(results[i])));
     }
     call_python(op.attr(run), outputs, views, stream);

@@ -6,8 +6,8 @@
 #include <bit>
 
 #include "bindings.h"
-#include "kernels/attention/mask_data.h"
-#include "kernels/attention/plan_cache.h"
+#include "masks/mask_data.h"
+#include "masks/plan_cache.h"
 #include "options.h"
 #include "runtime/memory.h"
 #include "runtime/recording.h"
@@ -110,7 +110,7 @@ void fingerprint(const Mask& mask, const std::vector<Array>& stand_ins, nb::hand
     const int index = index_among(stand_ins, *table);
     text += concat("\n", index, " ", to_string(*table));
     for (int axis = 0; axis < table->rank; ++axis) text += concat(" ", table->strides[axis]);
-    const runtime::Span span = runtime::span_of(*table);
+    const ByteSpan span = span_of(*table);
     if (table->device.is_cpu() && span.bytes > 0) add_bytes(span.begin, span.bytes);
     if (table->device.is_cuda()) text += concat(" ", reinterpret_cast<uintptr_t>(table->data));
   }
@@ -124,8 +124,8 @@ using StoredFunction = std::pair<std::string, std::vector<std::variant<int64_t, 
 using StoredMask = std::tuple<std::vector<StoredFunction>, std::vector<std::array<int64_t, 4>>, bool, bool>;
 
 StoredTable store_table(const ArrayView& table) {
-  const Array copy = runtime::scratch_copy(table, Device::cpu(), {});
-  const runtime::Span span = runtime::span_of(copy);
+  const Array copy = scratch_copy(table, Device::cpu(), {});
+  const ByteSpan span = span_of(copy);
   return {copy.dtype,
           {copy.shape.begin(), copy.shape.begin() + copy.rank},
           {copy.strides.begin(), copy.strides.begin() + copy.rank},
@@ -139,7 +139,7 @@ Array load_table(const StoredTable& stored) {
   char* begin = static_cast<char*>(memory.get());
   std::copy_n(bytes.c_str(), bytes.size(), begin);
   const ArrayView view(begin + start, dtype, shape, strides);
-  const runtime::Span span = runtime::span_of(view);
+  const ByteSpan span = span_of(view);
   if (span.bytes != bytes.size() || (span.bytes > 0 && span.begin != begin)) fail("a table does not fit its bytes");
   return {view, memory};
 }
@@ -148,7 +148,7 @@ Array load_table(const StoredTable& stored) {
 StoredMask store_plan(const Plan& plan) {
   const Mask mask = plan;
   const MaskData& data = *MaskData::of(mask);
-  const masking::Reading reading(data.buffers, {});
+  const Reading reading(data.buffers, {});
   std::vector<StoredFunction> functions;
   for (const lang::Function& function : data.functions()) {
     auto& captures = functions.emplace_back(function.text(), StoredFunction::second_type()).second;

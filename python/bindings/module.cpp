@@ -67,7 +67,7 @@ void bind_runtime(nb::module_& module) {
   module.def("cuda_status", runtime::cuda::status);
   module.def("add_nvrtc_folder", [](const nb::bytes& folder) { runtime::cuda::add_nvrtc_folder(folder.c_str()); });
   module.def("cpu_targets", runtime::cpu_targets);
-  module.def("default_cpu_target", runtime::default_cpu_target);
+  module.def("default_cpu_target", [] { return runtime::default_cpu_target().architecture; });
   module.def("cache_directory", [] { return nb::bytes(runtime::cache_directory().c_str()); });
   module.def("precompiled_entries", precompiled_entries);
   module.def("stats", stats_by_name);

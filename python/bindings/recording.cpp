@@ -43,17 +43,17 @@ void run_mapped(const std::vector<Array>& inputs, const std::vector<bool>& mappe
   for (size_t i = 0; i < inputs.size(); ++i) one_input.push_back(stand_in(inputs[i], mapped.at(i)));
   for (const Array& output : outputs) one_output.push_back(stand_in(output, true));
   const runtime::Recorded recorded = runtime::record(
-      runtime::target_of(device, stream), {one_input.begin(), one_input.end()}, {one_output.begin(), one_output.end()},
+      Target::of(device, stream), {one_input.begin(), one_input.end()}, {one_output.begin(), one_output.end()},
       [&](const Stream& recorder) { call_python(body, one_input, one_output, Stream(recorder)); });
 
   const ReleasedGil release;
   const Recording batch = recorded.recording.batched({outputs[0].shape[0]}, {mapped.begin(), mapped.end()},
                                                      static_cast<int>(outputs.size()));
-  for (const Array& constant : recorded.constants) all.push_back(runtime::scratch_copy(constant, device, stream));
+  for (const Array& constant : recorded.constants) all.push_back(scratch_copy(constant, device, stream));
   all.insert(all.end(), outputs.begin(), outputs.end());
   constexpr int64_t kRow = 256;  // divides the size of all scratch
   while (all.size() < batch.bytes.size())
-    all.push_back(runtime::scratch_array(DType::U8, {batch.bytes[all.size()] / kRow, kRow}, device, stream));
+    all.push_back(scratch_array(DType::U8, {batch.bytes[all.size()] / kRow, kRow}, device, stream));
   std::vector<Recording::Buffer> buffers;
   for (const Array& array : all) {
     if (array.device != device)
@@ -97,7 +97,7 @@ void bind_recording(nb::module_& module) {
   module.def("record", record);
   module.def("pack", runtime::pack);
   module.def("run_mapped", run_mapped);
-  module.def("cuda_target", [] { return runtime::cuda_target(Device::cuda()); });
+  module.def("cuda_target", [] { return runtime::cuda_target(Device::cuda()).architecture; });
   module.def("with_tf32", [](bool allowed, nb::handle function, const nb::args& arguments) {
     const AllowTf32 precision(allowed);
     return call_python(function, *arguments);

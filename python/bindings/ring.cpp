@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 
+#include "attention/range_check.h"
 #include "bindings.h"
-#include "kernels/attention/host_masks.h"
-#include "kernels/attention/plan_cache.h"
-#include "kernels/attention/range_check.h"
+#include "masks/host_masks.h"
+#include "masks/plan_cache.h"
 #include "options.h"
 #include "runtime/memory.h"
 
@@ -113,14 +113,14 @@ class ShardedAttention {
     std::array<int32_t, kWords> place{};
     MaskData mask = MaskData::copy_of(moved(known_, place_in({{place.data(), DType::I32, {kWords}}, nullptr})));
     {
-      const masking::Reading reading(mask.buffers, options_.stream);
+      const Reading reading(mask.buffers, options_.stream);
       mask.function = masking::moved_to(Device::cpu(), mask.function, options_.stream);
     }
     const masking::Extents piece{extents_.batch, extents_.heads, extents_.q_len / chunks_, extents_.kv_len / chunks_};
     masking::Offset offset{offset_.number};
     Array offsets;
     if (offset_.array && !is_abstract(*offset_.array))
-      offset.array = offsets = runtime::scratch_copy(*offset_.array, Device::cpu(), options_.stream);
+      offset.array = offsets = scratch_copy(*offset_.array, Device::cpu(), options_.stream);
     for (size_t row = 0; row < rows.size(); ++row) {
       for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
         place[kFirstQuery] = static_cast<int32_t>(query_chunks[row] * piece.q_len);

@@ -3,10 +3,10 @@
 #include <utility>
 
 #include "bindings.h"
-#include "kernels/attention/mask_data.h"
-#include "language/direct_reads.h"
 #include "language/tracer.h"
+#include "masks/mask_data.h"
 #include "options.h"
+#include "zellige/analysis.h"
 
 namespace zellige::python {
 namespace {
@@ -38,7 +38,7 @@ std::string axes_read(const Options& options, const Array& stand_in) {
   for (const auto& [function, b] : functions) {
     for (int place = 0; place < function.captures().size(); ++place) {
       if (!is_view_of(stand_in, function.captures()[place])) continue;
-      const std::vector<int> indices = direct_indices(function, place),
+      const std::vector<int> indices = analysis::direct_indices(function, place),
                              axes = axes_of_view(stand_in, std::get<ArrayView>(function.captures()[place]));
       for (size_t i = 0; i < indices.size(); ++i) {
         const char letter = indices[i] == b ? 'b' : indices[i] == b + 1 ? 'h' : '*';
@@ -67,7 +67,7 @@ struct Shard {
     std::vector<Array> parts(data.captures.size());
     for (size_t i = 0; i < parts.size(); ++i)
       if (const auto* view = std::get_if<ArrayView>(&data.captures[i])) parts[i] = part_of({*view, data.owners[i]});
-    return inline_over_parts(function, parts, whole, arguments);
+    return analysis::inline_over_parts(function, parts, whole, arguments);
   }
 
   // The bounds let the compiler prove reads of tables in range.

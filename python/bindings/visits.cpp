@@ -2,8 +2,8 @@
 
 #include <map>
 
+#include "attention/gpu_choices.h"
 #include "bindings.h"
-#include "kernels/attention/gpu_choices.h"
 
 namespace zellige::python {
 namespace {

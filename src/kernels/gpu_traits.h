@@ -1,11 +1,12 @@
-// What the library's schedules need to know of a GPU.
+// What the library's GPU schedules share. The facts of each GPU are in its Target.
 #pragma once
 
-#include <string>
+#include <algorithm>
 
-#include "support/rounding.h"
 #include "zellige/dtype.h"
 #include "zellige/precision.h"
+#include "zellige/support.h"
+#include "zellige/target.h"
 
 namespace zellige::gpu {
 
@@ -14,26 +15,17 @@ inline constexpr int kWarpgroupThreads = 128, kWarpgroupRows = 64;
 enum class Products : uint8_t { Plain, Mma, Wgmma };
 
 // What multiplies two operands of this dtype.
-inline Products products_on(const std::string& target, DType dtype) {
-  if (target.starts_with("sm_7")) return Products::Plain;
+inline Products products_on(const Target& target, DType dtype) {
+  if (!target.has_mma()) return Products::Plain;
   if (dtype == DType::F32) return AllowTf32::is_allowed() ? Products::Mma : Products::Plain;
-  return target == "sm_90a" ? Products::Wgmma : Products::Mma;
+  return target.has_wgmma() ? Products::Wgmma : Products::Mma;
 }
 
-// The shared memory that a schedule for mma.sync may give to its tiles: all but 1 KiB of 99, or of the 163 that the
-// GPUs for data centres have at least.
-inline int tile_bytes_on(const std::string& target) {
-  const bool large = target == "sm_80" || target.starts_with("sm_9") || target.starts_with("sm_10");
-  return (large ? 162 : 98) * 1024;
-}
+// The shared memory that a schedule for mma.sync may give to its tiles: all but 1 KiB, up to an A100's.
+inline int tile_bytes_on(const Target& target) { return std::min(target.shared_bytes, 163 * 1024) - 1024; }
 
 // The same for the plain layout, which leaves some for its reductions.
-inline int plain_tile_bytes_on(const std::string& target) { return (target == "sm_75" ? 60 : 92) * 1024; }
-
-// Of the largest common GPU of a target. A schedule goes by this, so that a call's bits depend on the target alone.
-inline int multiprocessors_on(const std::string& target) {
-  return target.starts_with("sm_9") ? 132 : target.starts_with("sm_10") ? 148 : target == "sm_80" ? 108 : 128;
-}
+inline int plain_tile_bytes_on(const Target& target) { return std::min(target.shared_bytes, 96 * 1024) - 4096; }
 
 // Into how many parts, up to `most`, to cut each of `indices` so that they keep `slots` blocks busy. Each part costs
 // memory traffic, so this is the fewest whose waves are nearly full, or else the fullest.

@@ -8,8 +8,6 @@
 
 namespace zellige::lang {
 
-inline constexpr int kMaxTables = 64;  // in one function
-
 struct Function::Data {
   ir::Program program;  // takes the parameters, then the captures
   int parameters = 0;

@@ -89,7 +89,7 @@ ArrayView ArrayView::insert_axis(int axis) const {
 }
 
 Array Array::empty(DType dtype, const std::vector<int64_t>& shape, Device device, const Stream& stream) {
-  if (!device.is_cuda() && !device.is_cpu()) return runtime::scratch_array(dtype, shape, device, stream);
+  if (!device.is_cuda() && !device.is_cpu()) return scratch_array(dtype, shape, device, stream);
   ArrayView view(nullptr, dtype, shape, device);
   const size_t bytes = std::max<int64_t>(view.size(), 1) * bytes_of(dtype);
   std::shared_ptr<void> owner =

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "ir/ir.h"
+#include "zellige/target.h"
 
 namespace zellige::runtime {
 
@@ -12,7 +13,7 @@ struct Listing {
   std::string explanation;  // in plain words
 };
 
-Listing list_for_cpu(const ir::Program& program, const std::string& target);   // in runtime/cpu
-Listing list_for_cuda(const ir::Program& program, const std::string& target);  // in runtime/cuda
+Listing list_for_cpu(const ir::Program& program, const Target& target);   // in runtime/cpu
+Listing list_for_cuda(const ir::Program& program, const Target& target);  // in runtime/cuda
 
 }  // namespace zellige::runtime

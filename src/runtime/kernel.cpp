@@ -20,9 +20,8 @@
 #include "runtime/recording.h"
 #include "runtime/rehearsal.h"
 #include "runtime/top_level.h"
-#include "runtime/zeros.h"
 #include "support/check.h"
-#include "support/lru_cache.h"
+#include "zellige/cache.h"
 #include "zellige/precision.h"
 
 namespace zellige {
@@ -49,7 +48,7 @@ class Call {
   Call(const ir::Program& program, Arguments arguments, Device device, const Stream& stream)
       : program_(program),
         frame_(runtime::evaluate_top_level(program, arguments, [&](DType dtype, const std::vector<int64_t>& shape) {
-          return ArrayView(scratch_.emplace_back(runtime::scratch_array(dtype, shape, device, stream)));
+          return ArrayView(scratch_.emplace_back(scratch_array(dtype, shape, device, stream)));
         })) {}
 
   void launch(const runtime::Executable& executable, const Stream& stream) const {
@@ -107,54 +106,57 @@ struct Kernel::State {
     return checked;
   }
 
-  // An empty target is any CPU.
-  //
   // A tensor map must not describe an array whose elements share memory. Any other access still gains from its
   // alignment, so that is given up only if the code would otherwise have such a map.
-  ir::Program optimized(Arguments arguments, const std::string& classes, const std::string& target) const {
-    const bool for_gpu = runtime::is_gpu(target);
+  ir::Program optimized(Arguments arguments, const std::string& classes, const Target& target) const {
+    const bool for_gpu = target.is_gpu();
     ir::Program result = optimize_and_dump(derived.specialize(to_compile(), classes), for_gpu);
     const std::string cautious = runtime::unaligned_where_overlapping(classes);
     if (!for_gpu || cautious == classes) return result;
     const ir::Frame frame = runtime::evaluate_without_memory(result, arguments);
-    const auto overlaps = [&](ir::Value array) { return runtime::may_overlap_itself(frame.array(array)); };
+    const auto overlaps = [&](ir::Value array) { return may_overlap_itself(frame.array(array)); };
     if (std::ranges::none_of(runtime::mapped_arrays(result, target), overlaps)) return result;
     return optimize_and_dump(derived.specialize(to_compile(), cautious), for_gpu);
   }
 
-  ir::Program optimized(Arguments arguments, const std::string& target) const {
+  ir::Program optimized(Arguments arguments, const Target& target) const {
     return optimized(arguments, check(arguments).classes, target);
   }
 
-  // `cpu_target` is ignored on a GPU.
+  // `cpu_target` is null for the default one, and on a GPU.
   std::shared_ptr<const Compiled> load(Arguments arguments, runtime::ArgumentClasses checked,
-                                       const std::string& cpu_target) {
+                                       const Target* cpu_target) {
     const Device device = checked.device;
-    if (!device.is_cuda()) runtime::forget_alignment(checked.classes);
-    const std::string key = checked.classes + (device.is_cuda() ? to_string(device) + precision_key() : cpu_target);
+    if (!device.is_cuda()) {
+      runtime::forget_alignment(checked.classes);
+      if (cpu_target == nullptr) cpu_target = &runtime::default_cpu_target();
+    }
+    const std::string key =
+        checked.classes + (device.is_cuda() ? to_string(device) + precision_key() : cpu_target->architecture);
     if (std::shared_ptr<const Compiled> found = variants.find(key)) {
       runtime::count(&Stats::cache_hits);
       return found;
     }
     auto fresh = std::make_shared<Compiled>();
-    fresh->program = optimized(arguments, checked.classes, device.is_cuda() ? runtime::cuda_target(device) : "");
+    fresh->program =
+        optimized(arguments, checked.classes, device.is_cuda() ? runtime::cuda_target(device) : *cpu_target);
     fresh->executable = device.is_cuda() ? runtime::make_cuda_executable(fresh->program, device)
-                                         : runtime::make_cpu_executable(fresh->program, cpu_target);
+                                         : runtime::make_cpu_executable(fresh->program, *cpu_target);
     return variants.insert(key, fresh);
   }
 
-  void run(Arguments arguments, const runtime::ArgumentClasses& checked, const std::string& cpu_target,
+  void run(Arguments arguments, const runtime::ArgumentClasses& checked, const Target* cpu_target,
            const Stream& stream) {
     const std::shared_ptr<const Compiled> compiled = load(arguments, checked, cpu_target);
     Call(compiled->program, arguments, checked.device, stream).launch(*compiled->executable, stream);
   }
 
   void precompile(Arguments arguments, const std::string& classes) {
-    for (const std::string& target : runtime::rehearsal()->targets) {
-      const bool gpu = runtime::is_gpu(target);
+    for (const Target& target : runtime::rehearsal()->targets) {
+      const bool gpu = target.is_gpu();
       std::string relevant = classes;
       if (!gpu) runtime::forget_alignment(relevant);
-      precompiled.get(relevant + target + precision_key(), [&] {
+      precompiled.get(relevant + target.architecture + precision_key(), [&] {
         (gpu ? runtime::precompile_for_cuda : runtime::precompile_for_cpu)(optimized(arguments, relevant, target),
                                                                            target);
         return true;
@@ -181,38 +183,33 @@ Kernel::Kernel(ir::Program program) : state_(std::make_shared<State>()) {
 
 void Kernel::operator()(Arguments arguments, const Stream& stream) const {
   const runtime::ArgumentClasses checked = state_->check(arguments);
-  if (runtime::rehearsal() != nullptr) state_->precompile(arguments, checked.classes);
+  if (is_precompiling()) state_->precompile(arguments, checked.classes);
   if (checked.device.kind == Device::Kind::Abstract) return runtime::record_launch(*this, arguments, stream);
-  if (state_->is_rare && runtime::is_all_zeros_on_host(std::get<ArrayView>(arguments[0]))) return;
-  state_->run(arguments, checked, checked.device.is_cuda() ? "" : runtime::default_cpu_target(), stream);
+  if (state_->is_rare && is_all_zeros_on_host(std::get<ArrayView>(arguments[0]))) return;
+  state_->run(arguments, checked, nullptr, stream);
 }
 
 const ir::Program& runtime::KernelAccess::program_of(const Kernel& kernel) { return kernel.state_->program; }
 const std::string& runtime::KernelAccess::text_of(const Kernel& kernel) { return kernel.state_->text; }
 
-std::pair<std::string, runtime::Listing> runtime::KernelAccess::list(const Kernel& kernel, Arguments arguments,
-                                                                     const std::string& target) {
-  const ir::Program program = kernel.state_->optimized(arguments, target);
-  return {ir::print(program), (is_gpu(target) ? list_for_cuda : list_for_cpu)(program, target)};
-}
-
-void runtime::KernelAccess::precompile(const Kernel& kernel, Arguments arguments) {
-  if (rehearsal() != nullptr) kernel.state_->precompile(arguments, kernel.state_->check(arguments).classes);
-}
-
 void runtime::KernelAccess::load(const Kernel& kernel, Arguments arguments) {
   const ArgumentClasses checked = kernel.state_->check(arguments);
-  kernel.state_->load(arguments, checked, checked.device.is_cuda() ? "" : default_cpu_target());
+  kernel.state_->load(arguments, checked, nullptr);
 }
 
-std::string runtime::target_of(Device device, const Stream& stream) {
-  if (rehearsal() != nullptr && (!device.is_cuda() || is_gpu(rehearsal()->targets[0]))) return rehearsal()->targets[0];
-  if (device.is_cpu()) return default_cpu_target();
-  return device.is_cuda() ? cuda_target(device) : recorded_target(stream);
+Target Target::of(Device device, const Stream& stream) {
+  const runtime::Rehearsal* rehearsal = runtime::rehearsal();
+  if (rehearsal != nullptr && (!device.is_cuda() || rehearsal->targets[0].is_gpu())) return rehearsal->targets[0];
+  if (device.is_cpu()) return runtime::default_cpu_target();
+  return device.is_cuda() ? runtime::cuda_target(device) : runtime::recorded_target(stream);
 }
 
-void Kernel::run_on(const std::string& target, Arguments arguments) const {
-  state_->run(arguments, state_->check_host_arguments(arguments), target, {});
+void Kernel::precompile(Arguments arguments) const {
+  if (is_precompiling()) state_->precompile(arguments, state_->check(arguments).classes);
+}
+
+void Kernel::run_on(const Target& target, Arguments arguments) const {
+  state_->run(arguments, state_->check_host_arguments(arguments), &target, {});
 }
 
 void Kernel::interpret(Arguments arguments, const Observer& observer) const {
@@ -220,15 +217,19 @@ void Kernel::interpret(Arguments arguments, const Observer& observer) const {
   Call(state_->program, arguments, Device::cpu(), {}).interpret(observer);
 }
 
-std::string Kernel::ir(Arguments arguments) const { return ir::print(state_->optimized(arguments, "")); }
+std::string Kernel::ir(Arguments arguments) const { return ir::print(state_->optimized(arguments, "baseline")); }
 
-std::string Kernel::source(Arguments arguments, const std::string& target) const {
-  return runtime::KernelAccess::list(*this, arguments, target).second.source;
+KernelListing Kernel::list(Arguments arguments, const Target& target) const {
+  const ir::Program program = state_->optimized(arguments, target);
+  auto [source, explanation] = (target.is_gpu() ? runtime::list_for_cuda : runtime::list_for_cpu)(program, target);
+  if (state_->folded) explanation += passes::explain_views(state_->classed(arguments), state_->folded->notes);
+  return {ir::print(program), std::move(source), std::move(explanation)};
 }
 
-std::string Kernel::explain(Arguments arguments, const std::string& target) const {
-  return runtime::KernelAccess::list(*this, arguments, target).second.explanation +
-         (state_->folded ? passes::explain_views(state_->classed(arguments), state_->folded->notes) : "");
+std::string Kernel::source(Arguments arguments, const Target& target) const { return list(arguments, target).source; }
+
+std::string Kernel::explain(Arguments arguments, const Target& target) const {
+  return list(arguments, target).explanation;
 }
 
 }  // namespace zellige

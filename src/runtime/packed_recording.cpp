@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "support/check.h"
-#include "support/rounding.h"
+#include "zellige/support.h"
 
 namespace zellige::runtime {
 namespace {

@@ -29,7 +29,7 @@ class Recorder {
  public:
   enum class Role : uint8_t { Input, Constant, Output, Scratch };
 
-  explicit Recorder(std::string target) : target(std::move(target)) {}
+  explicit Recorder(Target target) : target(std::move(target)) {}
 
   static Recorder& of(const Stream& stream) {
     if (stream.handle == nullptr)
@@ -74,7 +74,7 @@ class Recorder {
     return result;
   }
 
-  const std::string target;
+  const Target target;
 
  private:
   struct Buffer {
@@ -113,7 +113,7 @@ ArrayView abstract_array(DType dtype, const std::vector<int64_t>& shape) {
   return array;
 }
 
-Recorded record(const std::string& target, const std::vector<ArrayView>& inputs, const std::vector<ArrayView>& outputs,
+Recorded record(const Target& target, const std::vector<ArrayView>& inputs, const std::vector<ArrayView>& outputs,
                 const std::function<void(const Stream&)>& body) {
   Recorder recorder(target);
   for (const ArrayView& input : inputs)
@@ -124,7 +124,7 @@ Recorded record(const std::string& target, const std::vector<ArrayView>& inputs,
   return recorder.finish();
 }
 
-const std::string& recorded_target(const Stream& stream) { return Recorder::of(stream).target; }
+const Target& recorded_target(const Stream& stream) { return Recorder::of(stream).target; }
 
 void* record_allocation(size_t bytes, const Stream& stream) {
   void* pointer = fresh_pointer(bytes);

@@ -11,9 +11,9 @@
 #include "runtime/kernel_access.h"
 #include "runtime/memory.h"
 #include "support/check.h"
-#include "support/lru_cache.h"
-#include "support/rounding.h"
+#include "zellige/cache.h"
 #include "zellige/precision.h"
+#include "zellige/support.h"
 
 namespace zellige::runtime {
 namespace {
@@ -108,7 +108,7 @@ void for_each_launch(const Recording& recording, std::span<const Recording::Buff
     if (slice.buffer < 0 || view.size() == 0) return view;
     char* base = static_cast<char*>(buffers[slice.buffer].data);
     view.data = base + slice.offset;
-    const Span span = span_of(view);
+    const ByteSpan span = span_of(view);
     if (span.begin < base || span.begin - base + span.bytes > buffers[slice.buffer].bytes)
       fail("a recorded call is damaged");
     return view;

@@ -64,11 +64,11 @@ struct Recorded {
 
 // Runs `body`, which passes the stream that it is given to whatever it calls on the abstract arrays `inputs` and
 // `outputs`. Kernels are scheduled for `target`, but the recording runs on any device.
-Recorded record(const std::string& target, const std::vector<ArrayView>& inputs, const std::vector<ArrayView>& outputs,
+Recorded record(const Target& target, const std::vector<ArrayView>& inputs, const std::vector<ArrayView>& outputs,
                 const std::function<void(const Stream&)>& body);
 
 // What the runtime does on the abstract device.
-const std::string& recorded_target(const Stream& stream);
+const Target& recorded_target(const Stream& stream);
 void* record_allocation(size_t bytes, const Stream& stream);
 void record_upload(void* to, const void* from, size_t bytes, const Stream& stream);
 void record_launch(const Kernel& kernel, Arguments arguments, const Stream& stream);

@@ -11,10 +11,12 @@ const Rehearsal* rehearsal() {
     std::istringstream words(environment("ZELLIGE_REHEARSAL"));
     Rehearsal read;
     words >> read.threads;
-    for (std::string target; words >> target;) read.targets.push_back(target);
+    for (std::string target; words >> target;) read.targets.emplace_back(target);
     return read.targets.empty() ? nullptr : new Rehearsal(std::move(read));
   }();
   return setting;
 }
 
 }  // namespace zellige::runtime
+
+bool zellige::is_precompiling() { return runtime::rehearsal() != nullptr; }

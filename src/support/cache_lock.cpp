@@ -1,6 +1,6 @@
-#include "support/cache_lock.h"
-
 #include <pthread.h>
+
+#include "zellige/cache.h"
 
 namespace zellige {
 namespace {
@@ -12,6 +12,6 @@ std::mutex mutex;
 
 }  // namespace
 
-std::unique_lock<std::mutex> lock_caches() { return std::unique_lock(mutex); }
+std::unique_lock<std::mutex> detail::lock_caches() { return std::unique_lock(mutex); }
 
 }  // namespace zellige

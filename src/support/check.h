@@ -1,33 +1,10 @@
 #pragma once
 
-#include <concepts>
 #include <string>
-#include <string_view>
 
-#include "zellige/errors.h"
+#include "zellige/support.h"
 
 namespace zellige {
-
-inline void append_text(std::string& out, std::string_view text) { out += text; }
-inline void append_text(std::string& out, char letter) { out += letter; }
-void append_text(std::string& out, double number);  // the shortest text that reads back exactly
-template <std::integral T>
-void append_text(std::string& out, T number) {
-  out += std::to_string(number);
-}
-
-// Joins strings and numbers, whatever the locale.
-template <class... Parts>
-std::string concat(const Parts&... parts) {
-  std::string out;
-  (append_text(out, parts), ...);
-  return out;
-}
-
-template <class Error = std::invalid_argument, class... Parts>
-[[noreturn, gnu::cold]] void fail(const Parts&... parts) {
-  throw Error(concat(parts...));
-}
 
 [[noreturn]] void fail_internally(const char* file, int line, const std::string& message);
 

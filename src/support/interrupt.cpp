@@ -95,6 +95,10 @@ void throw_interruption() {
   throw std::runtime_error("the call was stopped, since the process is exiting");
 }
 
+void check_interrupt() {
+  if (may_be_interrupted() && must_stop()) throw_interruption();
+}
+
 void interrupt_all() {
   interrupt_word += kStopping;
   all_interrupted = true;

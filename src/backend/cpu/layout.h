@@ -5,7 +5,7 @@
 
 #include "backend/cpu/target.h"
 #include "ir/ir.h"
-#include "support/rounding.h"
+#include "zellige/support.h"
 
 namespace zellige::cpu {
 

@@ -6,16 +6,16 @@
 #include <vector>
 
 #include "ir/ir.h"
+#include "zellige/target.h"
 
 namespace zellige::cuda {
 
-struct Target {
-  std::string architecture = "sm_90a";
-  int shared_bytes = 227 * 1024;  // the most that one block may have
-  bool allow_tf32 = false;        // products may round float32 operands to 10 bits of fraction
+// A GPU, and how exactly to multiply on it.
+struct Target : zellige::Target {
+  Target(const zellige::Target& gpu = "sm_90a") : zellige::Target(gpu) {}
+  Target(std::string architecture, int shared_bytes) : zellige::Target(std::move(architecture), shared_bytes) {}
 
-  bool has_wgmma() const { return architecture == "sm_90a"; }         // and TMA
-  bool has_mma() const { return !architecture.starts_with("sm_7"); }  // and ldmatrix and cp.async
+  bool allow_tf32 = false;  // products may round float32 operands to 10 bits of fraction
 };
 
 // A tiled tensor map over a whole `aligned` array of rank 5 or less, without interleaving, that fills with zeros.

@@ -1,11 +1,9 @@
 #include "zellige/attention.h"
 
-#include "kernels/attention/call.h"
-#include "kernels/attention/range_check.h"
-#include "kernels/attention/sorted_problem.h"
-#include "runtime/executable.h"
-#include "runtime/kernel_access.h"
-#include "runtime/rehearsal.h"
+#include "attention/call.h"
+#include "attention/range_check.h"
+#include "attention/sorted_problem.h"
+#include "zellige/target.h"
 
 namespace zellige {
 namespace {
@@ -13,7 +11,7 @@ namespace {
 using attend::Problem;
 using attend::SortedProblem;
 
-std::string target_of(const Problem& problem) { return runtime::target_of(problem.q.device, problem.options.stream); }
+Target target_of(const Problem& problem) { return Target::of(problem.q.device, problem.options.stream); }
 
 template <class Call>
 void run(const Call& call, const Problem& problem) {
@@ -21,9 +19,8 @@ void run(const Call& call, const Problem& problem) {
 }
 
 template <class Call>
-AttentionListing list(const Call& call, const std::string& target) {
-  const auto [ir, listing] = runtime::KernelAccess::list(call.kernel(), call.arguments(), target);
-  return {ir, listing.source, listing.explanation};
+AttentionListing list(const Call& call, const Target& target) {
+  return call.kernel().list(call.arguments(), target);
 }
 
 Array allocate(const Problem& problem, DType dtype, const std::vector<int64_t>& shape) {
@@ -57,18 +54,18 @@ AttentionGradientViews views_of(const AttentionGradients& gradients, const std::
 }
 
 void launch_forward(const Problem& problem, const AttentionOutputs& outputs) {
-  const std::string target = target_of(problem);
+  const Target target = target_of(problem);
   const std::unique_ptr<SortedProblem> sorted =
       SortedProblem::if_it_pays(problem, SortedProblem::Pass::Forward, target);
-  if (!sorted) return run(attend::Call(problem, outputs, target), problem);
-  run(attend::Call(sorted->problem(), sorted->room_for(outputs), target), problem);
+  if (!sorted) return run(attend::ForwardCall(problem, outputs, target), problem);
+  run(attend::ForwardCall(sorted->problem(), sorted->room_for(outputs), target), problem);
   sorted->unsort_results();
 }
 
 void launch_backward(const Problem& problem, const AttentionGradientViews& gradients,
                      const AttentionCotangents& cotangents, AttentionOutputs outputs) {
   if (!problem.options.score) outputs.lse_remainder.reset();
-  const std::string target = target_of(problem);
+  const Target target = target_of(problem);
   const std::unique_ptr<SortedProblem> sorted =
       SortedProblem::if_it_pays(problem, SortedProblem::Pass::Backward, target);
   if (!sorted) return run(attend::BackwardCall(problem, gradients, outputs, cotangents, target), problem);
@@ -82,7 +79,7 @@ void launch_backward(const Problem& problem, const AttentionGradientViews& gradi
 template <class Results, class Launch>
 void run_checked(Problem& problem, const Results& results, const Launch& launch) {
   const attend::RangeCheck check(problem);
-  if (problem.guarded_score && runtime::rehearsal() != nullptr) {  // the other machine may need no guard
+  if (problem.guarded_score && is_precompiling()) {  // the other machine may need no guard
     Problem unguarded = problem;
     unguarded.guarded_score.reset();
     launch(unguarded);
@@ -142,15 +139,15 @@ std::vector<int64_t> attention_shape(const ArrayView& q, const ArrayView& k, con
 }
 
 AttentionListing explain_attention(const ArrayView& q, const ArrayView& k, const ArrayView& v,
-                                   const AttentionOptions& options, const std::string& target) {
+                                   const AttentionOptions& options, const Target& target) {
   Problem problem(q, k, v, options);
   const attend::RangeCheck check(problem);
   const AttentionResult result = allocate_results(problem, options.return_lse);
-  return list(attend::Call(problem, result, target), target);
+  return list(attend::ForwardCall(problem, result, target), target);
 }
 
 AttentionListing explain_attention_backward(const ArrayView& q, const ArrayView& k, const ArrayView& v,
-                                            const AttentionOptions& options, const std::string& target,
+                                            const AttentionOptions& options, const Target& target,
                                             const std::vector<ArrayView>& tables) {
   Problem problem(q, k, v, options);
   const attend::RangeCheck check(problem);

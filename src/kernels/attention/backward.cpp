@@ -1,13 +1,13 @@
 // Attention's backward pass, for every target: the elementwise grids, and the order of all of them.
-#include "kernels/attention/backward.h"
+#include "attention/backward.h"
 
 #include <cmath>
 #include <numbers>
 
-#include "kernels/attention/backward_parameters.h"
-#include "kernels/attention/repair.h"
-#include "support/check.h"
-#include "support/lru_cache.h"
+#include "attention/backward_parameters.h"
+#include "attention/repair.h"
+#include "zellige/cache.h"
+#include "zellige/support.h"
 
 namespace zellige::attend {
 namespace {
@@ -150,21 +150,16 @@ void BackwardParameters::store_dq(const Expr& b, const Expr& h, const Index& que
   block.store(dq, sums * gain(b, scale));
 }
 
-Kernel backward_kernel(const Variant& variant, const BackwardVariant& backward) {
-  const BackwardSchedule& schedule = backward.schedule;
-  std::string key = key_of(schedule) + key_of(Schedule{.blocks = schedule.query_blocks, .grid = schedule.query_grid});
-  key += concat(schedule.rows_prepared, schedule.sequential_keys.has_value() ? "s" : "p",
-                backward.has_query_grid ? "q" : "k");
-  key += schedule.loads_twice ? "t" : "o";
-  key += schedule.shares > 1 ? "s" : "w";
-  for (const int table : backward.tables) key += concat(table, ",");
-  static auto& kernels = *new LruCache<const Kernel>(kKernelsKept);
-  return *kernels.get(key + ";" + key_of(variant), [&] {
-    return trace_kernel(variant.is_careful() ? "attention_backward_repair" : "attention_backward", [&] {
-      BackwardParameters in{{variant}, backward};
-      variant.is_careful() ? trace_repair(in) : trace_backward(in);
-    });
-  });
+Kernel backward_kernel(const Variant& variant, BackwardVariant backward) {
+  // The kernel takes the values of these as arguments.
+  if (backward.schedule.sequential_keys) backward.schedule.sequential_keys = true;
+  backward.schedule.shares = std::min(backward.schedule.shares, 2);
+  const auto trace = [](const Variant& variant, const BackwardVariant& backward) {
+    BackwardParameters in{{variant}, backward};
+    variant.is_careful() ? trace_repair(in) : trace_backward(in);
+  };
+  return cached_kernel(variant.is_careful() ? "attention_backward_repair" : "attention_backward", trace, variant,
+                       backward);
 }
 
 }  // namespace zellige::attend

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "kernels/attention/variant.h"
+#include "attention/variant.h"
 #include "zellige/kernel.h"
 
 namespace zellige::attend {
@@ -18,6 +18,8 @@ struct BackwardVariant {
   bool has_query_grid = false;
   // For each gradient wanted, the table's place among the score function's captures, or -1 if it is not there.
   std::vector<int> tables;
+
+  bool operator==(const BackwardVariant&) const = default;
 };
 
 // Its arguments are those of SharedParameters, whose marks are [B, Hkv]. Then, leaving out what the variant lacks:
@@ -25,6 +27,6 @@ struct BackwardVariant {
 //   out, lse, its remainder or empty, d_out, d_lse or empty, dq, dk, dv, d_sinks or empty, each table's flat gradient,
 //   scratch for the statistics [B, H, kRowStatistics, Sq], scratch for the sum of dq, sequential_keys, shares, the
 //   visits by keys, those by queries
-Kernel backward_kernel(const Variant& variant, const BackwardVariant& backward);
+Kernel backward_kernel(const Variant& variant, BackwardVariant backward);
 
 }  // namespace zellige::attend

@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "kernels/attention/backward.h"
-#include "kernels/attention/shared_parameters.h"
-#include "kernels/attention/table_gradients.h"
+#include "attention/backward.h"
+#include "attention/shared_parameters.h"
+#include "attention/table_gradients.h"
 
 namespace zellige::attend {
 

@@ -9,8 +9,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "kernels/attention/backward_parameters.h"
-#include "kernels/attention/repair.h"
+#include "attention/backward_parameters.h"
+#include "attention/repair.h"
 
 namespace zellige::attend {
 namespace {

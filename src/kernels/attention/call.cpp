@@ -1,15 +1,13 @@
-#include "kernels/attention/call.h"
+#include "attention/call.h"
 
 #include <algorithm>
 
-#include "kernels/attention/repair.h"
-#include "runtime/executable.h"
-#include "runtime/memory.h"
+#include "attention/repair.h"
+#include "zellige/memory.h"
+#include "zellige/target.h"
 
 namespace zellige::attend {
 namespace {
-
-using runtime::is_gpu;
 
 // Outside an array loads give zero and stores are dropped, so an absent one needs no kernel of its own.
 ArrayView rows_or_empty(const Problem& problem, const std::optional<ArrayView>& array) {
@@ -22,20 +20,19 @@ int64_t most_pieces(const Problem& problem, const Schedule& schedule) {
   return std::min({schedule.indices_wanted / indices, problem.k.shape[2] / kShortestPiece, int64_t{kMostPieces}});
 }
 
-Schedule choose_forward(const Problem& problem, const std::string& target) {
-  if (!is_gpu(target)) return cpu_schedule(target, problem.q, problem.k, problem.v);
+Schedule choose_forward(const Problem& problem, const Target& target) {
+  if (!target.is_gpu()) return cpu_schedule(target, problem.q, problem.k, problem.v);
   const masking::MaskData* mask = masking::MaskData::of(problem.mask);
   const bool reads_head = mask != nullptr && (mask->function.reads(masking::kHead) || !mask->host_masks.empty());
   return gpu_schedule(target, problem.q, problem.k, problem.v, reads_head);
 }
 
-BackwardVariant choose_backward(const Problem& problem, const AttentionGradientViews& gradients,
-                                const std::string& target) {
+BackwardVariant choose_backward(const Problem& problem, const AttentionGradientViews& gradients, const Target& target) {
   const bool deterministic = problem.options.deterministic;
   const ArrayView &q = problem.q, &k = problem.k, &v = problem.v;
   const bool has_mask = masking::MaskData::of(problem.mask) != nullptr;
-  BackwardVariant variant{is_gpu(target) ? gpu_backward_schedule(target, q, k, v, has_mask)
-                                         : cpu_backward_schedule(target, q, k, v, deterministic, has_mask)};
+  BackwardVariant variant{target.is_gpu() ? gpu_backward_schedule(target, q, k, v, has_mask)
+                                          : cpu_backward_schedule(target, q, k, v, deterministic, has_mask)};
   for (const TableGradient& wanted : gradients.tables) {
     const std::optional<Score>& score = problem.options.score;
     variant.tables.push_back(score ? score->function().place_of(wanted.table).value_or(-1) : -1);
@@ -51,7 +48,7 @@ std::vector<masking::BlockShape> shapes_of(const BackwardVariant& variant) {
 }
 
 Array add_marks(Setup& setup, const std::vector<int64_t>& shape, const Problem& problem) {
-  Array marks = runtime::scratch_array(DType::Bool, shape, problem.q.device, problem.options.stream);
+  Array marks = scratch_array(DType::Bool, shape, problem.q.device, problem.options.stream);
   setup.variant.repair = Repair::Marks;
   setup.arguments.insert(setup.arguments.begin(), marks);
   return marks;
@@ -69,7 +66,8 @@ void run_and_repair(const auto& call, const std::optional<Array>& marks, const S
 
 }  // namespace
 
-Call::Call(const Problem& problem, const AttentionOutputs& outputs, const std::string& target, int64_t bit_pool_bytes)
+ForwardCall::ForwardCall(const Problem& problem, const AttentionOutputs& outputs, const Target& target,
+                         int64_t bit_pool_bytes)
     : schedule_(choose_forward(problem, target)), setup_(problem, {schedule_.blocks}, bit_pool_bytes) {
   std::vector<Argument>& arguments = setup_.arguments;
   arguments.insert(arguments.end(), {problem.canonical(outputs.out), rows_or_empty(problem, outputs.lse)});
@@ -77,7 +75,7 @@ Call::Call(const Problem& problem, const AttentionOutputs& outputs, const std::s
   setup_.add_visits();
   if (setup_.visits_differ_by_head()) schedule_.heads_packed = 1;
   int64_t pieces = most_pieces(problem, schedule_);
-  if (!is_gpu(target)) {
+  if (!target.is_gpu()) {
     // Each costs its turn and its merging, even if a narrow mask leaves it empty, and starts with nothing prefetched.
     const int64_t keys = setup_.variant.has_visits ? setup_.visit_count() * schedule_.blocks.keys : problem.k.shape[2];
     pieces = std::min(pieces, ceil_div(keys, 2 * kShortestPiece));
@@ -89,13 +87,13 @@ Call::Call(const Problem& problem, const AttentionOutputs& outputs, const std::s
         add_marks(setup_, {schedule_.indices(problem.q) * std::max<int64_t>(pieces, 1), schedule_.rows()}, problem);
 }
 
-Kernel Call::repair_kernel() const { return forward_kernel(careful(setup_.variant), schedule_); }
+Kernel ForwardCall::repair_kernel() const { return forward_kernel(careful(setup_.variant), schedule_); }
 
-void Call::run(const Stream& stream) const { run_and_repair(*this, marks_, stream); }
+void ForwardCall::run(const Stream& stream) const { run_and_repair(*this, marks_, stream); }
 
 BackwardCall::BackwardCall(const Problem& problem, const AttentionGradientViews& gradients,
-                           const AttentionOutputs& outputs, const AttentionCotangents& cotangents,
-                           const std::string& target, int64_t bit_pool_bytes)
+                           const AttentionOutputs& outputs, const AttentionCotangents& cotangents, const Target& target,
+                           int64_t bit_pool_bytes)
     : variant_(choose_backward(problem, gradients, target)), setup_(problem, shapes_of(variant_), bit_pool_bytes) {
   std::vector<Argument>& arguments = setup_.arguments;
   const ArrayView& q = problem.q;
@@ -128,7 +126,7 @@ void BackwardCall::run(const Stream& stream) const { run_and_repair(*this, marks
 
 void BackwardCall::add_scratch(DType dtype, const std::vector<int64_t>& shape, const Problem& problem) {
   setup_.arguments.emplace_back(
-      scratch_.emplace_back(runtime::scratch_array(dtype, shape, problem.q.device, problem.options.stream)));
+      scratch_.emplace_back(scratch_array(dtype, shape, problem.q.device, problem.options.stream)));
 }
 
 }  // namespace zellige::attend

@@ -5,16 +5,16 @@
 #include <string>
 #include <vector>
 
-#include "kernels/attention/backward.h"
-#include "kernels/attention/forward.h"
-#include "kernels/attention/setup.h"
+#include "attention/backward.h"
+#include "attention/forward.h"
+#include "attention/setup.h"
 
 namespace zellige::attend {
 
-class Call {
+class ForwardCall {
  public:
-  Call(const Problem& problem, const AttentionOutputs& outputs, const std::string& target,
-       int64_t bit_pool_bytes = masking::kBitPoolBytes);
+  ForwardCall(const Problem& problem, const AttentionOutputs& outputs, const Target& target,
+              int64_t bit_pool_bytes = masking::kBitPoolBytes);
 
   Kernel kernel() const { return forward_kernel(setup_.variant, schedule_); }
   // The careful kernel, which takes the same arguments if the call can hide pairs.
@@ -31,7 +31,7 @@ class Call {
 class BackwardCall {
  public:
   BackwardCall(const Problem& problem, const AttentionGradientViews& gradients, const AttentionOutputs& outputs,
-               const AttentionCotangents& cotangents, const std::string& target,
+               const AttentionCotangents& cotangents, const Target& target,
                int64_t bit_pool_bytes = masking::kBitPoolBytes);
 
   Kernel kernel() const { return backward_kernel(setup_.variant, variant_); }

@@ -1,10 +1,10 @@
-#include "kernels/attention/schedule.h"
+#include "attention/schedule.h"
 
 namespace zellige::attend {
 
 // 64 x 64 is as fast as any larger block, and finer for masks. A few queries get a smaller one, in which the back end
 // runs its lanes along the keys.
-Schedule cpu_schedule(const std::string&, const ArrayView& q, const ArrayView& k, const ArrayView&) {
+Schedule cpu_schedule(const Target&, const ArrayView& q, const ArrayView& k, const ArrayView&) {
   const int64_t length = q.shape[2];
   if (length > kFewQueries) return {.blocks = {length <= 32 ? 32 : 64, 64}};
   const int queries = length == 1 ? 1 : length <= 4 ? 4 : 8;

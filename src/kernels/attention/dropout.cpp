@@ -1,4 +1,4 @@
-#include "kernels/attention/dropout.h"
+#include "attention/dropout.h"
 
 #include <algorithm>
 #include <cmath>

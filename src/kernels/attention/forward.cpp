@@ -5,15 +5,15 @@
 // cross the end of the keys is the one before the loop.
 //
 // With few queries, a block may hold several heads of one group, and may take just one piece of its visits.
-#include "kernels/attention/forward.h"
+#include "attention/forward.h"
 
 #include <deque>
 
-#include "kernels/attention/repair.h"
-#include "kernels/attention/shared_parameters.h"
-#include "kernels/attention/softmax.h"
-#include "kernels/attention/splits.h"
-#include "support/lru_cache.h"
+#include "attention/repair.h"
+#include "attention/shared_parameters.h"
+#include "attention/softmax.h"
+#include "attention/splits.h"
+#include "zellige/cache.h"
 
 namespace zellige::attend {
 namespace {
@@ -289,21 +289,20 @@ void merge_pieces(const Parameters& in, const Expr& index) {
   in.write_rows(work.b, work.h, rows(work.rank, 1), sums, in.result_of(softmax, work.b, work.h));
 }
 
+void trace_forward(const Variant& variant, const Schedule& schedule) {
+  const Parameters in{{variant}, schedule};
+  const auto body = [&](const Expr& index) { QueryBlock(in, index).run(); };
+  if (variant.is_careful()) return for_each_marked(*in.marks, schedule.rows(), in.pieces_marked, schedule.grid, body);
+  const Expr planes = in.q.size(0) * in.q.size(1);
+  grid(trunc_div(planes, schedule.heads_packed) * in.query_blocks() * in.most_pieces, body, schedule.grid);
+  if (in.pieces) grid(planes * in.q.size(2), [&](const Expr& index) { merge_pieces(in, index); });
+}
+
 }  // namespace
 
-Kernel forward_kernel(const Variant& variant, const Schedule& schedule) {
-  static auto& kernels = *new LruCache<const Kernel>(kKernelsKept);
-  return *kernels.get(key_of(schedule) + key_of(variant), [&] {
-    return trace_kernel(variant.is_careful() ? "attention_repair" : "attention", [&] {
-      const Parameters in{{variant}, schedule};
-      const auto body = [&](const Expr& index) { QueryBlock(in, index).run(); };
-      if (variant.is_careful())
-        return for_each_marked(*in.marks, schedule.rows(), in.pieces_marked, schedule.grid, body);
-      const Expr planes = in.q.size(0) * in.q.size(1);
-      grid(trunc_div(planes, schedule.heads_packed) * in.query_blocks() * in.most_pieces, body, schedule.grid);
-      if (in.pieces) grid(planes * in.q.size(2), [&](const Expr& index) { merge_pieces(in, index); });
-    });
-  });
+Kernel forward_kernel(const Variant& variant, Schedule schedule) {
+  schedule.indices_wanted = 0;  // it decides only an argument
+  return cached_kernel(variant.is_careful() ? "attention_repair" : "attention", trace_forward, variant, schedule);
 }
 
 }  // namespace zellige::attend

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/attention/variant.h"
+#include "attention/variant.h"
 #include "zellige/kernel.h"
 
 namespace zellige::attend {
@@ -13,6 +13,6 @@ inline constexpr int kMostPieces = 64;
 //
 //   out [B, H, S, Dv], lse [B, H, S] or empty, likewise the lse's remainder if there is a score function, the visits,
 //   and the most pieces to cut the keys into
-Kernel forward_kernel(const Variant& variant, const Schedule& schedule);
+Kernel forward_kernel(const Variant& variant, Schedule schedule);
 
 }  // namespace zellige::attend

@@ -3,8 +3,8 @@
 #include <bit>
 #include <optional>
 
-#include "kernels/attention/gpu_choices.h"
-#include "kernels/gpu_traits.h"
+#include "attention/gpu_choices.h"
+#include "gpu_traits.h"
 
 namespace zellige::attend {
 namespace {
@@ -24,7 +24,7 @@ BackwardSchedule backward_for_wgmma(int64_t width) {
 
 // Shared memory holds the block's own two operands, three tiles of a visit's, and dS; and P too, if warps share keys.
 // Where there is room for a fourth tile, a step has one barrier less.
-std::optional<BackwardSchedule> backward_for_mma(const std::string& target, int64_t head_size, int64_t value_size,
+std::optional<BackwardSchedule> backward_for_mma(const Target& target, int64_t head_size, int64_t value_size,
                                                  DType dtype) {
   constexpr int kRegistersForGradients = 128, kWarpRows = 16;
   const int64_t first = gpu::padded(head_size), both = first + gpu::padded(value_size);
@@ -39,8 +39,7 @@ std::optional<BackwardSchedule> backward_for_mma(const std::string& target, int6
 }
 
 // Shared memory holds both of the block's own operands, one or both of a visit's, and two tiles of float32 weights.
-BackwardSchedule backward_for_plain_layout(const std::string& target, int64_t head_size, int64_t value_size,
-                                           DType dtype) {
+BackwardSchedule backward_for_plain_layout(const Target& target, int64_t head_size, int64_t value_size, DType dtype) {
   constexpr int64_t kElementsInRegisters = 64 * 256;
   const int64_t shared_bytes = gpu::plain_tile_bytes_on(target), both = head_size + value_size;
   BackwardSchedule schedule;
@@ -56,19 +55,19 @@ BackwardSchedule backward_for_plain_layout(const std::string& target, int64_t he
 }
 
 // Under a mask the blocks of keys differ in length, and it takes two waves of them to even out.
-int shares_to_fill(const std::string& target, const ArrayView& q, const ArrayView& k, masking::BlockShape blocks,
+int shares_to_fill(const Target& target, const ArrayView& q, const ArrayView& k, masking::BlockShape blocks,
                    bool has_mask) {
   constexpr int kFewestSteps = 8;  // that repay a share's own sums
   const int64_t steps = q.shape[1] / std::max<int64_t>(k.shape[1], 1) * ceil_div(q.shape[2], blocks.queries);
   const int64_t indices = k.shape[0] * k.shape[1] * ceil_div(k.shape[2], blocks.keys);
-  return gpu::parts_to_fill(int64_t{gpu::multiprocessors_on(target)} * (has_mask ? 2 : 1), indices,
+  return gpu::parts_to_fill(int64_t{target.multiprocessors} * (has_mask ? 2 : 1), indices,
                             std::min<int64_t>(steps / kFewestSteps, kMostShares));
 }
 
 }  // namespace
 
-BackwardSchedule gpu_backward_schedule(const std::string& target, const ArrayView& q, const ArrayView& k,
-                                       const ArrayView& v, bool has_mask) {
+BackwardSchedule gpu_backward_schedule(const Target& target, const ArrayView& q, const ArrayView& k, const ArrayView& v,
+                                       bool has_mask) {
   const int64_t width = std::max(q.shape[3], v.shape[3]);
   const gpu::Products products = width <= 256 ? gpu::products_on(target, q.dtype) : gpu::Products::Plain;
   std::optional<BackwardSchedule> tensor;

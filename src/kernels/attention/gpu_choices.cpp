@@ -1,10 +1,10 @@
-#include "kernels/attention/gpu_choices.h"
+#include "attention/gpu_choices.h"
 
+#include <cstdlib>
 #include <set>
 #include <sstream>
 
-#include "support/check.h"
-#include "support/system.h"
+#include "zellige/support.h"
 
 namespace zellige::attend {
 namespace {
@@ -43,8 +43,8 @@ constexpr GpuChoice kGpuChoices[] = {
 std::span<const GpuChoice> gpu_choices() { return kGpuChoices; }
 
 void apply_gpu_choices(Pass pass, int64_t head_size, Schedule& schedule) {
-  const std::string chosen = environment("ZELLIGE_GPU_SCHEDULE");
-  if (chosen.empty()) return;
+  const char* chosen = std::getenv("ZELLIGE_GPU_SCHEDULE");
+  if (chosen == nullptr) return;
   std::istringstream names(chosen);
   for (std::string name; std::getline(names >> std::ws, name, ',');) {
     if (std::ranges::count(kGpuChoices, name, &GpuChoice::name) == 0) refuse_choice(name);

@@ -5,7 +5,7 @@
 #include <span>
 #include <string_view>
 
-#include "kernels/attention/schedule.h"
+#include "attention/schedule.h"
 
 namespace zellige::attend {
 

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <optional>
 
-#include "kernels/attention/forward.h"
-#include "kernels/attention/gpu_choices.h"
-#include "kernels/gpu_traits.h"
+#include "attention/forward.h"
+#include "attention/gpu_choices.h"
+#include "gpu_traits.h"
 
 namespace zellige::attend {
 namespace {
@@ -37,7 +37,7 @@ Schedule for_wgmma(int64_t q_len, int64_t head_size, int64_t value_size) {
 
 // Keys and values have one stage each, and each lands while the other is multiplied. A warp with 32 queries uses each
 // piece of them twice. A multiprocessor needs eight warps, so a block of four takes at most half of its shared memory.
-std::optional<Schedule> for_mma(const std::string& target, int64_t q_len, int64_t head_size, int64_t value_size,
+std::optional<Schedule> for_mma(const Target& target, int64_t q_len, int64_t head_size, int64_t value_size,
                                 DType dtype) {
   struct Choice {
     BlockShape blocks;
@@ -60,7 +60,7 @@ std::optional<Schedule> for_mma(const std::string& target, int64_t q_len, int64_
 }
 
 // Shared memory holds the queries, the float32 weights, and the keys or the values.
-Schedule for_plain_layout(const std::string& target, int64_t q_len, int64_t width, DType dtype) {
+Schedule for_plain_layout(const Target& target, int64_t q_len, int64_t width, DType dtype) {
   const int64_t shared_bytes = gpu::plain_tile_bytes_on(target);
   for (const BlockShape blocks : {BlockShape{64, 64}, BlockShape{32, 32}}) {
     const int64_t bytes = (blocks.queries + blocks.keys) * width * bytes_of(dtype) + 4 * blocks.queries * blocks.keys;
@@ -71,7 +71,7 @@ Schedule for_plain_layout(const std::string& target, int64_t q_len, int64_t widt
   return {{8, 32}, kHeadsTogether, false, {.warpgroups = 1}};
 }
 
-Schedule for_length(const std::string& target, int64_t q_len, const ArrayView& q, const ArrayView& v) {
+Schedule for_length(const Target& target, int64_t q_len, const ArrayView& q, const ArrayView& v) {
   const gpu::Products products = gpu::products_on(target, q.dtype);
   std::optional<Schedule> tensor;
   if (products == gpu::Products::Wgmma) tensor = for_wgmma(q_len, q.shape[3], v.shape[3]);
@@ -79,7 +79,7 @@ Schedule for_length(const std::string& target, int64_t q_len, const ArrayView& q
   return tensor.value_or(for_plain_layout(target, q_len, std::max(q.shape[3], v.shape[3]), q.dtype));
 }
 
-Schedule for_few_queries(const std::string& target, const ArrayView& q, const ArrayView& k, const ArrayView& v) {
+Schedule for_few_queries(const Target& target, const ArrayView& q, const ArrayView& k, const ArrayView& v) {
   const int64_t length = q.shape[2];
   Schedule schedule = for_length(target, length, q, v);
   schedule.indices_wanted = kIndicesWanted;
@@ -94,7 +94,7 @@ Schedule for_few_queries(const std::string& target, const ArrayView& q, const Ar
 }
 
 // A chunk that would leave rows of a tile idle fills them with other heads of its group.
-std::optional<Schedule> with_packed_heads(const std::string& target, const ArrayView& q, const ArrayView& k,
+std::optional<Schedule> with_packed_heads(const Target& target, const ArrayView& q, const ArrayView& k,
                                           const ArrayView& v) {
   if (q.shape[2] > kWarpgroupRows || k.shape[2] < kLongPiece) return std::nullopt;
   const int queries = q.shape[2] <= 32 ? 32 : kWarpgroupRows;
@@ -108,11 +108,11 @@ std::optional<Schedule> with_packed_heads(const std::string& target, const Array
 
 }  // namespace
 
-Schedule gpu_tiles(const std::string& target, const ArrayView& q, const ArrayView& k, const ArrayView& v) {
+Schedule gpu_tiles(const Target& target, const ArrayView& q, const ArrayView& k, const ArrayView& v) {
   return q.shape[2] <= kFewQueries ? for_few_queries(target, q, k, v) : for_length(target, q.shape[2], q, v);
 }
 
-Schedule gpu_schedule(const std::string& target, const ArrayView& q, const ArrayView& k, const ArrayView& v,
+Schedule gpu_schedule(const Target& target, const ArrayView& q, const ArrayView& k, const ArrayView& v,
                       bool mask_reads_head) {
   const int64_t length = q.shape[2];
   Schedule schedule = gpu_tiles(target, q, k, v);
@@ -122,7 +122,7 @@ Schedule gpu_schedule(const std::string& target, const ArrayView& q, const Array
     apply_gpu_choices(Pass::Forward, std::max(q.shape[3], v.shape[3]), schedule);
 
   // Two blocks of one warpgroup share a multiprocessor.
-  const int slots = gpu::multiprocessors_on(target) * (schedule.grid.warpgroups == 1 ? 2 : 1);
+  const int slots = target.multiprocessors * (schedule.grid.warpgroups == 1 ? 2 : 1);
   const int64_t indices = schedule.indices(q);
   const int pieces = gpu::parts_to_fill(slots, indices, std::min<int64_t>(k.shape[2] / kLongPiece, kMostPieces));
   if (pieces > 1) schedule.indices_wanted = static_cast<int>(indices * pieces);

@@ -1,10 +1,10 @@
-#include "kernels/attention/problem.h"
+#include "attention/problem.h"
 
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
 
-#include "support/check.h"
+#include "zellige/support.h"
 
 namespace zellige::attend {
 namespace {

@@ -3,9 +3,9 @@
 #include <array>
 #include <optional>
 
-#include "kernels/attention/mask_data.h"
-#include "kernels/attention/positions.h"
-#include "kernels/attention/variant.h"
+#include "attention/variant.h"
+#include "masks/mask_data.h"
+#include "masks/positions.h"
 #include "zellige/attention.h"
 
 namespace zellige::attend {

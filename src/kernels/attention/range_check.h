@@ -3,25 +3,12 @@
 //
 //                        first                  if that fails, on the host              or on a device
 //   kv_lens, q_offset                           are read                                attention gives NaN
-//   a mask's reads       a proof by intervals   are searched (stray_search.h)           are searched after the pass
+//   a mask's reads       a proof by intervals   are searched (masks/stray_search.h)     are searched after the pass
 //   a score's reads      a proof by intervals   give NaN, which is then explained       give NaN
 #pragma once
 
-#include <string_view>
-
-#include "kernels/attention/problem.h"
-#include "kernels/attention/stray_search.h"
-
-namespace zellige::masking {
-
-// Refuses a mask whose answer for one of these pairs depends on a read beyond a table. False if only a device can tell.
-// It has no host masks. `what` is as in "[plan] the mask".
-bool check_reads(const lang::Function& mask, const Pairs& pairs, std::string_view what);
-
-// Whether the host can rule that out.
-bool is_known_sound(const lang::Function& mask, const Pairs& pairs);
-
-}  // namespace zellige::masking
+#include "attention/problem.h"
+#include "masks/read_check.h"
 
 namespace zellige::attend {
 

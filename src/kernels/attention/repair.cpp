@@ -1,9 +1,9 @@
-#include "kernels/attention/repair.h"
+#include "attention/repair.h"
 
 #include <algorithm>
 
-#include "runtime/rehearsal.h"
-#include "runtime/zeros.h"
+#include "zellige/memory.h"
+#include "zellige/target.h"
 
 namespace zellige::attend {
 
@@ -21,9 +21,7 @@ Expr add_visible(const Expr& weights, const Expr& values, const Expr& sums) {
   return dot(cast(maximum(weights, 0.0), weights.dtype()), finite_part(values), total);
 }
 
-bool may_need_repair(const ArrayView& marks) {
-  return runtime::rehearsal() != nullptr || !runtime::is_all_zeros_on_host(marks);
-}
+bool may_need_repair(const ArrayView& marks) { return is_precompiling() || !is_all_zeros_on_host(marks); }
 
 // A few workers first look through all their items' marks at once, so that a GPU with nothing to do is soon done.
 void for_each_marked(const Ref& marks, int width, const Expr& height, lang::Schedule schedule,

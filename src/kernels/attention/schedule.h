@@ -3,9 +3,8 @@
 
 #include <algorithm>
 #include <optional>
-#include <string>
 
-#include "kernels/attention/visits.h"
+#include "masks/visits.h"
 #include "zellige/language.h"
 
 namespace zellige::attend {
@@ -33,6 +32,7 @@ struct Schedule {
   int64_t indices(const ArrayView& q) const {
     return q.shape[0] * q.shape[1] / heads_packed * ceil_div(q.shape[2], blocks.queries);
   }
+  bool operator==(const Schedule&) const = default;
 };
 
 inline constexpr int kFewQueries = 16;
@@ -58,18 +58,20 @@ struct BackwardSchedule : Schedule {
   bool loads_twice = false;
   // How many indices share the visits of each block of keys, each with a sum of its own for a later grid to add up.
   int shares = 1;
+
+  bool operator==(const BackwardSchedule&) const = default;
 };
 
 // q, k and v are [B, H, S, D]. Every distinct schedule is a compile, so lengths should fall into only a few classes.
-Schedule cpu_schedule(const std::string& target, const ArrayView& q, const ArrayView& k, const ArrayView& v);
+Schedule cpu_schedule(const Target& target, const ArrayView& q, const ArrayView& k, const ArrayView& v);
 // The tiles that fit the GPU, and then the same adjusted to fill it.
-Schedule gpu_tiles(const std::string& target, const ArrayView& q, const ArrayView& k, const ArrayView& v);
-Schedule gpu_schedule(const std::string& target, const ArrayView& q, const ArrayView& k, const ArrayView& v,
+Schedule gpu_tiles(const Target& target, const ArrayView& q, const ArrayView& k, const ArrayView& v);
+Schedule gpu_schedule(const Target& target, const ArrayView& q, const ArrayView& k, const ArrayView& v,
                       bool mask_reads_head);
 // If `deterministic`, the choice must not depend on the number of threads.
-BackwardSchedule cpu_backward_schedule(const std::string& target, const ArrayView& q, const ArrayView& k,
-                                       const ArrayView& v, bool deterministic, bool has_mask);
-BackwardSchedule gpu_backward_schedule(const std::string& target, const ArrayView& q, const ArrayView& k,
-                                       const ArrayView& v, bool has_mask);
+BackwardSchedule cpu_backward_schedule(const Target& target, const ArrayView& q, const ArrayView& k, const ArrayView& v,
+                                       bool deterministic, bool has_mask);
+BackwardSchedule gpu_backward_schedule(const Target& target, const ArrayView& q, const ArrayView& k, const ArrayView& v,
+                                       bool has_mask);
 
 }  // namespace zellige::attend

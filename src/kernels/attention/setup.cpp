@@ -1,9 +1,9 @@
-#include "kernels/attention/setup.h"
+#include "attention/setup.h"
 
-#include "kernels/attention/dropout.h"
-#include "kernels/attention/host_masks.h"
-#include "kernels/attention/plan_cache.h"
-#include "kernels/attention/scaling.h"
+#include "attention/dropout.h"
+#include "attention/scaling.h"
+#include "masks/host_masks.h"
+#include "masks/plan_cache.h"
 
 namespace zellige::attend {
 
@@ -17,7 +17,7 @@ Setup::Setup(const Problem& problem, const std::vector<masking::BlockShape>& sha
   variant.scales_first = !Scaling::can_be_unit(problem.scale);
   variant.has_soft_cap = options.soft_cap.has_value();
   if (options.score)
-    variant.score =
+    variant.score = score_ =
         masking::moved_to(q.device, problem.guarded_score.value_or(options.score->function()), options.stream);
   if (const masking::MaskData* mask = masking::MaskData::of(problem.mask);
       mask != nullptr && mask->host_masks.empty()) {
@@ -49,7 +49,7 @@ Setup::Setup(const Problem& problem, const std::vector<masking::BlockShape>& sha
   variant.looks_up_positions = problem.positions && (variant.score || variant.has_dropout || queries_stay || keys_stay);
   if (variant.looks_up_positions)
     arguments.insert(arguments.end(), problem.positions->begin(), problem.positions->end());
-  for (const std::optional<lang::Function>* function : {&variant.score, &variant.inline_mask})
+  for (const std::optional<lang::Function>* function : {&score_, &inline_mask_})
     if (*function) arguments.insert(arguments.end(), (*function)->captures().begin(), (*function)->captures().end());
 }
 
@@ -63,12 +63,12 @@ void Setup::plan(const Problem& problem, const masking::MaskData& mask, const st
     const auto& visits = visits_.emplace_back(
         masking::visits_for(mask, {problem.extents(), problem.offset, shape, device, bit_pool_bytes}, stream));
     has_bits &= visits->has_bits;
-    if (visits->buffer) buffers.push_back(visits->buffer);
+    if (visits->buffer) buffers.push_back(*visits->buffer);
   }
   if (!has_bits) buffers.insert(buffers.end(), mask.buffers.begin(), mask.buffers.end());
   reading_.emplace(std::move(buffers), stream);
   variant.has_visits = true;
-  if (!has_bits) variant.inline_mask = masking::moved_to(device, mask.function, stream);
+  if (!has_bits) variant.inline_mask = inline_mask_ = masking::moved_to(device, mask.function, stream);
 }
 
 void Setup::add_visits() {

@@ -3,9 +3,9 @@
 #include <optional>
 #include <vector>
 
-#include "kernels/attention/planner.h"
-#include "kernels/attention/problem.h"
-#include "kernels/attention/variant.h"
+#include "attention/problem.h"
+#include "attention/variant.h"
+#include "masks/planner.h"
 
 namespace zellige::attend {
 
@@ -30,8 +30,9 @@ class Setup {
             int64_t bit_pool_bytes);
 
   int64_t batch_, heads_;
+  std::optional<lang::Function> score_, inline_mask_;  // with their tables on the device
   std::vector<std::shared_ptr<const masking::Visits>> visits_;
-  std::optional<masking::Reading> reading_;
+  std::optional<Reading> reading_;
 };
 
 }  // namespace zellige::attend

@@ -1,6 +1,5 @@
-#include "kernels/attention/shared_parameters.h"
+#include "attention/shared_parameters.h"
 
-#include <bit>
 #include <cmath>
 
 namespace zellige::attend {
@@ -36,38 +35,6 @@ Expr TokenBlock::load(const Ref& array, int width) const {
 void TokenBlock::store(const Ref& array, const Expr& tile) const {
   if (positions) return array.set(elements_in(array, *this, tile.cols()), tile);
   array.store(tile_in(array, *this, tile.cols()), tile);
-}
-
-VisitTables::Row VisitTables::row(const Expr& b, const Expr& h, const Expr& rank) const {
-  const auto field = [&](int which) { return rows.at({b, h, rank, which}); };
-  return {as_position(field(masking::kRowStart)), field(masking::kFirstVisit) & (INT32_MAX >> 1),
-          as_position(field(masking::kVisitCount))};
-}
-
-// A binary search.
-Expr VisitTables::visits_before(const Row& row, const Expr& end) const {
-  const int steps = std::bit_width(static_cast<uint64_t>(kMaxLength / shape.inner()));
-  Var kept(constant(0, DType::I32));
-  loop(0, steps, [&](const Expr& step) {
-    const Expr more = kept + ((1 << (steps - 1)) >> cast(step, DType::I32));
-    kept = where((more <= row.count) & (starts.at({row.first_visit + more - 1}) < end), more, kept);
-  });
-  return as_position(kept);
-}
-
-std::vector<Expr> VisitTables::words_of(const Expr& tile) const {
-  std::vector<Expr> words;
-  words.reserve(shape.words());
-  for (int word = 0; word < shape.words(); ++word)
-    words.push_back(whole(bits.load({tile, lang::rows(word * shape.outer(), shape.outer())})));
-  return words;
-}
-
-std::vector<Expr> VisitTables::words_of(const Expr& tile, const Expr& positions) const {
-  std::vector<Expr> words;
-  words.reserve(shape.words());
-  for (int word = 0; word < shape.words(); ++word) words.push_back(bits.at({tile, word * shape.outer() + positions}));
-  return words;
 }
 
 std::optional<VisitTables> SharedParameters::tables_for(masking::BlockShape shape) const {
@@ -114,8 +81,8 @@ std::optional<Ref> SharedParameters::vector_of(std::optional<DType> dtype) {
   return dtype ? std::optional(input(*dtype, {kAnySize})) : std::nullopt;
 }
 
-std::optional<Captures> SharedParameters::captures_of(const std::optional<Function>& function) {
-  return function ? std::optional(Captures(*function)) : std::nullopt;
+std::optional<Captures> SharedParameters::captures_of(const std::optional<FunctionCode>& code) {
+  return code ? std::optional(Captures(*code)) : std::nullopt;
 }
 
 // The runtime bounds a grid, so 32 bits suffice.

@@ -5,33 +5,16 @@
 #include <optional>
 #include <vector>
 
-#include "kernels/attention/dropout.h"
-#include "kernels/attention/positions.h"
-#include "kernels/attention/scaling.h"
-#include "kernels/attention/variant.h"
+#include "attention/dropout.h"
+#include "attention/scaling.h"
+#include "attention/variant.h"
+#include "masks/positions.h"
+#include "masks/visit_tables.h"
 
 namespace zellige::attend {
 
 using lang::kAnySize;
-
-struct VisitTables {
-  masking::BlockShape shape;
-  lang::Ref rows = lang::input(DType::I32, {kAnySize, kAnySize, kAnySize, masking::kRowFields});
-  lang::Ref starts = lang::input(DType::I32, {kAnySize});
-  lang::Ref tiles = lang::input(DType::I32, {kAnySize});
-  lang::Ref bits = lang::input(DType::I32, {kAnySize, shape.words() * shape.outer()});  // flat, for constant offsets
-
-  struct Row {
-    lang::Expr start, first_visit, count;
-  };
-  Row row(const lang::Expr& b, const lang::Expr& h, const lang::Expr& rank) const;
-  // How many of the row's visits start before `end`.
-  lang::Expr visits_before(const Row& row, const lang::Expr& end) const;
-  // Those of a whole block lie outside the table, and so cost no read.
-  std::vector<lang::Expr> words_of(const lang::Expr& tile) const;
-  // The same for a column of positions within the block.
-  std::vector<lang::Expr> words_of(const lang::Expr& tile, const lang::Expr& positions) const;
-};
+using masking::VisitTables;
 
 // Some consecutive tokens of one sample and head, in arrays [B, H, S] and [B, H, S, D].
 struct TokenBlock {
@@ -82,7 +65,7 @@ struct SharedParameters {
   std::optional<lang::Ref> declare_marks() const;
   std::optional<lang::Ref> positions_if_sorted() const;
   static std::optional<lang::Ref> vector_of(std::optional<DType> dtype);
-  static std::optional<lang::Captures> captures_of(const std::optional<lang::Function>& function);
+  static std::optional<lang::Captures> captures_of(const std::optional<lang::FunctionCode>& code);
 };
 
 struct Work {

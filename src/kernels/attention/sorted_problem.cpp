@@ -1,9 +1,9 @@
-#include "kernels/attention/sorted_problem.h"
+#include "attention/sorted_problem.h"
 
 #include <algorithm>
 
-#include "runtime/executable.h"
-#include "runtime/memory.h"
+#include "zellige/memory.h"
+#include "zellige/target.h"
 
 namespace zellige::attend {
 namespace {
@@ -19,12 +19,11 @@ constexpr double kLeastWork = 0x1p26, kLeastWorkOnTensorCores = 0x1p32;
 // A mask that reads tables is judged anew in each call unless it is a plan, so its call must be this much larger.
 constexpr double kLeastWorkToJudge = 0x1p29;
 
-masking::SortingCosts costs_of(const Problem& problem, const std::string& target) {
+masking::SortingCosts costs_of(const Problem& problem, const Target& target) {
   const ArrayView &q = problem.q, &k = problem.k;
-  const bool has_tensor_cores = runtime::is_gpu(target) && q.dtype != DType::F32;
+  const bool has_tensor_cores = target.is_gpu() && q.dtype != DType::F32;
   masking::SortingCosts costs;
-  if (runtime::is_gpu(target))
-    costs.query = costs.key = has_tensor_cores ? kPairsPerTokenOnTensorCores : kPairsPerTokenOnGpu;
+  if (target.is_gpu()) costs.query = costs.key = has_tensor_cores ? kPairsPerTokenOnTensorCores : kPairsPerTokenOnGpu;
   costs.key *= static_cast<double>(k.shape[1]) / static_cast<double>(q.shape[1]);
   costs.head = (has_tensor_cores ? kLeastWorkOnTensorCores : kLeastWork) /
                static_cast<double>(q.shape[0] * q.shape[1] * (q.shape[3] + problem.v.shape[3]));
@@ -48,7 +47,7 @@ bool is_worth_judging(const Problem& problem, const masking::MaskData& mask, con
 
 }  // namespace
 
-std::unique_ptr<SortedProblem> SortedProblem::if_it_pays(const Problem& given, Pass pass, const std::string& target) {
+std::unique_ptr<SortedProblem> SortedProblem::if_it_pays(const Problem& given, Pass pass, const Target& target) {
   const masking::MaskData* mask = masking::MaskData::of(given.mask);
   if (mask == nullptr || given.q.size() == 0) return nullptr;
   const masking::SortingCosts costs = costs_of(given, target);
@@ -61,7 +60,7 @@ std::unique_ptr<SortedProblem> SortedProblem::if_it_pays(const Problem& given, P
 }
 
 SortedProblem::SortedProblem(const Problem& given, std::shared_ptr<const masking::Sorting> sorting, Pass pass,
-                             const std::string& target)
+                             const Target& target)
     : given_(given),
       sorting_(std::move(sorting)),
       upload_(masking::orders_on(given.q.device, *sorting_, given.options.stream)),
@@ -74,7 +73,7 @@ SortedProblem::SortedProblem(const Problem& given, std::shared_ptr<const masking
                         for_each_head(kKeys, upload_.orders[kKeys].positions)};
   // A GPU's fast transfers take whole tiles. A few queries are packed, and the deterministic grid visits keys.
   LeftInPlace& stay = problem_.left_in_place;
-  if (!runtime::is_gpu(target)) {
+  if (!target.is_gpu()) {
     stay.queries = upload_.orders[kQueries].moves && given.q.shape[2] > kFewQueries;
     stay.keys = upload_.orders[kKeys].moves && pass == Pass::Backward && !given.options.deterministic;
   }
@@ -135,7 +134,7 @@ ArrayView SortedProblem::room_for(Side side, const ArrayView& array, bool stays)
 
 ArrayView SortedProblem::allocate_like(const ArrayView& array) {
   const std::vector<int64_t> shape(array.shape.begin(), array.shape.begin() + array.rank);
-  return scratch_.emplace_back(runtime::scratch_array(array.dtype, shape, array.device, given_.options.stream));
+  return scratch_.emplace_back(scratch_array(array.dtype, shape, array.device, given_.options.stream));
 }
 
 ArrayView SortedProblem::for_each_head(Side side, const ArrayView& table) const {

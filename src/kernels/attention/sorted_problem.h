@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "kernels/attention/problem.h"
-#include "kernels/attention/sorting.h"
+#include "attention/problem.h"
+#include "masks/sorting.h"
 
 namespace zellige::attend {
 
@@ -15,10 +15,9 @@ class SortedProblem {
   enum class Pass : uint8_t { Forward, Backward };
 
   // Null if the call is to run as it is.
-  static std::unique_ptr<SortedProblem> if_it_pays(const Problem& given, Pass pass, const std::string& target);
+  static std::unique_ptr<SortedProblem> if_it_pays(const Problem& given, Pass pass, const Target& target);
   // Sorts q, k and v.
-  SortedProblem(const Problem& given, std::shared_ptr<const masking::Sorting> sorting, Pass pass,
-                const std::string& target);
+  SortedProblem(const Problem& given, std::shared_ptr<const masking::Sorting> sorting, Pass pass, const Target& target);
 
   const Problem& problem() const { return problem_; }
 
@@ -46,7 +45,7 @@ class SortedProblem {
   const Problem& given_;
   std::shared_ptr<const masking::Sorting> sorting_;
   masking::Sorting::Upload upload_;
-  masking::Reading reading_;
+  Reading reading_;
   Problem problem_;
   std::vector<Array> scratch_;
   std::vector<Result> results_;

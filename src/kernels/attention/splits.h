@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "kernels/attention/softmax.h"
+#include "attention/softmax.h"
 
 namespace zellige::attend {
 

@@ -1,4 +1,4 @@
-#include "kernels/attention/table_gradients.h"
+#include "attention/table_gradients.h"
 
 namespace zellige::attend {
 namespace {

@@ -1,9 +1,8 @@
 #pragma once
 
 #include <optional>
-#include <string>
 
-#include "kernels/attention/schedule.h"
+#include "attention/schedule.h"
 #include "zellige/function.h"
 
 namespace zellige::attend {
@@ -13,6 +12,8 @@ namespace zellige::attend {
 struct LeftInPlace {
   bool queries = false;  // forward, q and the results; backward, those results, the lse's gradient and dq
   bool keys = false;     // backward only: k, v and their gradients
+
+  bool operator==(const LeftInPlace&) const = default;
 };
 
 // A kernel's part in keeping hidden data out of results; see repair.h.
@@ -32,14 +33,11 @@ struct Variant {
   LeftInPlace left_in_place;
   Repair repair = Repair::None;
   std::optional<DType> sinks, kv_lens, offsets, seed;
-  std::optional<lang::Function> score;
-  std::optional<lang::Function> inline_mask;  // for visits without bits
+  std::optional<lang::FunctionCode> score;
+  std::optional<lang::FunctionCode> inline_mask;  // for visits without bits
 
   bool is_careful() const { return repair == Repair::Redoes; }
+  bool operator==(const Variant&) const = default;
 };
-
-// For the caches of kernels.
-std::string key_of(const Variant& variant);
-std::string key_of(const Schedule& schedule);
 
 }  // namespace zellige::attend

@@ -1,4 +1,4 @@
-#include "kernels/linear/axes.h"
+#include "linear/axes.h"
 
 #include <algorithm>
 
@@ -12,7 +12,7 @@ bool is_possible(const Fold& fold) {
   return outer * inner <= kMaxAxisSize && array.strides[fold.outer] == inner * array.strides[fold.inner];
 }
 
-Shape declared_shape(const ArrayView& array, int64_t last) {
+Shape declared_shape(ArrayType array, int64_t last) {
   Shape shape(array.rank, lang::kAnySize);
   shape.back() = last;
   return shape;
@@ -58,13 +58,9 @@ void fold_leading_axes(const std::vector<ArrayView*>& arrays, int axes) {
   }
 }
 
-lang::Ref input_like(const ArrayView& array, int64_t last) {
-  return lang::input(array.dtype, declared_shape(array, last));
-}
+lang::Ref input_like(ArrayType array, int64_t last) { return lang::input(array.dtype, declared_shape(array, last)); }
 
-lang::Ref output_like(const ArrayView& array, int64_t last) {
-  return lang::output(array.dtype, declared_shape(array, last));
-}
+lang::Ref output_like(ArrayType array, int64_t last) { return lang::output(array.dtype, declared_shape(array, last)); }
 
 lang::Expr product_of(const Place& sizes) {
   lang::Expr product = 1;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "zellige/cache.h"
 #include "zellige/language.h"
 
 namespace zellige::linear {
@@ -29,8 +30,8 @@ void fold_leading_axes(const std::vector<ArrayView*>& arrays, int axes);
 using Place = std::vector<lang::Expr>;
 
 // Declares a parameter of this array's dtype and rank. The size of its last axis may be pinned.
-lang::Ref input_like(const ArrayView& array, int64_t last = lang::kAnySize);
-lang::Ref output_like(const ArrayView& array, int64_t last = lang::kAnySize);
+lang::Ref input_like(ArrayType array, int64_t last = lang::kAnySize);
+lang::Ref output_like(ArrayType array, int64_t last = lang::kAnySize);
 
 lang::Expr product_of(const Place& sizes);
 Place unravel(lang::Expr index, const Place& sizes);  // in row-major order

@@ -1,6 +1,6 @@
-#include "kernels/linear/checks.h"
+#include "linear/checks.h"
 
-#include "runtime/memory.h"
+#include "zellige/memory.h"
 
 namespace zellige::linear {
 
@@ -36,9 +36,9 @@ void Checks::input(std::string_view name, const std::optional<ArrayView>& array,
 void Checks::output(std::string_view name, const std::optional<ArrayView>& array, const Shape& shape, DType dtype) {
   if (!array) return;
   input(name, array, shape, dtype);
-  if (runtime::may_overlap_itself(*array)) refuse(name, " is written, but its strides make elements overlap");
+  if (may_overlap_itself(*array)) refuse(name, " is written, but its strides make elements overlap");
   for (size_t i = 0; i + 1 < seen_.size(); ++i) {
-    if (runtime::may_overlap(*array, seen_[i].second))
+    if (may_overlap(*array, seen_[i].second))
       refuse(name, " overlaps ", seen_[i].first, "; give the result its own memory");
   }
 }

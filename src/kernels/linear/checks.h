@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/linear/axes.h"
-#include "support/check.h"
+#include "linear/axes.h"
+#include "zellige/support.h"
 
 namespace zellige::linear {
 

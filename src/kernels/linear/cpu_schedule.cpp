@@ -1,8 +1,8 @@
 // Chosen by timing on AVX2 with 512 KiB of second-level cache; docs/linear.md has the measurements.
 #include <algorithm>
 
-#include "kernels/linear/schedule.h"
-#include "runtime/executable.h"
+#include "linear/schedule.h"
+#include "zellige/target.h"
 
 namespace zellige::linear {
 namespace {
@@ -16,7 +16,7 @@ constexpr int64_t kMaxFusedWidth = 1024;
 int rows_for(const ProductShape& shape, int cols) {
   if (shape.m <= 48) return shape.m <= 12 ? 6 : shape.m <= 16 ? 16 : shape.m <= 32 ? 32 : 48;
   const int64_t blocks = shape.batch * ceil_div(shape.m, kTall) * ceil_div(shape.n, cols);
-  return shape.m > 384 && shape.k > 64 && blocks >= 2 * runtime::cpu_threads() ? kTall : 96;
+  return shape.m > 384 && shape.k > 64 && blocks >= 2 * cpu_threads() ? kTall : 96;
 }
 
 // The matrix is read only once, so a tile is a few long runs of it.
@@ -38,7 +38,7 @@ ProductSchedule for_matrices(const ProductShape& shape) {
 
 }  // namespace
 
-ProductSchedule cpu_product_schedule(const std::string&, const ProductShape& shape) {
+ProductSchedule cpu_product_schedule(const Target&, const ProductShape& shape) {
   constexpr int kIndicesWanted = 32;
   const bool has_vector = shape.m == 1 || shape.n == 1;
   const ProductSchedule whole = has_vector ? for_vector(shape) : for_matrices(shape);
@@ -52,14 +52,14 @@ ProductSchedule cpu_product_schedule(const std::string&, const ProductShape& sha
   return cut.pieces > 1 ? cut : whole;
 }
 
-NormSchedule cpu_norm_schedule(const std::string&, const NormShape& shape) {
+NormSchedule cpu_norm_schedule(const Target&, const NormShape& shape) {
   constexpr int kGroups = 64;
   if (shape.width == 0 || shape.width > (shape.backward ? kMaxWholeRowBackward : kMaxWholeRow))
     return {.rows = 1, .chunk = 4096, .groups = kGroups};
   return {.rows = static_cast<int>(std::clamp<int64_t>(1000 / shape.width, 1, 64)), .groups = kGroups};
 }
 
-std::optional<ProductSchedule> cpu_fused_schedule(const std::string&, const ProductShape& shape) {
+std::optional<ProductSchedule> cpu_fused_schedule(const Target&, const ProductShape& shape) {
   if (shape.n > kMaxFusedWidth || shape.m == 1 || shape.n == 1) return std::nullopt;
   const int cols = static_cast<int>(shape.n);
   return ProductSchedule{rows_for(shape, cols), cols, shape.k <= 64 ? kShallow : kDepth, 1, {.dynamic = true}};

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/gpu_traits.h"
-#include "kernels/linear/schedule.h"
+#include "gpu_traits.h"
+#include "linear/schedule.h"
 
 namespace zellige::linear {
 namespace {
@@ -16,7 +16,7 @@ constexpr int kRowBlocksTogether = 16;
 constexpr int64_t kWidestForward = 32768, kWidestBackward = 12288;
 constexpr int kChunk = 4096;
 
-gpu::Products products_of(const std::string& target, const ProductShape& shape) {
+gpu::Products products_of(const Target& target, const ProductShape& shape) {
   return shape.a == shape.b ? gpu::products_on(target, shape.a) : gpu::Products::Plain;
 }
 
@@ -27,7 +27,7 @@ bool fills_gpu(const ProductShape& shape, int rows, int cols) {
 
 // The deepest steps of which three stages fit, for each of the blocks that share a multiprocessor. A step has a
 // barrier.
-ProductSchedule for_mma(const std::string& target, DType dtype, int rows, int cols, int warpgroups, int together) {
+ProductSchedule for_mma(const Target& target, DType dtype, int rows, int cols, int warpgroups, int together) {
   constexpr int kStages = 3;
   const int room = gpu::tile_bytes_on(target) * warpgroups / 2;
   int depth = 64;
@@ -35,7 +35,7 @@ ProductSchedule for_mma(const std::string& target, DType dtype, int rows, int co
   return {rows, cols, depth, together, {.warpgroups = warpgroups, .stages = kStages}};
 }
 
-ProductSchedule tiles_for(const std::string& target, const ProductShape& shape) {
+ProductSchedule tiles_for(const Target& target, const ProductShape& shape) {
   const gpu::Products products = products_of(target, shape);
   if (products == gpu::Products::Mma) {
     // In the first two, each warp has 64 x 64.
@@ -54,13 +54,13 @@ ProductSchedule tiles_for(const std::string& target, const ProductShape& shape) 
 
 }  // namespace
 
-ProductSchedule gpu_product_schedule(const std::string& target, const ProductShape& shape) {
+ProductSchedule gpu_product_schedule(const Target& target, const ProductShape& shape) {
   ProductSchedule schedule = tiles_for(target, shape);
   schedule.pieces = pieces_for(shape, schedule.rows, schedule.cols, kMultiprocessors);
   return schedule;
 }
 
-NormSchedule gpu_norm_schedule(const std::string&, const NormShape& shape) {
+NormSchedule gpu_norm_schedule(const Target&, const NormShape& shape) {
   constexpr int kGroups = 2 * kMultiprocessors;
   if (shape.width == 0 || shape.width > (shape.backward ? kWidestBackward : kWidestForward))
     return {1, kChunk, kGroups, {.warpgroups = 2}};
@@ -70,7 +70,7 @@ NormSchedule gpu_norm_schedule(const std::string&, const NormShape& shape) {
 
 // Each warpgroup holds 64 whole rows if they fit its registers, and otherwise two share 64. Tall blocks read b less
 // often.
-std::optional<ProductSchedule> gpu_fused_schedule(const std::string& target, const ProductShape& shape) {
+std::optional<ProductSchedule> gpu_fused_schedule(const Target& target, const ProductShape& shape) {
   const gpu::Products products = products_of(target, shape);
   if (products == gpu::Products::Plain || shape.n < 2 || shape.n > 768) return std::nullopt;
   const int cols = static_cast<int>(shape.n);

@@ -1,8 +1,8 @@
 // matmul's public calls: they check their arguments, and give all the arrays one rank.
 #include <algorithm>
 
-#include "kernels/linear/checks.h"
-#include "kernels/linear/product.h"
+#include "linear/checks.h"
+#include "linear/product.h"
 #include "zellige/linear.h"
 
 namespace zellige {

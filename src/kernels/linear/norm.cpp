@@ -1,9 +1,8 @@
-#include "kernels/linear/norm.h"
+#include "linear/norm.h"
 
 #include <algorithm>
 
-#include "kernels/linear/product.h"
-#include "support/check.h"
+#include "linear/product.h"
 
 namespace zellige::linear {
 
@@ -29,11 +28,6 @@ void fold_rows(ArrayView& x, NormOutputs& outputs, std::optional<ArrayView>& oth
   fold_leading_axes(arrays, x.rank - 1);
 }
 
-std::string key_of(const Norm& norm, const NormOutputs& outputs) {
-  return concat(key_of(norm.x), key_of(norm.w), key_of(norm.weight), key_of(norm.bias), key_of(outputs.out),
-                key_of(outputs.mean), key_of(outputs.rstd));
-}
-
 Expr RowBlock::load(const Ref& array, const Expr& col, int cols) const {
   return whole(cast(array.load(tile(col, cols)), DType::F32));
 }
@@ -50,11 +44,11 @@ RowBlock RowBlocks::operator[](const Expr& number) const {
   return {place, start, rows_};
 }
 
-std::optional<Ref> optional_input(const std::optional<ArrayView>& array, int64_t last) {
+std::optional<Ref> optional_input(std::optional<ArrayType> array, int64_t last) {
   return array ? std::optional(input_like(*array, last)) : std::nullopt;
 }
 
-std::optional<Ref> optional_output(const std::optional<ArrayView>& array, int64_t last) {
+std::optional<Ref> optional_output(std::optional<ArrayType> array, int64_t last) {
   return array ? std::optional(output_like(*array, last)) : std::nullopt;
 }
 

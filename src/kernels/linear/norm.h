@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "kernels/linear/axes.h"
-#include "kernels/linear/site.h"
+#include "linear/axes.h"
+#include "linear/site.h"
 #include "zellige/linear.h"
 
 namespace zellige::linear {
@@ -32,7 +32,26 @@ void run_backward(const Site& site, const Norm& norm, const NormOutputs& saved, 
 Array multiply_out(const Site& site, const Norm& norm);
 // Folds the leading axes of x, of the outputs, and of `other` if there is one.
 void fold_rows(ArrayView& x, NormOutputs& outputs, std::optional<ArrayView>& other);
-std::string key_of(const Norm& norm, const NormOutputs& outputs);
+
+// What the kernels of either pass are traced for, besides their schedule.
+struct NormTypes {
+  NormTypes(const Norm& norm, const NormOutputs& outputs, int64_t width)
+      : width(width),
+        centres(norm.centres),
+        x(norm.x),
+        out(outputs.out),
+        w(norm.w),
+        weight(norm.weight),
+        bias(norm.bias),
+        mean(outputs.mean),
+        rstd(outputs.rstd) {}
+  bool operator==(const NormTypes&) const = default;
+
+  int64_t width;  // kAnySize if the kernel takes rows in chunks
+  bool centres;
+  ArrayType x, out;
+  std::optional<ArrayType> w, weight, bias, mean, rstd;
+};
 
 // While tracing: a few neighbouring rows of any array that has x's leading axes.
 struct RowBlock {
@@ -60,8 +79,8 @@ class RowBlocks {
 };
 
 // A kernel's parameters, with the arguments for them. Both leave out an array that is not there.
-std::optional<lang::Ref> optional_input(const std::optional<ArrayView>& array, int64_t last = lang::kAnySize);
-std::optional<lang::Ref> optional_output(const std::optional<ArrayView>& array, int64_t last = lang::kAnySize);
+std::optional<lang::Ref> optional_input(std::optional<ArrayType> array, int64_t last = lang::kAnySize);
+std::optional<lang::Ref> optional_output(std::optional<ArrayType> array, int64_t last = lang::kAnySize);
 std::vector<Argument> arguments_of(const std::vector<std::optional<ArrayView>>& arrays);
 
 // A piece of the weight or the bias, as float32.

@@ -4,9 +4,8 @@
 //
 // Each index of the main grid takes a fixed group of rows, and leaves its own sums for a last grid to add up, so no sum
 // depends on which thread ran first. Rows too wide to hold get their two averages from a grid before it.
-#include "kernels/linear/norm.h"
-#include "kernels/linear/product.h"
-#include "support/check.h"
+#include "linear/norm.h"
+#include "linear/product.h"
 
 namespace zellige::linear {
 namespace {
@@ -16,17 +15,22 @@ using namespace lang;
 constexpr int kMinBlocksInGroup = 4;  // a group's sums cost about as much as one block does
 constexpr int kGroupsAtOnce = 16, kColumnsAtOnce = 128;
 
+struct GradientTypes {
+  std::optional<ArrayType> x, weight, bias;
+  bool operator==(const GradientTypes&) const = default;
+};
+
 class Backward {
  public:
-  Backward(const Norm& norm, const NormOutputs& saved, const NormGradientViews& gradients, const NormSchedule& schedule)
+  Backward(const NormTypes& norm, const GradientTypes& gradients, const NormSchedule& schedule)
       : schedule_(schedule),
-        pinned_(schedule.chunk > 0 ? kAnySize : norm.width()),
+        pinned_(norm.width),
         cols_(schedule.chunk > 0 ? schedule.chunk : static_cast<int>(pinned_)),
         x_(input_like(norm.x, pinned_)),
         weight_(optional_input(norm.weight, pinned_)),
-        dy_(input_like(saved.out, pinned_)),
-        mean_(optional_input(saved.mean)),
-        rstd_(input_like(*saved.rstd)),
+        dy_(input_like(norm.out, pinned_)),
+        mean_(optional_input(norm.mean)),
+        rstd_(input_like(*norm.rstd)),
         dx_(optional_output(gradients.x, pinned_)),
         totals_{optional_output(gradients.weight, pinned_), optional_output(gradients.bias, pinned_)},
         width_(x_.size(x_.rank() - 1)),
@@ -140,16 +144,19 @@ class Backward {
   const RowBlocks blocks_;
 };
 
+void trace_backward(const NormTypes& norm, const GradientTypes& gradients, const NormSchedule& schedule) {
+  Backward(norm, gradients, schedule).trace();
+}
+
 void run_for_rows(const Site& site, Norm norm, NormOutputs saved, NormGradientViews gradients) {
   const int64_t width = norm.width();
   if (width == 0 || !(gradients.x || gradients.weight || gradients.bias)) return;
   norm.bias.reset();
   fold_rows(norm.x, saved, gradients.x);
   const NormSchedule schedule = site.schedule_for(NormShape{norm.x.size() / width, width, norm.x.dtype, true});
-  const std::string key = concat(key_of(norm, saved), key_of(gradients.x), key_of(gradients.weight),
-                                 key_of(gradients.bias), key_of(schedule), schedule.chunk > 0 ? kAnySize : width);
-  const auto body = [&] { Backward(norm, saved, gradients, schedule).trace(); };
-  site.launch(cached_kernel(norm.name() + "_backward", key, body),
+  const NormTypes types(norm, saved, schedule.chunk > 0 ? kAnySize : width);
+  site.launch(cached_kernel(norm.name() + "_backward", trace_backward, types,
+                            GradientTypes{gradients.x, gradients.weight, gradients.bias}, schedule),
               arguments_of({norm.x, norm.weight, saved.out, saved.mean, saved.rstd, gradients.x, gradients.weight,
                             gradients.bias}));
 }

@@ -1,8 +1,7 @@
 // The variance is summed from centred values, so data far from zero loses nothing to cancellation. The mean that
 // centres them is itself rounded, so what they still have of a mean is measured, and taken off too.
-#include "kernels/linear/norm.h"
-#include "kernels/linear/product.h"
-#include "support/check.h"
+#include "linear/norm.h"
+#include "linear/product.h"
 
 namespace zellige::linear {
 namespace {
@@ -11,16 +10,15 @@ using namespace lang;
 
 class Forward {
  public:
-  // `width` may be kAnySize.
-  Forward(const Norm& norm, const NormOutputs& outputs, int64_t width)
+  explicit Forward(const NormTypes& norm)
       : centres_(norm.centres),
-        x_(input_like(norm.x, norm.w ? kAnySize : width)),
-        w_(optional_input(norm.w, width)),
-        weight_(optional_input(norm.weight, width)),
-        bias_(optional_input(norm.bias, width)),
-        out_(output_like(outputs.out, width)),
-        mean_(optional_output(outputs.mean)),
-        rstd_(optional_output(outputs.rstd)),
+        x_(input_like(norm.x, norm.w ? kAnySize : norm.width)),
+        w_(optional_input(norm.w, norm.width)),
+        weight_(optional_input(norm.weight, norm.width)),
+        bias_(optional_input(norm.bias, norm.width)),
+        out_(output_like(norm.out, norm.width)),
+        mean_(optional_output(norm.mean)),
+        rstd_(optional_output(norm.rstd)),
         eps_(parameter(DType::F32)),
         width_(out_.size(out_.rank() - 1)) {}
 
@@ -111,6 +109,12 @@ class Forward {
   const Expr eps_, width_;
 };
 
+void trace_rows(const NormTypes& norm, const NormSchedule& schedule) {
+  Forward(norm).trace(schedule, static_cast<int>(norm.width));
+}
+
+void trace_fused(const NormTypes& norm, const ProductSchedule& schedule) { Forward(norm).trace(schedule); }
+
 }  // namespace
 
 void run(const Site& site, Norm norm, NormOutputs outputs) {
@@ -120,13 +124,11 @@ void run(const Site& site, Norm norm, NormOutputs outputs) {
   for (int axis = 0; axis < norm.x.rank - 1; ++axis) rows *= norm.x.shape[axis];
   if (rows == 0) return;
   const int64_t width = norm.width();
-  const auto launch = [&](const std::string& schedule, int64_t pinned,
-                          const std::function<void(const Forward&)>& trace) {
+  const auto launch = [&](const auto& trace, const auto& schedule, int64_t pinned) {
     std::vector<Argument> arguments =
         arguments_of({norm.x, norm.w, norm.weight, norm.bias, outputs.out, outputs.mean, outputs.rstd});
     arguments.emplace_back(norm.eps);
-    const auto body = [&] { trace(Forward(norm, outputs, pinned)); };
-    site.launch(cached_kernel(norm.name(), concat(key_of(norm, outputs), schedule, pinned), body), arguments);
+    site.launch(cached_kernel(norm.name(), trace, NormTypes(norm, outputs, pinned), schedule), arguments);
   };
 
   Array product;
@@ -134,13 +136,12 @@ void run(const Site& site, Norm norm, NormOutputs outputs) {
     const int64_t m = norm.x.shape[norm.x.rank - 2], k = norm.w->shape[0];
     const ProductShape shape{rows / m, m, width, k, norm.x.dtype, norm.w->dtype, outputs.out.dtype};
     if (const std::optional<ProductSchedule> fused = site.fused_schedule_for(shape))
-      return launch(key_of(*fused), width, [&](const Forward& forward) { forward.trace(*fused); });
+      return launch(trace_fused, *fused, width);
     norm.x = product = multiply_out(site, norm);
     norm.w.reset();
   }
   const NormSchedule schedule = site.schedule_for(NormShape{rows, width, norm.x.dtype, false});
-  launch(key_of(schedule), schedule.chunk > 0 ? kAnySize : width,
-         [&](const Forward& forward) { forward.trace(schedule, static_cast<int>(width)); });
+  launch(trace_rows, schedule, schedule.chunk > 0 ? kAnySize : width);
 }
 
 }  // namespace zellige::linear

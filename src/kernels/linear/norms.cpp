@@ -1,8 +1,8 @@
 // The norms' public calls: they check their arguments and allocate their results.
 #include <cfloat>
 
-#include "kernels/linear/checks.h"
-#include "kernels/linear/norm.h"
+#include "linear/checks.h"
+#include "linear/norm.h"
 
 namespace zellige {
 namespace {

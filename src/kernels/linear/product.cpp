@@ -1,8 +1,6 @@
-#include "kernels/linear/product.h"
+#include "linear/product.h"
 
 #include <algorithm>
-
-#include "support/check.h"
 
 namespace zellige::linear {
 namespace {
@@ -61,7 +59,13 @@ Place order_blocks(const Expr& number, const Expr& down, const Expr& across, int
   return {top + within[1], within[0]};
 }
 
-void trace_product(const Product& product, const std::string& roles, const ProductSchedule& schedule) {
+struct ProductTypes {
+  ArrayType out, a, b;
+  std::optional<ArrayType> acc;
+  bool operator==(const ProductTypes&) const = default;
+};
+
+void trace_product(const ProductTypes& product, const std::string& roles, const ProductSchedule& schedule) {
   const Ref out = output_like(product.out), a = input_like(product.a), b = input_like(product.b);
   const std::optional<Ref> acc = product.acc ? std::optional(input_like(*product.acc)) : std::nullopt;
   const int row_axis = out.rank() - 2;
@@ -149,14 +153,13 @@ void run(const Site& site, Product product) {
   std::string roles;
   for (int axis = 0; axis < row_axis; ++axis) roles += out.shape[axis] == 1 ? kSummed : kParallel;
   const int64_t m = out.shape[row_axis], n = out.shape[row_axis + 1], k = b.shape[row_axis];
-  const ProductSchedule schedule =
-      site.schedule_for(ProductShape{out.size() / (m * n), m, n, k, a.dtype, b.dtype, out.dtype,
-                                     a.strides[row_axis + 1] == 1, b.strides[row_axis] == 1});
-  const std::string key = concat(key_of(out), key_of(a), key_of(b), key_of(acc), roles, ';', key_of(schedule));
+  ProductSchedule schedule = site.schedule_for(ProductShape{out.size() / (m * n), m, n, k, a.dtype, b.dtype, out.dtype,
+                                                            a.strides[row_axis + 1] == 1, b.strides[row_axis] == 1});
   std::vector<Argument> arguments = {out, a, b};
   if (acc) arguments.emplace_back(*acc);
   if (schedule.pieces > 1) arguments.emplace_back(int64_t{schedule.pieces});
-  site.launch(cached_kernel("matmul", key, [&] { trace_product(product, roles, schedule); }), arguments);
+  schedule.pieces = std::min(schedule.pieces, 2);
+  site.launch(cached_kernel("matmul", trace_product, ProductTypes{out, a, b, acc}, roles, schedule), arguments);
 }
 
 void run_backward(const Site& site, const Product& product, const std::optional<ArrayView>& a_gradient,

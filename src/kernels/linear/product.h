@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "kernels/linear/axes.h"
-#include "kernels/linear/site.h"
+#include "linear/axes.h"
+#include "linear/site.h"
 
 namespace zellige::linear {
 

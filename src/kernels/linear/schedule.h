@@ -6,10 +6,9 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
-#include <string>
 
-#include "support/rounding.h"
 #include "zellige/language.h"
+#include "zellige/support.h"
 
 namespace zellige::linear {
 
@@ -25,6 +24,8 @@ struct ProductSchedule {
   int row_blocks_together = 1;  // indices go down this many blocks before they go across, to share b in the cache
   lang::Schedule grid;
   int pieces = 1;  // into which the contracted axis is cut, for a second grid to add up. Any above 1 share a kernel
+
+  bool operator==(const ProductSchedule&) const = default;
 };
 
 // Enough pieces to bring a grid of such tiles up to about `wanted` indices, if they can be long enough to repay the
@@ -47,16 +48,18 @@ struct NormSchedule {
   int chunk = 0;   // if not 0, a row is too wide to hold, and is read twice in pieces of this many columns
   int groups = 1;  // backward: at most this many partial sums of the gradients of weight and bias
   lang::Schedule grid;
+
+  bool operator==(const NormSchedule&) const = default;
 };
 
-ProductSchedule cpu_product_schedule(const std::string& target, const ProductShape& shape);
-ProductSchedule gpu_product_schedule(const std::string& target, const ProductShape& shape);
+ProductSchedule cpu_product_schedule(const Target& target, const ProductShape& shape);
+ProductSchedule gpu_product_schedule(const Target& target, const ProductShape& shape);
 
-NormSchedule cpu_norm_schedule(const std::string& target, const NormShape& shape);
-NormSchedule gpu_norm_schedule(const std::string& target, const NormShape& shape);
+NormSchedule cpu_norm_schedule(const Target& target, const NormShape& shape);
+NormSchedule gpu_norm_schedule(const Target& target, const NormShape& shape);
 
 // For a product that is normalised where it stands, so `cols` is n. None if the two are better run one after the other.
-std::optional<ProductSchedule> cpu_fused_schedule(const std::string& target, const ProductShape& shape);
-std::optional<ProductSchedule> gpu_fused_schedule(const std::string& target, const ProductShape& shape);
+std::optional<ProductSchedule> cpu_fused_schedule(const Target& target, const ProductShape& shape);
+std::optional<ProductSchedule> gpu_fused_schedule(const Target& target, const ProductShape& shape);
 
 }  // namespace zellige::linear

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <functional>
-#include <string>
 #include <vector>
 
-#include "kernels/linear/schedule.h"
+#include "linear/schedule.h"
+#include "zellige/cache.h"
 
 namespace zellige::linear {
 
@@ -12,7 +12,7 @@ namespace zellige::linear {
 struct Site {
   Site(Device device, const Stream& stream);
 
-  bool is_cpu() const { return !target.starts_with("sm_"); }
+  bool is_cpu() const { return !target.is_gpu(); }
   ProductSchedule schedule_for(const ProductShape& shape) const;
   NormSchedule schedule_for(const NormShape& shape) const;
   std::optional<ProductSchedule> fused_schedule_for(const ProductShape& shape) const;
@@ -21,15 +21,8 @@ struct Site {
 
   Device device;
   Stream stream;
-  std::string target;
+  Target target;
   std::function<void(const Kernel&, Arguments)> launch;
 };
-
-// The kernel that `body` traces, kept under its name and a `key` that holds all else that `body` depends on.
-Kernel cached_kernel(const std::string& name, const std::string& key, const std::function<void()>& body);
-
-std::string key_of(const ProductSchedule& schedule);
-std::string key_of(const NormSchedule& schedule);
-std::string key_of(const std::optional<ArrayView>& array);  // its dtype and rank
 
 }  // namespace zellige::linear

@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "kernels/paged/attend.h"
-#include "kernels/paged/batch.h"
-#include "support/check.h"
+#include "paged/attend.h"
+#include "paged/batch.h"
+#include "zellige/support.h"
 
 namespace zellige::paged {
 namespace {
@@ -21,10 +21,8 @@ Expr saturated(const Expr& x, DType dtype) {
 }
 
 // Each index takes some heads of one token.
-void trace_append(const ArrayView& kv_pages, DType k_dtype, DType v_dtype, int heads_together) {
-  const int64_t page_size = kv_pages.shape[1];
-  const int width = static_cast<int>(kv_pages.shape[4]);
-  const Ref cache = output(kv_pages.dtype, {kAnySize, page_size, kAnySize, 2, width});
+void trace_append(DType cache_dtype, DType k_dtype, DType v_dtype, int64_t page_size, int width, int heads_together) {
+  const Ref cache = output(cache_dtype, {kAnySize, page_size, kAnySize, 2, width});
   const Ref sources[] = {input(k_dtype, {kAnySize, kAnySize, width}), input(v_dtype, {kAnySize, kAnySize, width})};
   const Expr scales[] = {parameter(DType::F32), parameter(DType::F32)};
   const Batch batch(sources[0].size(0), 1);
@@ -62,15 +60,13 @@ void run_append(const linear::Site& site, const ArrayView& k, const ArrayView& v
   pairs.shape[3] = 2;
   pairs.strides[3] = pairs.strides[2];
   pairs.strides[2] *= 2;
-  const int64_t width = k.shape[2];
-  const int together = static_cast<int>(std::min(kTileElements / width, k.shape[1]));
+  const int width = static_cast<int>(k.shape[2]);
+  const int together = static_cast<int>(std::min<int64_t>(kTileElements / width, k.shape[1]));
 
   std::vector<Argument> arguments{pairs, k, v, scales.k, scales.v};
   for (const Argument& argument : Batch::arguments(batch)) arguments.push_back(argument);
-  const std::string key =
-      concat(name_of(pairs.dtype), name_of(k.dtype), name_of(v.dtype), ' ', pairs.shape[1], ' ', width, ' ', together);
-  const auto trace = [&] { trace_append(pairs, k.dtype, v.dtype, together); };
-  site.launch(linear::cached_kernel("append_kv", key, trace), arguments);
+  site.launch(cached_kernel("append_kv", trace_append, pairs.dtype, k.dtype, v.dtype, pairs.shape[1], width, together),
+              arguments);
 }
 
 }  // namespace zellige::paged

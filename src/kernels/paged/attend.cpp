@@ -9,15 +9,15 @@
 //
 // A NaN in a new token's value, or at the far end of a window, also spoils its neighbours that do not see it. The
 // careful kernel (attention/repair.h) does their rows again, as a prefill.
-#include "kernels/paged/attend.h"
+#include "paged/attend.h"
 
 #include <algorithm>
 
-#include "kernels/attention/repair.h"
-#include "kernels/attention/splits.h"
-#include "kernels/paged/walk.h"
-#include "support/check.h"
+#include "attention/repair.h"
+#include "attention/splits.h"
+#include "paged/walk.h"
 #include "zellige/attention.h"
+#include "zellige/support.h"
 
 namespace zellige::paged {
 namespace {
@@ -231,21 +231,8 @@ class Grids {
   const attend::Pieces pieces_;
 };
 
-std::string key_of(const Variant& variant, const Schedule& schedule) {
-  std::string key =
-      concat(name_of(variant.dtype), name_of(variant.cache_dtype), name_of(variant.sinks.value_or(DType::Bool)));
-  const auto add = [&](std::initializer_list<int> numbers) {
-    for (const int number : numbers) key += concat(' ', number);
-  };
-  add({variant.kv_heads, variant.group, variant.head_size, variant.page_size, variant.has_window, variant.has_soft_cap,
-       variant.scales_first});
-  add({schedule.few_queries, schedule.shortest_split, schedule.most_splits, schedule.decode_workers,
-       schedule.heads_together, schedule.merged_together, schedule.merge_workers, schedule.planned_together,
-       schedule.decode_heads});
-  for (const Tiling& tiling : {schedule.decode, schedule.prefill})
-    add({tiling.rows, tiling.keys, tiling.narrow, tiling.grid.dynamic, tiling.grid.warpgroups, tiling.grid.stages});
-  return key;
-}
+void trace_attention(const Variant& variant, const Schedule& schedule) { Grids(variant, schedule, false).trace(); }
+void trace_repair(const Variant& variant, const Schedule& schedule) { Grids(variant, schedule, true).trace_repair(); }
 
 }  // namespace
 
@@ -271,12 +258,9 @@ void run(const linear::Site& site, const Problem& problem, const Schedule& sched
                                   std::min(options.sliding_window.value_or(kMaxLength), kMaxLength)};
   for (const Argument& argument : Batch::arguments(problem.batch)) arguments.push_back(argument);
   if (options.sinks) arguments.emplace_back(*options.sinks);
-  const std::string key = key_of(variant, schedule);
-  site.launch(linear::cached_kernel("paged_attention", key, [&] { Grids(variant, schedule, false).trace(); }),
-              arguments);
-  if (!attend::may_need_repair(marks)) return;
-  const auto trace_repair = [&] { Grids(variant, schedule, true).trace_repair(); };
-  site.launch(linear::cached_kernel("paged_attention_repair", key, trace_repair), arguments);
+  site.launch(cached_kernel("paged_attention", trace_attention, variant, schedule), arguments);
+  if (attend::may_need_repair(marks))
+    site.launch(cached_kernel("paged_attention_repair", trace_repair, variant, schedule), arguments);
 }
 
 }  // namespace zellige::paged

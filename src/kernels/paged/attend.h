@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "kernels/linear/site.h"
-#include "kernels/paged/schedule.h"
+#include "linear/site.h"
+#include "paged/schedule.h"
 #include "zellige/paged.h"
 
 namespace zellige::paged {

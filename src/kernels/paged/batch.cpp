@@ -1,4 +1,4 @@
-#include "kernels/paged/batch.h"
+#include "paged/batch.h"
 
 #include <bit>
 #include <deque>

@@ -1,12 +1,12 @@
 #include <algorithm>
 
-#include "kernels/paged/schedule.h"
+#include "paged/schedule.h"
 
 namespace zellige::paged {
 
 // A small head group is bound by memory, where one head's rows lie far apart. So a piece takes many heads through each
 // block, and a block is short enough to be read where it lies in a page of 16.
-Schedule cpu_schedule(const std::string&, const Model& model) {
+Schedule cpu_schedule(const Target&, const Model& model) {
   const bool streams = model.group <= 8;
   int heads = streams ? std::min(model.kv_heads, 16) : 1;
   while (model.kv_heads % heads != 0) --heads;

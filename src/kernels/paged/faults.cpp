@@ -1,13 +1,13 @@
-#include "kernels/paged/faults.h"
+#include "paged/faults.h"
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <unordered_map>
 
-#include "kernels/paged/batch.h"
-#include "runtime/memory.h"
+#include "paged/batch.h"
 #include "zellige/attention.h"
+#include "zellige/memory.h"
 
 namespace zellige::paged {
 namespace {
@@ -19,7 +19,7 @@ constexpr int kMarkedTogether = 128;
 class HostTable {
  public:
   HostTable(const ArrayView& array, const Stream& stream)
-      : array_(array.device.is_cpu() ? Array(array, nullptr) : runtime::scratch_copy(array, Device::cpu(), stream)) {}
+      : array_(array.device.is_cpu() ? Array(array, nullptr) : scratch_copy(array, Device::cpu(), stream)) {}
 
   int64_t operator()(int64_t row, int64_t col = 0) const {
     return static_cast<const int32_t*>(array_.data)[row * array_.strides[0] + col * array_.strides[1]];
@@ -141,8 +141,7 @@ void mark_faults(const linear::Site& site, const Problem& problem, const ArrayVi
                                   problem.kv_pages.shape[0], problem.kv_pages.shape[1],
                                   std::min(problem.options.sliding_window.value_or(kMaxLength), kMaxLength)};
   for (const Argument& argument : Tables::arguments(problem.batch)) arguments.push_back(argument);
-  const auto trace = [&] { trace_marking(out.dtype); };
-  site.launch(linear::cached_kernel("mark_faulty_pages", std::string(name_of(out.dtype)), trace), arguments);
+  site.launch(cached_kernel("mark_faulty_pages", trace_marking, out.dtype), arguments);
 }
 
 }  // namespace zellige::paged

@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "kernels/linear/checks.h"
-#include "kernels/paged/attend.h"
+#include "linear/checks.h"
+#include "paged/attend.h"
 
 namespace zellige::paged {
 

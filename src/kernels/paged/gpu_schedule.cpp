@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/attention/schedule.h"
-#include "kernels/gpu_traits.h"
-#include "kernels/paged/schedule.h"
+#include "attention/schedule.h"
+#include "gpu_traits.h"
+#include "paged/schedule.h"
 
 namespace zellige::paged {
 namespace {
@@ -16,11 +16,11 @@ constexpr int kBlocksAtOnce = 256;   // nearly two on each of Hopper's 132 multi
 
 bool has_one_dtype(const Model& model) { return model.has_fp8_cache() || model.cache_dtype == model.dtype; }
 
-bool uses_wgmma(const std::string& target, const Model& model) {
+bool uses_wgmma(const Target& target, const Model& model) {
   return has_one_dtype(model) && gpu::products_on(target, model.dtype) == gpu::Products::Wgmma;
 }
 
-Tiling like_attention(const std::string& target, const Model& model, int queries) {
+Tiling like_attention(const Target& target, const Model& model, int queries) {
   const ArrayView like(nullptr, has_one_dtype(model) ? model.dtype : DType::F32, {1, 1, queries, model.head_size});
   const AllowTf32 precision(AllowTf32::is_allowed() && has_one_dtype(model));  // tensor cores take no mixture
   attend::Schedule schedule = attend::gpu_tiles(target, like, like, like);
@@ -34,7 +34,7 @@ Tiling like_attention(const std::string& target, const Model& model, int queries
 // Memory bounds a decode. With mma.sync its blocks are small, and several share a multiprocessor. With wgmma two blocks
 // share a multiprocessor, so that one loads while the other starts or ends a piece, and the ring takes all that the
 // queries and the widened tiles leave of a block's half.
-Tiling decode_tiling(const std::string& target, const Model& model) {
+Tiling decode_tiling(const Target& target, const Model& model) {
   constexpr int kSharedBytes = 112 * 1024, kTileBytes = 16 * 1024;
   const Tiling usual = like_attention(target, model, model.group);
   if (!uses_wgmma(target, model) || model.head_size > 128) return usual;
@@ -46,7 +46,7 @@ Tiling decode_tiling(const std::string& target, const Model& model) {
 
 }  // namespace
 
-Schedule gpu_schedule(const std::string& target, const Model& model) {
+Schedule gpu_schedule(const Target& target, const Model& model) {
   const Tiling decode = decode_tiling(target, model);
   return {.few_queries = 16,
           .decode = decode,

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/linear/checks.h"
-#include "kernels/linear/norm.h"
+#include "linear/checks.h"
+#include "linear/norm.h"
 #include "zellige/paged.h"
 
 namespace zellige {
@@ -66,7 +66,19 @@ void backward(const RowBlock& block, const std::vector<PartRef>& inputs, const s
   }
 }
 
-void launch(const std::string& name, Body* body, std::vector<PartView> inputs, std::vector<PartView> outputs,
+// `arrays` has the out and the lse of each part, the inputs first.
+void trace_parts(Body* body, int width, size_t inputs, const std::vector<ArrayType>& arrays) {
+  std::vector<PartRef> read, written;
+  for (size_t part = 0; 2 * part < arrays.size(); ++part) {
+    const auto declare = part < inputs ? linear::input_like : linear::output_like;
+    (part < inputs ? read : written)
+        .push_back({declare(arrays[2 * part], width), declare(arrays[2 * part + 1], kAnySize)});
+  }
+  const linear::RowBlocks blocks(read[0].out, static_cast<int>(std::clamp<int64_t>(kTileElements / width, 1, 64)));
+  grid(blocks.count(), [&](const Expr& index) { body(blocks[index], read, written, width); });
+}
+
+void launch(std::string_view name, Body* body, std::vector<PartView> inputs, std::vector<PartView> outputs,
             const Stream& stream) {
   const ArrayView like = inputs[0].out;
   if (like.size() == 0) return;
@@ -76,25 +88,13 @@ void launch(const std::string& name, Body* body, std::vector<PartView> inputs, s
   linear::fold_leading_axes(arrays, like.rank - 1);
 
   const int width = static_cast<int>(like.shape[like.rank - 1]);
-  std::string key = concat(width);
   std::vector<Argument> arguments;
+  std::vector<ArrayType> types;
   for (const ArrayView* array : arrays) {
-    key += linear::key_of(*array);
     arguments.emplace_back(*array);
+    types.emplace_back(*array);
   }
-  const auto trace = [&] {
-    const auto declare = [&](const std::vector<PartView>& parts, const auto& like_array) {
-      std::vector<PartRef> refs;
-      refs.reserve(parts.size());
-      for (const PartView& part : parts) refs.push_back({like_array(part.out, width), like_array(part.lse, kAnySize)});
-      return refs;
-    };
-    const std::vector<PartRef> read = declare(inputs, linear::input_like);
-    const std::vector<PartRef> written = declare(outputs, linear::output_like);
-    const linear::RowBlocks blocks(read[0].out, static_cast<int>(std::clamp<int64_t>(kTileElements / width, 1, 64)));
-    grid(blocks.count(), [&](const Expr& index) { body(blocks[index], read, written, width); });
-  };
-  linear::Site(like.device, stream).launch(linear::cached_kernel(name, key, trace), arguments);
+  cached_kernel(name, trace_parts, body, width, inputs.size(), types)(arguments, stream);
 }
 
 void check_part(Checks& checks, const std::string& name, const PartView& part, const ArrayView& like) {

@@ -5,11 +5,11 @@
 #include <cfloat>
 #include <cmath>
 
-#include "kernels/linear/checks.h"
-#include "kernels/paged/attend.h"
-#include "kernels/paged/faults.h"
-#include "runtime/rehearsal.h"
+#include "linear/checks.h"
+#include "paged/attend.h"
+#include "paged/faults.h"
 #include "zellige/attention.h"
+#include "zellige/target.h"
 
 namespace zellige {
 namespace {
@@ -135,8 +135,8 @@ void paged_attention_into(const ArrayView& out, const std::optional<ArrayView>& 
   if (q.device.is_cpu()) paged::refuse_faults(checks, q.shape[0], kv_pages, batch, options.sliding_window, {});
   const linear::Site site(q.device, options.stream);
   run(site, problem, schedule_for(site, problem.model()), out, lse);
-  // A rehearsal may stand in for a GPU.
-  if (!q.device.is_cpu() || runtime::rehearsal() != nullptr) mark_faults(site, problem, out, lse);
+  // The machine that is precompiled for may have a GPU.
+  if (!q.device.is_cpu() || is_precompiling()) mark_faults(site, problem, out, lse);
 }
 
 void append_kv(const ArrayView& k, const ArrayView& v, const ArrayView& kv_pages, const PagedBatch& batch,

@@ -4,9 +4,9 @@
 
 #include <optional>
 
-#include "kernels/attention/scaling.h"
-#include "kernels/paged/batch.h"
-#include "kernels/paged/schedule.h"
+#include "attention/scaling.h"
+#include "paged/batch.h"
+#include "paged/schedule.h"
 
 namespace zellige::paged {
 
@@ -15,6 +15,8 @@ struct Variant : Model {
   bool has_window, has_soft_cap;
   bool scales_first;  // the scale is not one that the softmax can take as its unit
   std::optional<DType> sinks;
+
+  bool operator==(const Variant&) const = default;
 };
 
 // The kinds of work that the Batch counts.

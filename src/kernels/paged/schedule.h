@@ -2,8 +2,6 @@
 // or the threads, which is why none of those changes a sequence's bits.
 #pragma once
 
-#include <string>
-
 #include "zellige/language.h"
 
 namespace zellige::paged {
@@ -14,6 +12,7 @@ struct Model {
 
   int heads() const { return kv_heads * group; }
   bool has_fp8_cache() const { return is_float8(cache_dtype); }
+  bool operator==(const Model&) const = default;
 };
 
 struct Tiling {
@@ -21,6 +20,8 @@ struct Tiling {
   // Whether the softmax's weights, and an fp8 cache, take the queries' dtype, as tensor cores need. Otherwise float32.
   bool narrow = false;
   lang::Schedule grid{.dynamic = true};
+
+  bool operator==(const Tiling&) const = default;
 };
 
 struct Schedule {
@@ -41,9 +42,11 @@ struct Schedule {
   int planned_together;  // sequences in a tile of the first grid
 
   int decode_heads = 1;  // key heads that take turns within a piece; it divides kv_heads
+
+  bool operator==(const Schedule&) const = default;
 };
 
-Schedule cpu_schedule(const std::string& target, const Model& model);
-Schedule gpu_schedule(const std::string& target, const Model& model);
+Schedule cpu_schedule(const Target& target, const Model& model);
+Schedule gpu_schedule(const Target& target, const Model& model);
 
 }  // namespace zellige::paged

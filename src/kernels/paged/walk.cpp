@@ -1,10 +1,10 @@
 // The loop has the order of attention/forward.cpp, which is its software pipeline. Blocks go from last to first, so the
 // only one that can reach back before the window has its values added after the loop.
-#include "kernels/paged/walk.h"
+#include "paged/walk.h"
 
 #include <bit>
 
-#include "kernels/attention/repair.h"
+#include "attention/repair.h"
 #include "zellige/attention.h"
 
 namespace zellige::paged {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernels/attention/softmax.h"
-#include "kernels/paged/parameters.h"
+#include "attention/softmax.h"
+#include "paged/parameters.h"
 
 namespace zellige::paged {
 

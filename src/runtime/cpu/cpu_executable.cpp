@@ -100,8 +100,8 @@ std::vector<std::string> cpu_targets_to_test() {
   return targets;
 }
 
-const std::string& default_cpu_target() {
-  static const std::string target = [] {
+const Target& default_cpu_target() {
+  static const Target target = [] {
     std::string chosen = environment("ZELLIGE_CPU_TARGET");
     if (chosen.empty()) return cpu_targets().front();
     require_runnable(chosen, "ZELLIGE_CPU_TARGET");
@@ -110,17 +110,18 @@ const std::string& default_cpu_target() {
   return target;
 }
 
-std::unique_ptr<Executable> make_cpu_executable(const ir::Program& program, const std::string& target) {
-  require_runnable(target, "the target");
-  return std::make_unique<CpuExecutable>(program, cpu::find_target(target));
+std::unique_ptr<Executable> make_cpu_executable(const ir::Program& program, const Target& target) {
+  require_runnable(target.architecture, "the target");
+  return std::make_unique<CpuExecutable>(program, cpu::find_target(target.architecture));
 }
 
-void precompile_for_cpu(const ir::Program& program, const std::string& target) {
-  add_precompiled(target, code_of(program), [&] { return object_file_for(program, cpu::find_target(target)); });
+void precompile_for_cpu(const ir::Program& program, const Target& target) {
+  add_precompiled(target.architecture, code_of(program),
+                  [&] { return object_file_for(program, cpu::find_target(target.architecture)); });
 }
 
-Listing list_for_cpu(const ir::Program& program, const std::string& target) {
-  const cpu::Target& found = cpu::find_target(target);
+Listing list_for_cpu(const ir::Program& program, const Target& target) {
+  const cpu::Target& found = cpu::find_target(target.architecture);
   return {cpu::llvm_ir(program, found), cpu::explain(program, found)};
 }
 

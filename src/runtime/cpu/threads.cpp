@@ -171,8 +171,6 @@ int32_t grid_must_stop() noexcept {
   return stops ? 1 : 0;
 }
 
-int cpu_threads() { return rehearsal() != nullptr && rehearsal()->threads > 0 ? rehearsal()->threads : threads_here(); }
-
 GridRunner::GridRunner(cpu::GridFunction* function, int64_t arena_bytes, const ir::Op& grid)
     : function_(function), arena_bytes_(arena_bytes), dynamic_(grid.attributes.schedule.dynamic) {
   ir::walk(grid.blocks[0], [&](const ir::Op& op) {
@@ -283,3 +281,8 @@ void GridRunner::run_on_borrowed(const int64_t* arguments, int32_t* locks, int32
 }
 
 }  // namespace zellige::runtime
+
+int zellige::cpu_threads() {
+  const runtime::Rehearsal* rehearsal = runtime::rehearsal();
+  return rehearsal != nullptr && rehearsal->threads > 0 ? rehearsal->threads : runtime::threads_here();
+}

@@ -11,8 +11,8 @@
 #include "runtime/memory.h"
 #include "runtime/recording.h"
 #include "support/check.h"
-#include "support/lru_cache.h"
-#include "support/rounding.h"
+#include "zellige/cache.h"
+#include "zellige/support.h"
 
 namespace zellige::runtime::xla {
 namespace {

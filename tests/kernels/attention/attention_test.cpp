@@ -1,6 +1,6 @@
 #include <thread>
 
-#include "kernels/attention/call.h"
+#include "attention/call.h"
 #include "kernels/attention/example.h"
 #include "refusal.h"
 #include "runtime/executable.h"
@@ -99,7 +99,7 @@ TEST(Attention, GivesTheSameOnEveryTargetAndInTheInterpreter) {
   targets.emplace_back("sm_90a");  // the GPU's schedule, interpreted
   for (const std::string& target : targets) {
     const Array out = filled_array(BF16, {1, 2, 40, 5}, NAN);
-    const attend::Call call(attend::Problem(example.q, example.k, example.v, options), {out}, target);
+    const attend::ForwardCall call(attend::Problem(example.q, example.k, example.v, options), {out}, target);
     target == "sm_90a" ? call.kernel().interpret(call.arguments()) : call.kernel().run_on(target, call.arguments());
     EXPECT_TRUE(matches(out, {}, example.q, example.k, example.v, {kModulo})) << target;
   }

@@ -1,8 +1,8 @@
 // Attention's gradients on a GPU against float64: on the emulator, or on hardware with ZELLIGE_TEST_GPU=1.
 #include <gmock/gmock.h>
 
+#include "attention/call.h"
 #include "emulator/gpu.h"
-#include "kernels/attention/call.h"
 #include "kernels/attention/gpu_training.h"
 #include "runtime/executable.h"
 #include "runtime/recording.h"
@@ -87,7 +87,7 @@ TEST(GpuBackward, PlansMasksOnTheDeviceOrEvaluatesThemInline) {
   const Array dq = gpu.put(x.q), dk = gpu.put(x.k), dv = gpu.put(x.v);
   const AttentionResult result = attention(q, k, v, options);
   const attend::Problem problem(q, k, v, options);
-  const std::string target = runtime::cuda_target(gpu.device());
+  const Target target = runtime::cuda_target(gpu.device());
   const attend::BackwardCall roomy(problem, {dq, dk, dv}, result, {d_out, d_lse}, target);
   const attend::BackwardCall cramped(problem, {dq, dk, dv}, result, {d_out, d_lse}, target, 2048);
   EXPECT_NE(cramped.kernel().ir(cramped.arguments()), roomy.kernel().ir(roomy.arguments()));

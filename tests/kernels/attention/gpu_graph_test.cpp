@@ -26,7 +26,7 @@ class GpuGraph : public testing::Test {
 
   void attend(const Mask& mask) const { attention_into({out}, q, k, v, {.mask = mask, .stream = gpu.stream()}); }
   void overwrite(const Array& on_gpu, const Array& host) const {
-    runtime::copy_span(host, on_gpu.data, gpu.device(), gpu.stream());
+    copy_span(host, on_gpu.data, gpu.device(), gpu.stream());
   }
   testing::AssertionResult replay_matches(const Graph& graph, const Reference& reference) {
     host_q = normal_array(BF16, {1, 2, kLength, 16}, ++seed, 0.3);

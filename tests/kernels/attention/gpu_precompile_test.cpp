@@ -42,7 +42,8 @@ namespace {
 
 [[noreturn]] void rehearse() {
   const Gpu gpu;
-  const std::string setting = concat("0 ", runtime::cuda_target(gpu.device()), " ", runtime::default_cpu_target());
+  const std::string setting =
+      concat("0 ", runtime::cuda_target(gpu.device()).architecture, " ", runtime::default_cpu_target().architecture);
   setenv("ZELLIGE_REHEARSAL", setting.c_str(), 1);
   attend_and_exit(gpu, false);
 }

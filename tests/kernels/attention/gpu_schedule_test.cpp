@@ -1,9 +1,9 @@
 // That attention's grids fill a GPU, and that every schedule which can be chosen gives the right values.
 #include <gmock/gmock.h>
 
+#include "attention/call.h"
+#include "attention/gpu_choices.h"
 #include "emulator/gpu.h"
-#include "kernels/attention/call.h"
-#include "kernels/attention/gpu_choices.h"
 #include "kernels/attention/gpu_training.h"
 #include "refusal.h"
 #include "runtime/cuda/nvrtc.h"
@@ -29,7 +29,7 @@ int64_t blocks_of(Pass pass, const Sizes& s, const AttentionOptions& options, co
         program, call.arguments(), [](DType dtype, const auto& shape) { return ArrayView(nullptr, dtype, shape); });
     return frame.scalar(ir::grids(program)[grid]->operands[0]).as_int();
   };
-  if (pass == Pass::Forward) return count(attend::Call(problem, {out}, target), 0);
+  if (pass == Pass::Forward) return count(attend::ForwardCall(problem, {out}, target), 0);
   return count(attend::BackwardCall(problem, {q, k, k}, {out, lse}, {out}, target), 1);
 }
 

@@ -3,7 +3,7 @@
 
 #include <gmock/gmock.h>
 
-#include "kernels/attention/call.h"
+#include "attention/call.h"
 #include "kernels/attention/gpu_training.h"
 #include "refusal.h"
 #include "runtime/executable.h"
@@ -146,9 +146,9 @@ TEST(GpuAttention, EvaluatesTheMaskInlineWhenItsBitsDoNotFit) {
   const AttentionOptions options{.mask = [&](auto, auto, auto i, auto j) { return j < table(i); },
                                  .stream = gpu.stream()};
   const attend::Problem problem(q, k, v, options);
-  const std::string target = runtime::cuda_target(gpu.device());
+  const Target target = runtime::cuda_target(gpu.device());
   const Array out = gpu.put(filled_array(BF16, {2, 2, 150, 16}, NAN));
-  const attend::Call roomy(problem, {out}, target), cramped(problem, {out}, target, 4096);
+  const attend::ForwardCall roomy(problem, {out}, target), cramped(problem, {out}, target, 4096);
   EXPECT_NE(cramped.kernel().ir(cramped.arguments()), roomy.kernel().ir(roomy.arguments()));
   cramped.kernel()(cramped.arguments(), gpu.stream());
   EXPECT_TRUE(
@@ -174,7 +174,7 @@ TEST(GpuAttention, APlanServesAnotherStreamAndMayBeDroppedWhileItRuns) {
     const Reference reference{[](auto, auto, auto i, auto j) { return i / 110 == j / 110; }};
     EXPECT_TRUE(matches(gpu.fetched(out), {}, x.q, x.k, x.v, reference));
     const Array host = Array::empty(BF16, {2, 2, 300, 16});
-    runtime::copy_span(earlier.out, host.data, Device::cpu(), first);
+    copy_span(earlier.out, host.data, Device::cpu(), first);
     EXPECT_TRUE(matches(host, {}, x.q, x.k, x.v, reference));
   }
 }

@@ -1,5 +1,5 @@
 // What a hidden pair holds never matters, and what a visible one holds always shows.
-#include "kernels/attention/call.h"
+#include "attention/call.h"
 #include "kernels/attention/gpu_training.h"
 #include "zellige/zellige.h"
 
@@ -162,7 +162,7 @@ TEST(HiddenData, TheCarefulKernelsFitWhereverTheOthersDo) {
       const Array lse = Array::empty(F32, {1, 2, 130});
       const AttentionOptions options{.mask = kCausal, .deterministic = flag};
       const attend::Problem problem(x, x, x, options);
-      const attend::Call forward(problem, {out}, target);
+      const attend::ForwardCall forward(problem, {out}, target);
       const attend::BackwardCall backward(problem, {out, dk, dv}, {x, lse}, {x}, target);
       EXPECT_NO_THROW(forward.repair_kernel().source(forward.arguments(), target)) << target << " " << size;
       EXPECT_NO_THROW(backward.repair_kernel().source(backward.arguments(), target)) << target << " " << size;

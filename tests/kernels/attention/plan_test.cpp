@@ -2,7 +2,7 @@
 
 #include <system_error>
 
-#include "kernels/attention/plan_cache.h"
+#include "masks/plan_cache.h"
 #include "refusal.h"
 #include "test_arrays.h"
 #include "zellige/zellige.h"

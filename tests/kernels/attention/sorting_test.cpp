@@ -3,7 +3,7 @@
 
 #include "emulator/gpu.h"
 #include "kernels/attention/reference_gradients.h"
-#include "kernels/attention/token_order.h"
+#include "masks/token_order.h"
 #include "refusal.h"
 #include "runtime/memory.h"
 #include "runtime/recording.h"
@@ -113,7 +113,7 @@ TEST(GpuSorting, AGraphKeepsTheOrderOfADroppedPlan) {
   call();
   const Graph graph(gpu, call);
   plan.reset();
-  runtime::copy_span(filled_array(BF16, {2, 2, 150, 16}, NAN), out.data, gpu.device(), gpu.stream());
+  copy_span(filled_array(BF16, {2, 2, 150, 16}, NAN), out.data, gpu.device(), gpu.stream());
   graph.replay();
   EXPECT_TRUE(matches(gpu.fetched(out), {}, x.q, x.k, x.v, {kModulo}));
 }

@@ -1,9 +1,9 @@
 // The schedules that large arrays get on a GPU. Their kernels take any sizes, so they run here on small ones.
 #include <gmock/gmock.h>
 
-#include "kernels/linear/norm.h"
-#include "kernels/linear/product.h"
 #include "kernels/linear/reference.h"
+#include "linear/norm.h"
+#include "linear/product.h"
 #include "runtime/cuda/nvrtc.h"
 
 namespace zellige::test::gpu_test {

@@ -1,5 +1,5 @@
-#include "kernels/linear/product.h"
 #include "kernels/linear/reference.h"
+#include "linear/product.h"
 #include "refusal.h"
 #include "runtime/executable.h"
 #include "zellige/stats.h"

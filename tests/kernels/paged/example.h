@@ -6,7 +6,7 @@
 #include <random>
 
 #include "kernels/linear/machine.h"
-#include "kernels/paged/schedule.h"
+#include "paged/schedule.h"
 #include "zellige/paged.h"
 
 namespace zellige::test {

@@ -1,10 +1,9 @@
 // Paged attention on Hopper: each way of loading pages, CUDA graphs, and what NVIDIA's compiler makes of it.
 #include <gmock/gmock.h>
 
-#include "kernels/paged/attend.h"
 #include "kernels/paged/example.h"
+#include "paged/attend.h"
 #include "runtime/cuda/nvrtc.h"
-#include "runtime/kernel_access.h"
 #include "runtime/memory.h"
 
 namespace zellige::test::gpu_test {
@@ -61,7 +60,7 @@ TEST(GpuPaged, AGraphReplaysOnNewLengthsAndTables) {
     const std::vector<Array> values = arrays_of(example);
     for (size_t i = 0; i < in.size(); ++i) {
       ASSERT_EQ(shape_of(values[i]), shape_of(in[i])) << i;
-      runtime::copy_span(values[i], in[i].data, gpu.device(), gpu.stream());
+      copy_span(values[i], in[i].data, gpu.device(), gpu.stream());
     }
     graph.replay();
     EXPECT_TRUE(example.is_matched_by(gpu.fetched(result.out), gpu.fetched(result.lse)));
@@ -78,7 +77,7 @@ Listed list(const Model& model, const PagedOptions& options = {}, const std::str
   linear::Site site(Device::cpu(), {});
   site.target = target;
   site.launch = [&](const Kernel& kernel, Arguments arguments) {
-    const auto [source, explanation] = runtime::KernelAccess::list(kernel, arguments, target).second;
+    const auto [ir, source, explanation] = kernel.list(arguments, target);
     if (listed.source.empty()) listed = {source, explanation};  // the careful kernel need only fit
     set(std::get<ArrayView>(arguments[0]), {0, 0}, 1);
   };

@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 
-#include "kernels/paged/attend.h"
 #include "kernels/paged/example.h"
+#include "paged/attend.h"
 #include "zellige/stats.h"
 
 namespace zellige::test::paged_test {

@@ -47,7 +47,7 @@ class Xla : public testing::Test {
   const Gpu gpu;
   const Array numbers = array_of(DType::I32, {kRows, 8}, [](const auto& at) { return at[0] * 8 + at[1] + 5; });
   const std::vector<Array> arrays{gpu.put(numbers), gpu.put(numbers)};
-  const std::string target = runtime::cuda_target(gpu.device());
+  const std::string target = runtime::cuda_target(gpu.device()).architecture;
   FakeXla xla{gpu};
 };
 
@@ -83,7 +83,7 @@ TEST_F(Xla, RunsOnACpuThatHasNoPool) {
   FakeXla on_cpu;
   on_cpu.has_pool = false;
   const Array out = filled_array(DType::I32, {kRows, 8}, 0);
-  EXPECT_EQ(on_cpu.execute(recorded_squares("without_pool", runtime::default_cpu_target()), {numbers, out}, 1), "");
+  EXPECT_EQ(on_cpu.execute(recorded_squares("without_pool", runtime::default_cpu_target().architecture), {numbers, out}, 1), "");
   EXPECT_TRUE(on_cpu.is_all_returned());
   expect_squares(out);
 }

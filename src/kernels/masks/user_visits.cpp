@@ -1,0 +1,106 @@
+#include "masks/plan_cache.h"
+#include "masks/visit_tables.h"
+#include "zellige/support.h"
+#include "zellige/visits.h"
+
+namespace zellige {
+
+using namespace masking;
+
+namespace {
+
+constexpr int kMaxBlockSide = 256;
+constexpr int kAnyCount = -1;  // of samples or heads, where the plan was given none
+
+BlockShape checked_shape(int queries, int keys) {
+  if (queries < 1 || queries > kMaxBlockSide || keys < 1 || keys > kMaxBlockSide || keys % kWordBits != 0)
+    fail<CompileError>("a plan's blocks have 1 to ", kMaxBlockSide, " queries and a multiple of ", kWordBits,
+                       " keys up to ", kMaxBlockSide, ", not ", queries, " x ", keys);
+  return {queries, keys};
+}
+
+}  // namespace
+
+namespace lang {
+
+struct Visits::Data {
+  VisitTables tables;
+  Expr queries = parameter(DType::I32), batch = parameter(DType::I32), heads = parameter(DType::I32);
+  Expr q_len = as_length(parameter(DType::I32)), kv_len = as_length(parameter(DType::I32));
+  // The planner lists the longest rows first; this tells where each block's is.
+  Ref ranks = scratch(DType::I32, {tables.rows.size(0), tables.rows.size(1), tables.rows.size(2)});
+};
+
+Visits::Visits(int queries, int keys) : data_(new Data{{checked_shape(queries, keys)}}) {
+  require(data_->queries == queries, concat("it takes a plan in blocks of ", queries, " queries, not {}"),
+          {data_->queries});
+  const Ref& listed = data_->tables.rows;
+  const auto find_ranks = [&](const Expr& plane) {
+    const Expr b = trunc_div(plane, listed.size(1)), h = trunc_rem(plane, listed.size(1));
+    loop(0, listed.size(2), [&](const Expr& rank) {
+      data_->ranks.set({b, h, trunc_div(listed.at({b, h, rank, int{kRowStart}}), queries)}, rank);
+    });
+  };
+  grid(listed.size(0) * listed.size(1), find_ranks);
+}
+
+Expr Visits::q_len() const { return data_->q_len; }
+Expr Visits::kv_len() const { return data_->kv_len; }
+
+Visits::Row Visits::row(const Expr& b, const Expr& h, const Expr& block) const {
+  const Ref& ranks = data_->ranks;
+  const auto is_within = [](const Expr& index, const Expr& count) {
+    return (count == kAnyCount) | ((index >= 0) & (index < count));
+  };
+  // A mask that does not read b or h has one plane for all of them.
+  const Expr sample = where(ranks.size(0) == 1, 0, b), head = where(ranks.size(1) == 1, 0, h);
+  const VisitTables::Row found = data_->tables.row(sample, head, ranks.at({sample, head, block}));
+  const Expr exists = is_within(b, data_->batch) & is_within(h, data_->heads) & is_within(block, ranks.size(2));
+  return {where(exists, found.count, 0), found.first_visit};
+}
+
+Visits::Visit Visits::visit(const Row& row, const Expr& number) const {
+  const Expr place = row.first_visit + number;
+  return {as_position(data_->tables.starts.at({place})), data_->tables.tiles.at({place})};
+}
+
+Expr Visits::hide(const Visit& visit, const Expr& scores, const Expr& filler) const {
+  const BlockShape shape = data_->tables.shape;
+  if (scores.rows() != shape.queries || scores.cols() != shape.keys)
+    fail<CompileError>("the plan's blocks are ", shape.queries, " x ", shape.keys, ", but this tile is ", scores.rows(),
+                       " x ", scores.cols());
+  Var hidden(whole(scores));
+  when(visit.tile != kWholeBlock,
+       [&] { hidden = where(unpack_bits(data_->tables.words_of(visit.tile), shape.keys), hidden, filler); });
+  const Expr keys = minimum(valid_count(scores, 1), kv_len() - visit.first_key);
+  return limit(limit(hidden, 0, valid_count(scores, 0)), 1, keys);
+}
+
+}  // namespace lang
+
+struct PlanArguments::Data {
+  Plan plan;
+  int queries;
+  std::shared_ptr<const masking::Visits> visits;
+  Reading reading;
+};
+
+PlanArguments::PlanArguments(const Plan& plan, int queries, int keys, Device device, const Stream& stream) {
+  const Mask mask = plan;
+  const MaskData& data = *MaskData::of(mask);
+  const auto visits = visits_for(data, {data.plan->extents, {}, checked_shape(queries, keys), device}, stream);
+  if (!visits->has_bits)
+    fail("[plan] its mask reads arrays on the device, and at ", plan.q_len(), " x ", plan.kv_len(),
+         " its partly masked blocks might not fit in ", kBitPoolBytes >> 20, " MiB; plan it from arrays on the host");
+  data_.reset(new Data{plan, queries, visits, {visits->buffer ? Buffers{*visits->buffer} : Buffers{}, stream}});
+}
+
+void PlanArguments::append_to(std::vector<Argument>& arguments) const {
+  const Plan& plan = data_->plan;
+  const masking::Visits& visits = *data_->visits;
+  arguments.insert(arguments.end(),
+                   {visits.rows, visits.starts, visits.tiles, visits.flat_bits(), int64_t{data_->queries},
+                    plan.batch().value_or(kAnyCount), plan.heads().value_or(kAnyCount), plan.q_len(), plan.kv_len()});
+}
+
+}  // namespace zellige
