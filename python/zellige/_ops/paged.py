@@ -110,7 +110,7 @@ def append_kv(
     JAX cache is donated: use the result from then on.
 
     Faulty tables raise ValueError, and nothing is written. On a GPU and in JAX, nothing of a faulty sequence is
-    written, and `paged_attention` then gives it NaN.
+    written, and `paged_attention` then gives it NaN. Tokens that go to one slot leave NaN wherever they differ.
     """
     op = _append(_scales(k_scale, v_scale, "append_kv"))
     result: ArrayT = _ops.call(op, k, v, kv_pages, kv_lens, page_indices, cu_q_lens, num_seqs)[0]

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "paged/attend.h"
 #include "paged/batch.h"
@@ -11,7 +12,18 @@ using namespace lang;
 
 constexpr int kPlannedTogether = 64;
 constexpr int kTileElements = 2048;
-constexpr int kTokens = 0;  // the one kind of work
+constexpr int kCpuRowsTogether = 16, kGpuRowsTogether = 512;
+constexpr int kMostScanned = 1024;  // tokens
+constexpr int kClaimsPerToken = 8;
+constexpr int kNoSlot = -1, kContested = -1;
+
+struct AppendOptions {
+  DType cache_dtype, k_dtype, v_dtype;
+  int64_t page_size;
+  int width, heads_together, rows_together;
+  bool may_collide;  // unless the host has looked
+  bool operator==(const AppendOptions&) const = default;
+};
 
 // One outlier would otherwise become NaN or infinity, and spoil every later query.
 Expr saturated(const Expr& x, DType dtype) {
@@ -20,32 +32,96 @@ Expr saturated(const Expr& x, DType dtype) {
   return clamp(x, -largest, largest);
 }
 
-// Each index takes some heads of one token.
-void trace_append(DType cache_dtype, DType k_dtype, DType v_dtype, int64_t page_size, int width, int heads_together) {
-  const Ref cache = output(cache_dtype, {kAnySize, page_size, kAnySize, 2, width});
-  const Ref sources[] = {input(k_dtype, {kAnySize, kAnySize, width}), input(v_dtype, {kAnySize, kAnySize, width})};
-  const Expr scales[] = {parameter(DType::F32), parameter(DType::F32)};
-  const Batch batch(sources[0].size(0), 1);
-  const Ref is_faulty = scratch(DType::I32, {batch.page_indices().size(0)});
-  batch.plan(
-      kPlannedTogether, [](const Sequence& sequence) { return std::vector{sequence.q_len}; },
-      [&](const Sequence& sequence) {
-        is_faulty.set({sequence.number}, cast(batch.is_faulty(sequence, cache.size(0), page_size, 1), DType::I32));
-      });
+// The first row from `begin` up to `end`, other than `row`, that has its slot; or else `end`.
+Expr first_rival(const Ref& slots, const Expr& row, const Expr& begin, const Expr& end, int together) {
+  const Expr slot = slots.at({row});
+  Var found(full(1, together, end));
+  loop(0, ceil_div(end - begin, together), [&](const Expr& step) {
+    const Expr other = cast(begin + step * together + col_indices(together), DType::I32);
+    found = minimum(found, where((other != row) & (slots.at({other}) == slot), other, end));
+  });
+  return to_scalar(min(found, 1));
+}
 
-  const Expr tiles = ceil_div(cache.size(2), heads_together);
-  grid(sources[0].size(0) * tiles, [&](const Expr& index) {
-    const Expr number = trunc_div(index, tiles);
-    when(number < batch.total(kTokens), [&] {
-      const Sequence sequence = batch.owner(kTokens, number);
-      const Expr token = number - batch.before(kTokens, sequence), position = sequence.first_position() + token;
-      const Expr listed = batch.page_indices().at({sequence.number, trunc_div(position, page_size)});
-      const Expr page = where(is_faulty.at({sequence.number}) != 0, -1, listed);
-      const Index heads = rows(trunc_rem(index, tiles) * heads_together, heads_together);
+// Where tokens that share a slot differ, the cache gets NaN. In a small batch, each token scans the slots of all, which
+// takes no further launch. In a large one each claims an entry of a hash table, and if that is contested, reads back
+// what it stored.
+void trace_append(const AppendOptions& options) {
+  const int64_t page_size = options.page_size;
+  const int width = options.width, heads_together = options.heads_together, together = options.rows_together;
+  const Ref cache = output(options.cache_dtype, {kAnySize, page_size, kAnySize, 2, width});
+  const Ref sources[] = {input(options.k_dtype, {kAnySize, kAnySize, width}),
+                         input(options.v_dtype, {kAnySize, kAnySize, width})};
+  const Expr scales[] = {parameter(DType::F32), parameter(DType::F32)};
+  const Expr tokens = sources[0].size(0);
+  const Expr scans = (tokens <= kMostScanned) & options.may_collide, hashes = !scans & options.may_collide;
+  const Batch batch(tokens, 0);
+  const Ref slots = scratch(DType::I64, {tokens});  // counted through all the pages
+  const Ref claims = scratch(DType::I32, {where(hashes, tokens * kClaimsPerToken, 0) + 1});
+  const auto claim_of = [&](const Expr& slot) { return trunc_rem(slot, claims.size(0)); };
+
+  const auto find_slots = [&](const Sequence& sequence) {
+    const Expr is_faulty = batch.is_faulty(sequence, cache.size(0), page_size, 1);
+    loop(0, ceil_div(minimum(sequence.q_len, tokens), together), [&](const Expr& step) {
+      const Expr token = cast(step * together + col_indices(together), DType::I32);
+      const Expr row = sequence.first_row + token, position = sequence.first_position() + token;
+      const Expr page = batch.page_indices().at({sequence.number, trunc_div(position, page_size)});
+      const Expr slot = where(is_faulty, kNoSlot, cast(page, DType::I64) * page_size + trunc_rem(position, page_size));
+      slots.set({row}, slot, token < sequence.q_len);
+      when(hashes & !is_faulty, [&] { claims.set({claim_of(slot)}, row, token < sequence.q_len); });
+    });
+  };
+  batch.plan(
+      kPlannedTogether, [](const Sequence&) { return std::vector<Expr>(); }, find_slots);
+
+  // Each index takes some heads of one token.
+  const auto for_tokens = [&](const Expr& count, const auto& body) {
+    const Expr tiles = ceil_div(cache.size(2), heads_together);
+    grid(count * tiles, [&](const Expr& index) {
+      const Expr row = cast(trunc_div(index, tiles), DType::I32), slot = slots.at({row});
+      when((row >= batch.first_row()) & (row < batch.end_row()) & (slot != kNoSlot),
+           [&] { body(row, slot, trunc_rem(index, tiles) * heads_together); });
+    });
+  };
+  const auto as_stored = [&](int which, const Expr& row, const Expr& first_head) {
+    const Expr tile = cast(sources[which].load({row, rows(first_head, heads_together), cols(0, width)}), DType::F32);
+    return cast(cast(saturated(tile / scales[which], cache.dtype()), cache.dtype()), DType::F32);
+  };
+
+  for_tokens(tokens, [&](const Expr& row, const Expr& slot, const Expr& first_head) {
+    const Expr end = batch.end_row();
+    const auto store = [&](int which, const Expr& tile) {
+      cache.store({trunc_div(slot, page_size), trunc_rem(slot, page_size), rows(first_head, heads_together), which,
+                   cols(0, width)},
+                  tile);
+    };
+    Var rival(end);
+    when(scans, [&] { rival = first_rival(slots, row, batch.first_row(), end, together); });
+    when(hashes, [&] { claims.set({claim_of(slot)}, kContested, claims.at({claim_of(slot)}) != row); });
+    when(rival == end, [&] {
+      for (const int which : {0, 1}) store(which, as_stored(which, row, first_head));
+    });
+    if (!options.may_collide) return;
+    when((rival > row) & (rival < end), [&] {  // the first stores for all
       for (const int which : {0, 1}) {
-        const Expr tile = cast(sources[which].load({sequence.first_row + token, heads, cols(0, width)}), DType::F32);
-        cache.store({page, trunc_rem(position, page_size), heads, which, cols(0, width)},
-                    saturated(tile / scales[which], cache.dtype()));
+        Var agreed(whole(as_stored(which, row, first_head)));
+        loop(rival, end, [&](const Expr& other) {
+          when(slots.at({other}) == slot,
+               [&] { agreed = where(whole(as_stored(which, other, first_head)) == agreed, agreed, NAN); });
+        });
+        store(which, agreed);
+      }
+    });
+  });
+  if (!options.may_collide) return;
+
+  // Whichever token an element came from, any that differs from it sees so.
+  for_tokens(where(hashes, tokens, 0), [&](const Expr& row, const Expr& slot, const Expr& first_head) {
+    when(claims.at({claim_of(slot)}) == kContested, [&] {
+      for (const int which : {0, 1}) {
+        const std::vector<Expr> place{trunc_div(slot, page_size), trunc_rem(slot, page_size),
+                                      first_head + row_indices(heads_together), which, col_indices(width)};
+        cache.set(place, NAN, cast(cache.at(place), DType::F32) != whole(as_stored(which, row, first_head)));
       }
     });
   });
@@ -62,11 +138,19 @@ void run_append(const linear::Site& site, const ArrayView& k, const ArrayView& v
   pairs.strides[2] *= 2;
   const int width = static_cast<int>(k.shape[2]);
   const int together = static_cast<int>(std::min<int64_t>(kTileElements / width, k.shape[1]));
+  // A host that precompiles for a GPU runs its kernel.
+  const AppendOptions options{pairs.dtype,
+                              k.dtype,
+                              v.dtype,
+                              pairs.shape[1],
+                              width,
+                              together,
+                              site.is_cpu() ? kCpuRowsTogether : kGpuRowsTogether,
+                              !k.device.is_cpu() || !site.is_cpu()};
 
   std::vector<Argument> arguments{pairs, k, v, scales.k, scales.v};
   for (const Argument& argument : Batch::arguments(batch)) arguments.push_back(argument);
-  site.launch(cached_kernel("append_kv", trace_append, pairs.dtype, k.dtype, v.dtype, pairs.shape[1], width, together),
-              arguments);
+  site.launch(cached_kernel("append_kv", trace_append, options), arguments);
 }
 
 }  // namespace zellige::paged

@@ -110,6 +110,18 @@ def test_two_tokens_share_a_slot_only_if_they_are_equal():
     assert zl.append_kv(new, new, cache, *tables)[:, :, 1, 0].tolist() == [[0, 0, 0, 1], [0] * 4, [1, 1, 1, 0]]
 
 
+@pytest.mark.parametrize("padding", [0, 1024])
+def test_in_jax_a_slot_that_two_tokens_disagree_on_spoils_those_who_read_it(padding):
+    k, v, q = np.random.default_rng(0).standard_normal((3, 8 + padding, 1, 16), np.float32) + 1
+    k[3], v[3] = k[1], v[1]  # so only the slot after theirs is disputed
+    tables = int32(3, 3, 2), int32([0], [0], [1]), int32(0, 3, 5, 7), int32(3)
+    cache = zl.append_kv(k, v, jnp.zeros((2, 4, 2, 16)), *tables)
+    out = np.asarray(zl.paged_attention(q, cache, *tables))
+    assert np.isnan(out[[2, 4]]).all()
+    for rows in slice(0, 2), slice(5, 7):
+        assert_close(out[rows], expected([Sequence(q[rows], np.concatenate([k[rows], v[rows]], 1))])[0])
+
+
 def test_a_sequence_with_no_new_tokens_may_hold_anything():
     batch = sequences([(2, 9), (0, 30), (1, 5)])
     arrays = pack(batch)
