@@ -1,6 +1,10 @@
+#include <cmath>
+
 #include "masks/plan_cache.h"
+#include "masks/read_check.h"
 #include "masks/visit_tables.h"
 #include "zellige/support.h"
+#include "zellige/target.h"
 #include "zellige/visits.h"
 
 namespace zellige {
@@ -11,12 +15,66 @@ namespace {
 
 constexpr int kMaxBlockSide = 256;
 constexpr int kAnyCount = -1;  // of samples or heads, where the plan was given none
+// A row whose mask depends on a read beyond a table has one visit, which lies beyond all tables and gives NaN.
+constexpr int kFaultyVisit = INT32_MAX >> 1;
+constexpr int kFaultyTile = kWholeBlock - 1;
 
 BlockShape checked_shape(int queries, int keys) {
   if (queries < 1 || queries > kMaxBlockSide || keys < 1 || keys > kMaxBlockSide || keys % kWordBits != 0)
     fail<CompileError>("a plan's blocks have 1 to ", kMaxBlockSide, " queries and a multiple of ", kWordBits,
                        " keys up to ", kMaxBlockSide, ", not ", queries, " x ", keys);
   return {queries, keys};
+}
+
+// Refuses such a read if the kernel runs on the host. True if only a device can tell.
+bool needs_search(const MaskData& mask, Device device, const Stream& stream) {
+  const Pairs pairs{mask.plan->extents};
+  if (mask.plan->sound_offset != 0) {
+    const Reading reading(mask.buffers, stream);
+    const bool is_sound = device.is_cpu()
+                              ? check_reads(moved_to(device, mask.function, stream), pairs, "[plan] the mask")
+                              : is_known_sound(mask.function, pairs);
+    if (!is_sound) return true;
+    mask.plan->sound_offset = 0;
+  }
+  return is_precompiling() && !is_proven(mask.function, &mask.function, pairs);
+}
+
+void trace_clear_marks() {
+  const lang::Ref marks = lang::output(DType::F32, {lang::kAnySize});
+  lang::grid(ceil_div(marks.size(0), kMaxBlockSide),
+             [&](const lang::Expr& block) { marks.store({lang::cols(block * kMaxBlockSide, kMaxBlockSide)}, 0); });
+}
+
+// `marks` is NaN for each faulty query.
+void trace_mark_rows(int queries) {
+  using namespace lang;
+  const std::vector<int64_t> shape{kAnySize, kAnySize, kAnySize, kRowFields};
+  const Ref marked = output(DType::I32, shape), listed = input(DType::I32, shape);
+  const Ref marks = input(DType::F32, {kAnySize, kAnySize, kAnySize});
+  grid(listed.size(0) * listed.size(1) * listed.size(2), [&](const Expr& index) {
+    const Expr plane = trunc_div(index, listed.size(2)), rank = trunc_rem(index, listed.size(2));
+    const Expr b = trunc_div(plane, listed.size(1)), h = trunc_rem(plane, listed.size(1));
+    const Expr start = listed.at({b, h, rank, int{kRowStart}});
+    const Expr is_faulty = to_scalar(sum(marks.load({b, h, cols(start, queries)}), 1)) != 0;
+    marked.set({b, h, rank, int{kRowStart}}, start);
+    for (const auto& [field, value] : {std::pair<int, int>(kFirstVisit, kFaultyVisit), {kVisitCount, 1}})
+      marked.set({b, h, rank, field}, where(is_faulty, value, listed.at({b, h, rank, field})));
+  });
+}
+
+// A copy of the table of rows, for one call, in which the faulty ones have kFaultyVisit.
+Array with_faults_marked(const Array& rows, const MaskData& mask, int queries, const Stream& stream) {
+  const Extents& extents = mask.plan->extents;
+  const Array marks = scratch_array(DType::F32, {rows.shape[0], rows.shape[1], extents.q_len}, rows.device, stream);
+  const ArrayView flat(marks.data, marks.dtype, {marks.size()}, marks.device);
+  cached_kernel("clear_marks", trace_clear_marks)(std::vector<Argument>{flat}, stream);
+  const Reading reading(mask.buffers, stream);
+  fill_pairs_with_nan(analysis::depends_on_stray(mask.function), {extents}, {marks.insert_axis(3)}, {}, stream);
+  Array marked =
+      scratch_array(DType::I32, {rows.shape[0], rows.shape[1], rows.shape[2], kRowFields}, rows.device, stream);
+  cached_kernel("mark_faulty_rows", trace_mark_rows, queries)(std::vector<Argument>{marked, rows, marks}, stream);
+  return marked;
 }
 
 }  // namespace
@@ -61,7 +119,8 @@ Visits::Row Visits::row(const Expr& b, const Expr& h, const Expr& block) const {
 
 Visits::Visit Visits::visit(const Row& row, const Expr& number) const {
   const Expr place = row.first_visit + number;
-  return {as_position(data_->tables.starts.at({place})), data_->tables.tiles.at({place})};
+  return {as_position(data_->tables.starts.at({place})),
+          where(place == kFaultyVisit, kFaultyTile, data_->tables.tiles.at({place}))};
 }
 
 Expr Visits::hide(const Visit& visit, const Expr& scores, const Expr& filler) const {
@@ -70,8 +129,11 @@ Expr Visits::hide(const Visit& visit, const Expr& scores, const Expr& filler) co
     fail<CompileError>("the plan's blocks are ", shape.queries, " x ", shape.keys, ", but this tile is ", scores.rows(),
                        " x ", scores.cols());
   Var hidden(whole(scores));
-  when(visit.tile != kWholeBlock,
-       [&] { hidden = where(unpack_bits(data_->tables.words_of(visit.tile), shape.keys), hidden, filler); });
+  when(visit.tile != kWholeBlock, [&] {
+    const Expr own =
+        is_float(scores.dtype()) ? where(visit.tile == kFaultyTile, NAN, cast(filler, scores.dtype())) : filler;
+    hidden = where(unpack_bits(data_->tables.words_of(visit.tile), shape.keys), hidden, own);
+  });
   const Expr keys = minimum(valid_count(scores, 1), kv_len() - visit.first_key);
   return limit(limit(hidden, 0, valid_count(scores, 0)), 1, keys);
 }
@@ -83,6 +145,7 @@ struct PlanArguments::Data {
   int queries;
   std::shared_ptr<const masking::Visits> visits;
   Reading reading;
+  Array rows;
 };
 
 PlanArguments::PlanArguments(const Plan& plan, int queries, int keys, Device device, const Stream& stream) {
@@ -92,14 +155,17 @@ PlanArguments::PlanArguments(const Plan& plan, int queries, int keys, Device dev
   if (!visits->has_bits)
     fail("[plan] its mask reads arrays on the device, and at ", plan.q_len(), " x ", plan.kv_len(),
          " its partly masked blocks might not fit in ", kBitPoolBytes >> 20, " MiB; plan it from arrays on the host");
-  data_.reset(new Data{plan, queries, visits, {visits->buffer ? Buffers{*visits->buffer} : Buffers{}, stream}});
+  const Buffers buffers = visits->buffer ? Buffers{*visits->buffer} : Buffers{};
+  const std::shared_ptr<Data> made(new Data{plan, queries, visits, {buffers, stream}, visits->rows});
+  if (needs_search(data, device, stream)) made->rows = with_faults_marked(visits->rows, data, queries, stream);
+  data_ = made;
 }
 
 void PlanArguments::append_to(std::vector<Argument>& arguments) const {
   const Plan& plan = data_->plan;
   const masking::Visits& visits = *data_->visits;
   arguments.insert(arguments.end(),
-                   {visits.rows, visits.starts, visits.tiles, visits.flat_bits(), int64_t{data_->queries},
+                   {data_->rows, visits.starts, visits.tiles, visits.flat_bits(), int64_t{data_->queries},
                     plan.batch().value_or(kAnyCount), plan.heads().value_or(kAnyCount), plan.q_len(), plan.kv_len()});
 }
 

@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <cmath>
+
 #include "emulator/gpu.h"
 #include "refusal.h"
 #include "test_arrays.h"
@@ -50,6 +52,35 @@ TEST(UserVisits, CoverJustTheVisiblePairs) {
       EXPECT_EQ(values_of(out), values_of(expected)) << queries << " x " << keys << ", on a GPU: " << on_gpu;
     }
   }
+}
+
+TEST(UserVisits, GiveNanOnAGpuWhereTheMaskReadsBeyondATable) {
+  const Kernel count_keys = trace_kernel("count_keys", [] {
+    const Ref out = output(F32, {kAnySize});
+    const Visits visits(32, 32);
+    grid(ceil_div(out.size(0), 32), [&](const Expr& block) {
+      const Visits::Row row = visits.row(0, 0, block);
+      Var total(full(32, 1, 0.0));
+      loop(0, row.count,
+           [&](const Expr& number) { total += sum(visits.hide(visits.visit(row, number), full(32, 32, 1.0), 0), 1); });
+      out.store({rows(block * 32, 32)}, total);
+    });
+  });
+  const Gpu gpu;
+  const Array places = gpu.put(array_of(I32, {100}, [](const auto& at) { return at[0] == 40 ? 3 : at[0] % 3; }));
+  const Array ends = gpu.put(array_of(I32, {3}, [](const auto& at) { return 20 * at[0] + 5; }));
+  const auto visible = [&](auto, auto, auto i, auto j) { return j < Table(ends)(Table(places)(i)); };
+  const Plan plan(visible, 100, 70, {}, {}, gpu.stream());
+  const Array out = gpu.put(filled_array(F32, {100}, -1));
+  emulator::counters() = {};
+  std::vector<Argument> arguments{out};
+  const PlanArguments tables(plan, 32, 32, out.device, gpu.stream());
+  tables.append_to(arguments);
+  count_keys(arguments, gpu.stream());
+  EXPECT_EQ(emulator::counters().host_waits, 0);
+  const auto counts = values_of(gpu.fetched(out));
+  for (int i = 0; i < 100; ++i) EXPECT_TRUE(i / 32 == 1 ? std::isnan(counts[i]) : counts[i] == 20 * (i % 3) + 5) << i;
+  EXPECT_REFUSED(std::invalid_argument, "reads index 3", PlanArguments(plan, 32, 32, Device::cpu(), gpu.stream()));
 }
 
 TEST(UserVisits, RefuseAnotherBlockShape) {

@@ -4,6 +4,7 @@ import functools
 
 import ml_dtypes
 import numpy as np
+import pytest
 import torch
 from gpu_places import Jax, Torch, assert_near, check, everywhere, normal
 from paged_reference import Sequence, expected, pack, sequences
@@ -143,3 +144,58 @@ def test_a_cuda_graph_of_a_decode_follows_its_tables(place):
         for tensor, array in zip(tensors, before_a_decode(batch), strict=True):
             tensor.copy_(place.give(array))
         assert_attends(place.take(replay()), batch)
+
+
+@everywhere({"decode": (40, bfloat16), "prefill": (3000, bfloat16), "e4m3": (1500, E4M3), "e5m2": (9, E5M2)})
+def test_tokens_that_differ_leave_nan_in_a_slot_that_they_share(place, case):
+    """The first two sequences end in one page, and agree there but for a key and a value."""
+    (length, dtype), random = case, np.random.default_rng(0)
+    pages = -(-length // 16)
+    new = random.integers(1, 5, (2 * length + 1, 16, 128)).astype(bfloat16)
+    last = (pages - 1) * 16
+    new[length + last : 2 * length] = new[last:length]
+    new[length - 1, 2, 5] = new[length + last, 15, 127] = 6
+    table = random.permutation(3 * pages).astype(np.int32).reshape(3, pages)
+    table[1, -1] = table[0, -1]
+    tables = np.int32([length, length, 1]), table, np.int32([0, length, 2 * length, 2 * length + 1]), np.int32([3])
+    arrays = new[:, 0::2], new[:, 1::2], np.zeros((3 * pages, 16, 16, 128), dtype), *tables
+    if isinstance(place, Torch) and not place.is_gpu:
+        with pytest.raises(ValueError, match="which differ"):
+            place.call(zl.append_kv, *arrays)
+        return
+    wanted = np.zeros((3 * pages, 16, 16, 128), np.float32)
+    for row, (s, j) in enumerate([*np.ndindex(2, length), (2, 0)]):
+        wanted[table[s, j // 16], j % 16] = new[row]
+    wanted[table[0, -1], (length - 1) % 16, 2, 5] = wanted[table[0, -1], 0, 15, 127] = np.nan
+    np.testing.assert_array_equal(place.call(zl.append_kv, *arrays).astype(np.float32), wanted)
+
+
+@zl.kernel
+def visible_means(x, plan):
+    out = zl.empty(x.shape[:1], x.dtype)
+    visits = plan.visits(64, 64)
+    for rows in zl.grid(x.shape[0], tile=64):
+        total = zl.zeros(rows)
+        for visit in visits.of(rows):
+            total += visit.hide(x[rows, visit.keys], 0).sum(axis=1)
+        out[rows] = total / x.shape[1]
+    return out
+
+
+@everywhere()
+def test_a_kernel_in_python_gets_nan_where_its_plan_reads_beyond_a_table(place):
+    def call(x, places, ends):
+        return visible_means(x, zl.plan(lambda b, h, i, j: j < ends[places[i]], *x.shape))
+
+    (x,), places, ends = (
+        normal((200, 150), dtype=np.float32),
+        np.arange(200, dtype=np.int32) % 3,
+        np.int32([0, 70, 150]),
+    )
+    wanted = np.where(np.arange(150) < ends[places, None], x.astype(np.float64), 0).mean(1)
+    places[70], wanted[64:128] = 3, np.nan
+    if isinstance(place, Torch) and not place.is_gpu:
+        with pytest.raises(ValueError, match="reads index 3"):
+            place.call(call, x, places, ends)
+    else:
+        np.testing.assert_allclose(place.call(call, x, places, ends), wanted, atol=1e-5)

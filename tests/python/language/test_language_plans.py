@@ -58,6 +58,20 @@ def test_a_plan_may_read_traced_arrays():
     np.testing.assert_array_equal(run(ids), [expected(zl.plan(zl.masks.documents(each), 100, 75)) for each in ids])
 
 
+@pytest.mark.parametrize("visible", [False, True])
+def test_queries_whose_mask_reads_beyond_a_traced_table_give_nan(visible):
+    def plan_of(places, flags):
+        return zl.plan(lambda b, h, i, j: (j <= i) & (flags[places[h, i]] != visible), 100, 75, heads=2)
+
+    run = jax.jit(lambda *tables: visible_sums(jnp.asarray(X), plan_of(*tables)))
+    places, flags = np.stack([IDS, IDS % 3]), np.array([True, False, True, True])
+    wanted = expected(plan_of(zl.table(places), zl.table(flags)))
+    np.testing.assert_array_equal(run(places, flags), wanted)
+    places[0, 99], places[1, 50] = 4, -5
+    wanted[0, 96:] = wanted[1, 48:96] = np.nan
+    np.testing.assert_array_equal(run(places, flags), wanted)
+
+
 def test_a_plan_passes_through_torch_compile():
     plan = zl.plan(MASKS[1], 100, 75, heads=2)
     compiled = torch.compile(lambda x: visible_sums(x, plan), fullgraph=True, backend="aot_eager")
