@@ -124,6 +124,18 @@ void attention_backward_into(const AttentionGradientViews& gradients, const Atte
 std::vector<int64_t> attention_shape(const ArrayView& q, const ArrayView& k, const ArrayView& v,
                                      Layout layout = Layout::BHSD);
 
+// The options' mask, with tables of its HostMasks' answers for this call in their place. Give it to both passes, and
+// the backward one sees what the forward one saw, without asking again.
+Mask evaluate_host_masks(const ArrayView& q, const ArrayView& k, const ArrayView& v, const AttentionOptions& options);
+
+// A name that ZELLIGE_GPU_SCHEDULE takes, and the head sizes that it applies to. It may be listed for several ranges.
+struct GpuScheduleChoice {
+  std::string name;
+  bool is_backward;
+  int narrowest, widest;
+};
+std::vector<GpuScheduleChoice> gpu_schedule_choices();
+
 using AttentionListing = KernelListing;
 
 // What such a call compiles to on a target, which this machine need not have, if no tokens are sorted.

@@ -55,6 +55,8 @@ class Function {
   // To be passed where the kernel declared its Captures.
   const std::vector<Argument>& captures() const;
 
+  // The capture at that place, with its ownership, unless it is a number.
+  std::optional<Array> table_at(int place) const;
   // Where this view stands among the captures, if the function reads it.
   std::optional<int> place_of(const ArrayView& table) const;
 

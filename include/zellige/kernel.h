@@ -5,7 +5,9 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <variant>
+#include <vector>
 
 #include "zellige/array.h"
 #include "zellige/target.h"
@@ -34,6 +36,10 @@ struct KernelListing {
 class Kernel {
  public:
   explicit Kernel(ir::Program program);
+  // Throws CompileError unless the text is that of a valid kernel.
+  static Kernel parse(std::string_view text);
+  // Its IR as it was traced, before any pass.
+  const std::string& text() const;
 
   // Runs on the device that holds the arrays. On a GPU it only enqueues the work.
   void operator()(Arguments arguments, const Stream& stream = {}) const;
@@ -49,6 +55,11 @@ class Kernel {
   std::string source(Arguments arguments, const Target& target) const;
   std::string explain(Arguments arguments, const Target& target) const;
   KernelListing list(Arguments arguments, const Target& target) const;  // all three, from one run of the compiler
+
+  // The scalar parameters, by number, that decide no size and no `require`, so that the host need not know them.
+  std::vector<int> loadable_parameters() const;
+  // The kernel that takes an array of no axes, on its device, in place of each of these.
+  Kernel load_parameters(const std::vector<int>& numbers) const;
 
   // Under `zellige precompile`, compiles what a launch would, and runs nothing. Otherwise it does nothing.
   void precompile(Arguments arguments) const;

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
 #include <concepts>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "zellige/array.h"
 #include "zellige/function.h"
@@ -32,6 +34,14 @@ struct HostMask {
   bool reads_head = true;
 };
 
+// A mask taken apart, to be compared or stored. Each function has a text, and Function::parse reads it.
+struct MaskParts {
+  std::vector<lang::Function> functions;             // its own, and then none or two keys to sort by
+  std::vector<std::array<int64_t, 4>> dense_shapes;  // of the bool arrays in it
+  bool holds_host_answers = false;                   // a plan's, which are right only without q_offset
+  bool seeks_sort_keys = true;
+};
+
 // Says which keys each query may see.
 class Mask {
  public:
@@ -45,6 +55,14 @@ class Mask {
   // A bool array that broadcasts to [B, Hq, Sq, Sk]. Its rows are the call's own: q_offset does not move them.
   static Mask dense(const lang::Table& visible);
   static Mask on_host(HostMask mask);
+  static Mask from_parts(MaskParts parts);
+
+  // Whether any part of it is a HostMask.
+  bool needs_host() const;
+  // Not for one that needs the host. Plan::parts also waits for a plan's tables.
+  MaskParts parts() const;
+  // The same mask over other tables, of the same dtypes and ranks. A plan keeps its sizes, and is planned anew.
+  Mask with_tables(const std::function<Array(const Array&)>& replace) const;
 
   // Inlines it into the mask being traced. Throws CompileError for a dense or a host mask.
   lang::Expr operator()(const lang::Expr& b, const lang::Expr& h, const lang::Expr& i, const lang::Expr& j) const;

@@ -26,6 +26,15 @@ ByteSpan span_of(const ArrayView& array);
 // Copies the array's span to `to`, on `device`, and gives the same view of the copy.
 ArrayView copy_span(const ArrayView& array, void* to, Device device, const Stream& stream);
 
+// A copy of a host array with the same strides, the same alignment and whatever lies in the gaps, so that a kernel
+// takes the same path on it. For checking a GPU's results against the host's.
+Array copy_to_gpu(const ArrayView& host, Device device, const Stream& stream);
+// Waits for the stream, and copies such an array back, gaps included, if anything has changed.
+void copy_back(const ArrayView& from, const ArrayView& host, const Stream& stream);
+
+// For fresh host memory from any allocator, since its page faults can cost more than filling it. Ignores a small block.
+void ask_for_huge_pages(void* data, size_t bytes);
+
 // Whether the two may share memory. Views that interleave along any axis but the first count as doing so.
 bool may_overlap(const ArrayView& a, const ArrayView& b);
 // Whether two of its elements may share memory.

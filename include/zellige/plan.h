@@ -54,6 +54,8 @@ class Plan {
 
   // These work on the host, and so wait for any tables that are on a GPU.
 
+  // With copies of its tables on the host.
+  MaskParts parts() const;
   // Whether it has an order for the tokens. A call that would gain too little from that order runs without it.
   bool is_sorted() const;
   // The share of 64 x 64 blocks that attention visits, after any sorting.

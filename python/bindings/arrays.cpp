@@ -2,9 +2,9 @@
 #include <vector>
 
 #include "bindings.h"
-#include "runtime/memory.h"
-#include "support/check.h"
 #include "zellige/array.h"
+#include "zellige/memory.h"
+#include "zellige/support.h"
 
 namespace zellige::python {
 namespace {
@@ -102,7 +102,7 @@ void bind_arrays(nb::module_& module) {
   module.def("from_numpy", from_numpy);
   module.def("from_tensor", from_tensor);
   module.def("ask_for_huge_pages", [](const Array& array) {
-    if (array.device.is_cpu()) runtime::ask_for_huge_pages(array.data, span_of(array).bytes);
+    if (array.device.is_cpu()) ask_for_huge_pages(array.data, span_of(array).bytes);
   });
   nb::class_<Stream>(module, "Stream").def(nb::init<>());
   module.def("make_stream", make_stream);

@@ -6,13 +6,11 @@
 #include <optional>
 #include <variant>
 
-#include "attention/problem.h"
 #include "bindings.h"
-#include "masks/host_masks.h"
 #include "options.h"
-#include "runtime/memory.h"
-#include "support/check.h"
+#include "zellige/memory.h"
 #include "zellige/plan.h"
+#include "zellige/support.h"
 
 namespace zellige::python {
 namespace {
@@ -130,23 +128,12 @@ void bind_options(nb::module_& module) {
            optional, nb::arg(), optional, nb::arg(), nb::arg())
       .def("score_reads", [](const Options& options,
                              const Array& table) { return options.score && options.score->function().place_of(table); })
-      .def("has_host_mask",
-           [](const Options& options) {
-             const masking::MaskData* mask = masking::MaskData::of(options.mask);
-             return mask != nullptr && !mask->host_masks.empty();
-           })
+      .def("has_host_mask", [](const Options& options) { return options.mask.needs_host(); })
       .def("trace_score", [](Options& options, nb::handle body) {
         options.score = Score([body](const Expr& score, const Expr& b, const Expr& h, const Expr& i, const Expr& j) {
           return call_traced(body, score, b, h, i, j);
         });
       });
-}
-
-// So that the backward pass sees the answers that the forward pass saw, and does not ask again.
-Mask evaluate_host_masks(const Array& q, const Array& k, const Array& v, const Options& options) {
-  const attend::Problem problem(q, k, v, options);
-  return masking::MaskData::wrap(masking::evaluate_host_masks(masking::MaskData::copy_of(options.mask),
-                                                              problem.extents(), problem.offset, options.stream));
 }
 
 using Arrays = std::vector<std::optional<Array>>;
@@ -188,7 +175,7 @@ nb::object attend_directly(nb::handle q, nb::handle k, nb::handle v, std::option
   nb::object out = numpy_dtype ? empty(shape, q.attr(dtype)) : q.attr(new_empty)(*shape);
   const std::optional<ArrayView> view = borrow(out, true);
   if (!view) return nb::none();
-  if (!numpy_dtype) runtime::ask_for_huge_pages(view->data, span_of(*view).bytes);
+  if (!numpy_dtype) ask_for_huge_pages(view->data, span_of(*view).bytes);
   {
     const ReleasedGil release;
     attention_into({*view}, inputs[0], inputs[1], inputs[2], options);
@@ -215,7 +202,12 @@ void bind_attention(nb::module_& module) {
   module.def("attend_directly", attend_directly, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
              nb::arg().none(), nb::arg(), nb::arg());
   module.def("attention_backward_into", run_backward, WithoutGil());
-  module.def("evaluate_host_masks", evaluate_host_masks, WithoutGil());
+  module.def(
+      "evaluate_host_masks",
+      [](const Array& q, const Array& k, const Array& v, const Options& options) {
+        return evaluate_host_masks(q, k, v, options);
+      },
+      WithoutGil());
 }
 
 }  // namespace zellige::python

@@ -39,11 +39,10 @@ void bind_language(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_functions(nb::module_& module);
 void bind_direct(nb::module_& module);
-void bind_shards(nb::module_& module);
+void bind_sharding(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_paged(nb::module_& module);
 void bind_visits(nb::module_& module);
 void bind_recording(nb::module_& module);
-void bind_ring(nb::module_& module);
 
 }  // namespace zellige::python

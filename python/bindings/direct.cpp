@@ -1,7 +1,7 @@
 // The fast path of every op. Between a model's layers the caches are cold, and each step that Python takes costs
 // microseconds, so the arguments are sorted, typed and viewed here.
 #include "bindings.h"
-#include "runtime/memory.h"
+#include "zellige/memory.h"
 
 namespace zellige::python {
 namespace {
@@ -51,7 +51,7 @@ class DirectCall {
       const std::optional<ArrayView> view = borrow(results[i], nb::cast<DType>(wanted[i][1]), true);
       if (!view) return nb::none();
       // NumPy asks by itself.
-      if (is_torch_ && view->device.is_cpu()) runtime::ask_for_huge_pages(view->data, span_of(*view).bytes);
+      if (is_torch_ && view->device.is_cpu()) ask_for_huge_pages(view->data, span_of(*view).bytes);
       outputs.append(Array(*view, share(results[i])));
     }
     call_python(op.attr(run), outputs, views, stream);

@@ -6,17 +6,14 @@
 #include <bit>
 
 #include "bindings.h"
-#include "masks/mask_data.h"
-#include "masks/plan_cache.h"
 #include "options.h"
-#include "runtime/memory.h"
-#include "runtime/recording.h"
-#include "support/check.h"
+#include "zellige/memory.h"
+#include "zellige/plan.h"
+#include "zellige/recording.h"
+#include "zellige/support.h"
 
 namespace zellige::python {
 namespace {
-
-using masking::MaskData;
 
 using Operand = std::variant<Array, int64_t, double>;
 
@@ -38,7 +35,6 @@ Options rebind(Options options, const nb::sequence& stand_ins, const nb::sequenc
     to.push_back(nb::cast<Array>(arrays[i]));
   }
   if (from.empty()) return options;
-  bool has_changed = false;
   const auto replace = [&](const Array& table) {
     const int index = index_among(from, table);
     if (index < 0) return table;
@@ -48,15 +44,9 @@ Options rebind(Options options, const nb::sequence& stand_ins, const nb::sequenc
     ArrayView view = table;
     view.data = array.data;
     view.device = array.device;
-    has_changed = true;
     return Array(view, array.owner());
   };
-  if (const MaskData* mask = MaskData::of(options.mask)) {
-    MaskData data = *mask;
-    data.replace_tables(replace);
-    if (has_changed && data.plan) data.plan = std::make_shared<masking::PlanState>(data.plan->extents);
-    if (has_changed) options.mask = MaskData::wrap(std::move(data));
-  }
+  options.mask = options.mask.with_tables(replace);
   if (options.score) options.score->replace_tables(replace);
   return options;
 }
@@ -78,7 +68,7 @@ nb::list stand_ins_for(const nb::sequence& operands) {
     } else if (ArrayView view = nb::cast<const Array&>(operand); first_equal(operands, view) < all.size()) {
       all.append(all[first_equal(operands, view)]);
     } else {
-      const ArrayView fresh = runtime::abstract_array(view.dtype, {});
+      const ArrayView fresh = abstract_array(view.dtype, {});
       view.data = fresh.data;
       view.device = fresh.device;
       all.append(Array(view, nullptr));
@@ -93,10 +83,10 @@ void fingerprint(const Mask& mask, const std::vector<Array>& stand_ins, nb::hand
     call_python(add,
                 nb::steal(PyMemoryView_FromMemory(static_cast<char*>(const_cast<void*>(data)), bytes, PyBUF_READ)));
   };
-  const MaskData& data = *MaskData::of(mask);
+  const MaskParts data = mask.parts();
   std::string text = concat(data.holds_host_answers ? "host" : "traced", data.seeks_sort_keys ? " seeking" : "");
   std::vector<Argument> captures;
-  for (const lang::Function& function : data.functions()) {
+  for (const lang::Function& function : data.functions) {
     text += function.text();
     captures.insert(captures.end(), function.captures().begin(), function.captures().end());
   }
@@ -124,33 +114,28 @@ using StoredFunction = std::pair<std::string, std::vector<std::variant<int64_t, 
 using StoredMask = std::tuple<std::vector<StoredFunction>, std::vector<std::array<int64_t, 4>>, bool, bool>;
 
 StoredTable store_table(const ArrayView& table) {
-  const Array copy = scratch_copy(table, Device::cpu(), {});
-  const ByteSpan span = span_of(copy);
-  return {copy.dtype,
-          {copy.shape.begin(), copy.shape.begin() + copy.rank},
-          {copy.strides.begin(), copy.strides.begin() + copy.rank},
-          span.bytes == 0 ? 0 : static_cast<char*>(copy.data) - span.begin,
+  const ByteSpan span = span_of(table);
+  return {table.dtype,
+          {table.shape.begin(), table.shape.begin() + table.rank},
+          {table.strides.begin(), table.strides.begin() + table.rank},
+          span.bytes == 0 ? 0 : static_cast<char*>(table.data) - span.begin,
           nb::bytes(span.begin, span.bytes)};
 }
 
 Array load_table(const StoredTable& stored) {
   const auto& [dtype, shape, strides, start, bytes] = stored;
-  const std::shared_ptr<void> memory = runtime::allocate_on_host(bytes.size());
-  char* begin = static_cast<char*>(memory.get());
-  std::copy_n(bytes.c_str(), bytes.size(), begin);
-  const ArrayView view(begin + start, dtype, shape, strides);
+  const ArrayView view(bytes.c_str() + start, dtype, shape, strides);
   const ByteSpan span = span_of(view);
-  if (span.bytes != bytes.size() || (span.bytes > 0 && span.begin != begin)) fail("a table does not fit its bytes");
-  return {view, memory};
+  if (span.bytes != bytes.size() || (span.bytes > 0 && span.begin != bytes.c_str()))
+    fail("a table does not fit its bytes");
+  return scratch_copy(view, Device::cpu(), {});
 }
 
 // Waits for any tables that are on a GPU.
 StoredMask store_plan(const Plan& plan) {
-  const Mask mask = plan;
-  const MaskData& data = *MaskData::of(mask);
-  const Reading reading(data.buffers, {});
+  const MaskParts data = plan.parts();
   std::vector<StoredFunction> functions;
-  for (const lang::Function& function : data.functions()) {
+  for (const lang::Function& function : data.functions) {
     auto& captures = functions.emplace_back(function.text(), StoredFunction::second_type()).second;
     for (const Argument& capture : function.captures()) {
       if (const auto* table = std::get_if<ArrayView>(&capture)) captures.emplace_back(store_table(*table));
@@ -173,12 +158,7 @@ Mask load_mask(const StoredMask& stored) {
     }
     functions.push_back(lang::Function::parse(text, operands));
   }
-  if ((functions.size() != 1 && functions.size() != 3) || functions[0].result_dtype() != DType::Bool)
-    fail("a mask is a boolean function, with two keys to sort by or none");
-  MaskData data{functions[0], {}, dense_shapes, holds_host_answers};
-  data.sort_keys.assign(functions.begin() + 1, functions.end());
-  data.seeks_sort_keys = seeks_sort_keys;
-  return MaskData::wrap(std::move(data));
+  return Mask::from_parts({functions, dense_shapes, holds_host_answers, seeks_sort_keys});
 }
 
 }  // namespace

@@ -10,7 +10,7 @@
 #include <optional>
 #include <utility>
 
-#include "support/interrupt.h"
+#include "zellige/interrupt.h"
 
 namespace zellige::python {
 

@@ -3,12 +3,8 @@
 #include <system_error>
 
 #include "bindings.h"
-#include "runtime/binary_cache.h"
-#include "runtime/cuda/nvrtc.h"
-#include "runtime/cuda/status.h"
-#include "runtime/executable.h"
-#include "runtime/precompiled.h"
 #include "zellige/errors.h"
+#include "zellige/machine.h"
 #include "zellige/stats.h"
 
 namespace zellige::python {
@@ -52,23 +48,22 @@ nb::dict stats_by_name() {
 // Each as (folder, target, problem).
 nb::list precompiled_entries(const nb::bytes& only_folder) {
   nb::list entries;
-  for (const auto& [folder, target, problem] : runtime::survey_precompiled(only_folder.c_str()))
+  for (const auto& [folder, target, problem] : survey_precompiled(only_folder.c_str()))
     entries.append(nb::make_tuple(nb::bytes(folder.c_str()), target, problem));
   return entries;
 }
 
 void bind_runtime(nb::module_& module) {
-  using runtime::cuda::Status;
-  nb::class_<Status>(module, "CudaStatus")
-      .def_ro("driver", &Status::driver)
-      .def_ro("devices", &Status::devices)
-      .def_ro("nvrtc", &Status::nvrtc)
-      .def_ro("problems", &Status::problems);
-  module.def("cuda_status", runtime::cuda::status);
-  module.def("add_nvrtc_folder", [](const nb::bytes& folder) { runtime::cuda::add_nvrtc_folder(folder.c_str()); });
-  module.def("cpu_targets", runtime::cpu_targets);
-  module.def("default_cpu_target", [] { return runtime::default_cpu_target().architecture; });
-  module.def("cache_directory", [] { return nb::bytes(runtime::cache_directory().c_str()); });
+  nb::class_<CudaStatus>(module, "CudaStatus")
+      .def_ro("driver", &CudaStatus::driver)
+      .def_ro("devices", &CudaStatus::devices)
+      .def_ro("nvrtc", &CudaStatus::nvrtc)
+      .def_ro("problems", &CudaStatus::problems);
+  module.def("cuda_status", cuda_status);
+  module.def("add_nvrtc_folder", [](const nb::bytes& folder) { add_nvrtc_folder(folder.c_str()); });
+  module.def("cpu_targets", cpu_targets);
+  module.def("default_cpu_target", [] { return default_target(Device::cpu()).architecture; });
+  module.def("cache_directory", [] { return nb::bytes(cache_directory().c_str()); });
   module.def("precompiled_entries", precompiled_entries);
   module.def("stats", stats_by_name);
 }
@@ -89,11 +84,10 @@ NB_MODULE(_core, module) {
   bind_attention(module);
   bind_functions(module);
   bind_direct(module);
-  bind_shards(module);
+  bind_sharding(module);
   bind_linear(module);
   bind_paged(module);
   bind_visits(module);
   bind_recording(module);
-  bind_ring(module);
   bind_runtime(module);
 }

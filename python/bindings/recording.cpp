@@ -1,26 +1,24 @@
 // What a framework that traces needs: abstract arrays and recordings.
-#include "runtime/recording.h"
+
+#include "zellige/recording.h"
 
 #include <nanobind/stl/pair.h>
 
 #include "bindings.h"
-#include "runtime/executable.h"
-#include "runtime/memory.h"
-#include "runtime/packed_recording.h"
-#include "runtime/xla/handlers.h"
-#include "support/check.h"
+#include "zellige/machine.h"
+#include "zellige/memory.h"
 #include "zellige/precision.h"
+#include "zellige/support.h"
+#include "zellige/xla.h"
 
 namespace zellige::python {
 namespace {
 
-using runtime::Recording;
-
 // `body(stream)` makes the calls.
 std::pair<Recording, std::vector<Array>> record(const std::string& target, const std::vector<Array>& inputs,
                                                 const std::vector<Array>& outputs, nb::handle body) {
-  runtime::Recorded recorded = runtime::record(target, {inputs.begin(), inputs.end()}, {outputs.begin(), outputs.end()},
-                                               [&](const Stream& stream) { call_python(body, Stream(stream)); });
+  Recorded recorded = zellige::record(target, {inputs.begin(), inputs.end()}, {outputs.begin(), outputs.end()},
+                                      [&](const Stream& stream) { call_python(body, Stream(stream)); });
   return {std::move(recorded.recording), std::move(recorded.constants)};
 }
 
@@ -30,7 +28,7 @@ Array stand_in(const Array& array, bool mapped) {
   const ArrayView dense(array.data, array.dtype, shape);
   for (int axis = 0; axis < array.rank && array.size() > 0; ++axis)
     if (shape[axis] > 1 && array.strides[axis] != dense.strides[axis]) fail("a mapped call needs dense arrays");
-  return {runtime::abstract_array(array.dtype, {shape.begin() + mapped, shape.end()}), nullptr};
+  return {abstract_array(array.dtype, {shape.begin() + mapped, shape.end()}), nullptr};
 }
 
 // Does what `body(inputs, outputs, stream)` does, for each index along the first axis of the outputs and of
@@ -42,7 +40,7 @@ void run_mapped(const std::vector<Array>& inputs, const std::vector<bool>& mappe
   std::vector<Array> one_input, one_output, all = inputs;
   for (size_t i = 0; i < inputs.size(); ++i) one_input.push_back(stand_in(inputs[i], mapped.at(i)));
   for (const Array& output : outputs) one_output.push_back(stand_in(output, true));
-  const runtime::Recorded recorded = runtime::record(
+  const Recorded recorded = zellige::record(
       Target::of(device, stream), {one_input.begin(), one_input.end()}, {one_output.begin(), one_output.end()},
       [&](const Stream& recorder) { call_python(body, one_input, one_output, Stream(recorder)); });
 
@@ -64,9 +62,9 @@ void run_mapped(const std::vector<Array>& inputs, const std::vector<bool>& mappe
 }
 
 // XLA runs a program that it takes to be cheap on the thread that calls it.
-runtime::xla::Error* run_on_cpu(runtime::xla::CallFrame* frame) noexcept {
+xla::Error* run_on_cpu(xla::CallFrame* frame) noexcept {
   const std::optional<Watch> watch = watch_for_ctrl_c();
-  return runtime::xla::run_on_cpu(frame);
+  return xla::run_on_cpu(frame);
 }
 
 // By platform, and then by stage.
@@ -74,8 +72,8 @@ nb::dict xla_handlers() {
   const auto capsule = [](auto* handler) { return nb::capsule(reinterpret_cast<void*>(handler)); };
   nb::dict handlers, on_cpu, on_cuda;
   on_cpu["execute"] = capsule(run_on_cpu);
-  on_cuda["initialize"] = capsule(runtime::xla::load_on_cuda);
-  on_cuda["execute"] = capsule(runtime::xla::run_on_cuda);
+  on_cuda["initialize"] = capsule(xla::load_on_cuda);
+  on_cuda["execute"] = capsule(xla::run_on_cuda);
   handlers["cpu"] = on_cpu;
   handlers["CUDA"] = on_cuda;
   return handlers;
@@ -89,21 +87,24 @@ void bind_recording(nb::module_& module) {
       .def("serialize", &Recording::serialize)
       .def("batched", &Recording::batched);
   module.def("abstract_array", [](DType dtype, const std::vector<int64_t>& shape) {
-    return Array(runtime::abstract_array(dtype, shape), nullptr);
+    return Array(abstract_array(dtype, shape), nullptr);
   });
   module.def("scalar_in", [](const Array& array, int64_t offset, DType dtype) {
     return Array({static_cast<char*>(array.data) + offset, dtype, {}, array.device}, array.owner());
   });
   module.def("record", record);
-  module.def("pack", runtime::pack);
+  module.def("pack", [](Recording recording, const std::vector<Array>& constants, int outputs) {
+    Recorded packed = pack(std::move(recording), constants, outputs);
+    return std::pair(std::move(packed.recording), std::move(packed.constants));
+  });
   module.def("run_mapped", run_mapped);
-  module.def("cuda_target", [] { return runtime::cuda_target(Device::cuda()).architecture; });
+  module.def("cuda_target", [] { return default_target(Device::cuda()).architecture; });
   module.def("with_tf32", [](bool allowed, nb::handle function, const nb::args& arguments) {
     const AllowTf32 precision(allowed);
     return call_python(function, *arguments);
   });
   module.def("xla_handlers", xla_handlers);
-  module.attr("oldest_jaxlib") = static_cast<const char*>(runtime::xla::kOldestJaxlib);
+  module.attr("oldest_jaxlib") = static_cast<const char*>(xla::kOldestJaxlib);
 }
 
 }  // namespace zellige::python

@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "attention/gpu_choices.h"
 #include "bindings.h"
+#include "zellige/attention.h"
 
 namespace zellige::python {
 namespace {
@@ -25,10 +25,10 @@ std::vector<Held> plan_arguments(const Plan& plan, int queries, int keys, const 
 }
 
 // Each name once, with its pass and the common head sizes that it applies to.
-std::vector<nb::tuple> gpu_schedule_choices() {
+std::vector<nb::tuple> choices_by_name() {
   std::map<std::pair<std::string, std::string>, std::vector<int>> sizes;
-  for (const attend::GpuChoice& choice : attend::gpu_choices()) {
-    auto& list = sizes[{std::string(choice.name), choice.pass == attend::Pass::Forward ? "forward" : "backward"}];
+  for (const GpuScheduleChoice& choice : gpu_schedule_choices()) {
+    auto& list = sizes[{choice.name, choice.is_backward ? "backward" : "forward"}];
     for (const int size : {64, 96, 128, 256})
       if (size >= choice.narrowest && size <= choice.widest) list.push_back(size);
   }
@@ -49,7 +49,7 @@ void bind_visits(nb::module_& module) {
       .def("row", &Visits::row)
       .def("visit", &Visits::visit)
       .def("hide", &Visits::hide);
-  module.def("gpu_schedule_choices", gpu_schedule_choices);
+  module.def("gpu_schedule_choices", choices_by_name);
   module.def("plan_arguments", plan_arguments, WithoutGil());
 }
 

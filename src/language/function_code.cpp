@@ -21,6 +21,11 @@ Function FunctionCode::function() const {
 
 size_t Function::operations() const { return data_->program.body.ops.size(); }
 
+std::optional<Array> Function::table_at(int place) const {
+  const auto* view = std::get_if<ArrayView>(&data_->captures.at(place));
+  return view != nullptr ? std::optional(Array(*view, data_->owners[place])) : std::nullopt;
+}
+
 Expr Table::gather(const std::vector<Expr>& indices) const { return Tracer::current().capture(array_).at(indices); }
 
 }  // namespace zellige::lang

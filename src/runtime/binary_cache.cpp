@@ -16,6 +16,7 @@
 #include "runtime/counters.h"
 #include "support/check.h"
 #include "support/system.h"
+#include "zellige/machine.h"
 
 namespace zellige::runtime {
 
@@ -84,13 +85,6 @@ void evict(int folder) {
 
 }  // namespace
 
-std::string cache_directory() {
-  if (std::string chosen = environment("ZELLIGE_CACHE_DIR"); !chosen.empty()) return chosen;
-  if (const std::string base = environment("XDG_CACHE_HOME"); base.starts_with('/')) return base + "/zellige";
-  const std::string home = environment("HOME");
-  return home.starts_with('/') ? home + "/.cache/zellige" : "";
-}
-
 std::string cached_binary(std::string_view key, const std::function<std::string()>& compile) {
   const std::string whole_key = whole_key_of(key);
   const std::string name = concat(hash_of(whole_key), kSuffix);
@@ -109,3 +103,11 @@ std::string cached_binary(std::string_view key, const std::function<std::string(
 }
 
 }  // namespace zellige::runtime
+
+std::string zellige::cache_directory() {
+  using namespace runtime;
+  if (std::string chosen = environment("ZELLIGE_CACHE_DIR"); !chosen.empty()) return chosen;
+  if (const std::string base = environment("XDG_CACHE_HOME"); base.starts_with('/')) return base + "/zellige";
+  const std::string home = environment("HOME");
+  return home.starts_with('/') ? home + "/.cache/zellige" : "";
+}

@@ -21,9 +21,7 @@ class Executable {
 };
 
 // In runtime/cpu.
-// The targets that this machine can run, best first.
-std::vector<std::string> cpu_targets();
-// Those, and a stand-in for "avx512" if the best is "avx2".
+// The targets that this machine can run, and a stand-in for "avx512" if the best is "avx2".
 std::vector<std::string> cpu_targets_to_test();
 // The best one, unless ZELLIGE_CPU_TARGET names another.
 const Target& default_cpu_target();

@@ -9,6 +9,7 @@
 #include "ir/text.h"
 #include "ir/verify.h"
 #include "passes/passes.h"
+#include "passes/sink_loads.h"
 #include "passes/views.h"
 #include "runtime/arguments.h"
 #include "runtime/counters.h"
@@ -17,7 +18,7 @@
 #include "runtime/inspect.h"
 #include "runtime/kernel_access.h"
 #include "runtime/memory.h"
-#include "runtime/recording.h"
+#include "runtime/recorder.h"
 #include "runtime/rehearsal.h"
 #include "runtime/top_level.h"
 #include "support/check.h"
@@ -179,6 +180,15 @@ Kernel::Kernel(ir::Program program) : state_(std::make_shared<State>()) {
   state_->program = std::move(program);
   state_->tiled = runtime::tiled_arrays(state_->to_compile());
   state_->derived = runtime::DerivedArrays(state_->to_compile());
+}
+
+Kernel Kernel::parse(std::string_view text) { return Kernel(ir::parse(text)); }
+const std::string& Kernel::text() const { return state_->text; }
+
+std::vector<int> Kernel::loadable_parameters() const { return passes::loadable_parameters(state_->program); }
+
+Kernel Kernel::load_parameters(const std::vector<int>& numbers) const {
+  return Kernel(passes::load_parameters(state_->program, numbers));
 }
 
 void Kernel::operator()(Arguments arguments, const Stream& stream) const {

@@ -9,7 +9,7 @@
 
 #include "ir/evaluate.h"
 #include "runtime/cuda/memory.h"
-#include "runtime/recording.h"
+#include "runtime/recorder.h"
 #include "support/check.h"
 
 namespace zellige {
@@ -125,16 +125,6 @@ bool is_all_zeros_on_host(const ArrayView& array) {
   return std::count(span.begin, span.begin + span.bytes, 0) == span.bytes;
 }
 
-namespace runtime {
-
-std::shared_ptr<void> allocate_on_host(size_t bytes) {
-  const bool huge = bytes >= 2 * kHugePage;
-  void* data = nullptr;
-  if (posix_memalign(&data, huge ? kHugePage : 64, std::max<size_t>(bytes, 1)) != 0) throw std::bad_alloc();
-  ask_for_huge_pages(data, bytes);
-  return {data, std::free};
-}
-
 void ask_for_huge_pages(void* data, size_t bytes) {
   if (bytes < 2 * kHugePage) return;
 #ifdef MADV_HUGEPAGE
@@ -143,10 +133,18 @@ void ask_for_huge_pages(void* data, size_t bytes) {
 #endif
 }
 
+std::shared_ptr<void> runtime::allocate_on_host(size_t bytes) {
+  const bool huge = bytes >= 2 * kHugePage;
+  void* data = nullptr;
+  if (posix_memalign(&data, huge ? kHugePage : 64, std::max<size_t>(bytes, 1)) != 0) throw std::bad_alloc();
+  ask_for_huge_pages(data, bytes);
+  return {data, std::free};
+}
+
 Array copy_to_gpu(const ArrayView& host, Device device, const Stream& stream) {
   const ByteSpan span = span_of(host);
   const size_t skew = reinterpret_cast<uintptr_t>(span.begin) % 16;
-  const std::shared_ptr<void> memory = cuda::allocate(device, skew + span.bytes, stream.handle);
+  const std::shared_ptr<void> memory = runtime::cuda::allocate(device, skew + span.bytes, stream.handle);
   return {copy_span(host, static_cast<char*>(memory.get()) + skew, device, stream), memory};
 }
 
@@ -154,12 +152,11 @@ void copy_back(const ArrayView& from, const ArrayView& host, const Stream& strea
   const ByteSpan source = span_of(from), target = span_of(host);
   ZL_ASSERT(source.bytes == target.bytes, to_string(from), " and ", to_string(host), " differ in layout");
   std::vector<char> bytes(source.bytes);
-  cuda::download(from.device, bytes.data(), source.begin, source.bytes, stream.handle);
+  runtime::cuda::download(from.device, bytes.data(), source.begin, source.bytes, stream.handle);
   // An input may lie in constant memory.
   if (!bytes.empty() && std::memcmp(target.begin, bytes.data(), bytes.size()) != 0) {
     std::memcpy(target.begin, bytes.data(), bytes.size());
   }
 }
 
-}  // namespace runtime
 }  // namespace zellige

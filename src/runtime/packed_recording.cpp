@@ -1,12 +1,12 @@
-#include "runtime/packed_recording.h"
-
 #include <bit>
 #include <cstring>
+#include <utility>
 
 #include "support/check.h"
+#include "zellige/recording.h"
 #include "zellige/support.h"
 
-namespace zellige::runtime {
+namespace zellige {
 namespace {
 
 constexpr int64_t kPackedAlignment = 256;
@@ -20,7 +20,7 @@ int64_t standard_size(int64_t bytes) {
 
 }  // namespace
 
-std::pair<Recording, std::vector<Array>> pack(Recording recording, const std::vector<Array>& constants, int outputs) {
+Recorded pack(Recording recording, const std::vector<Array>& constants, int outputs) {
   const std::vector<int64_t> bytes = std::exchange(recording.bytes, {});
   const int buffers = static_cast<int>(bytes.size()), read_only = recording.read_only;
   const int inputs = read_only - static_cast<int>(constants.size());
@@ -68,4 +68,4 @@ std::pair<Recording, std::vector<Array>> pack(Recording recording, const std::ve
   return {std::move(recording), std::vector{joined}};
 }
 
-}  // namespace zellige::runtime
+}  // namespace zellige

@@ -14,6 +14,7 @@
 #include "runtime/counters.h"
 #include "support/check.h"
 #include "support/system.h"
+#include "zellige/machine.h"
 
 namespace zellige::runtime {
 namespace {
@@ -113,7 +114,17 @@ void add_precompiled(std::string_view target, std::string_view code, const std::
     throw std::system_error(errno, std::generic_category(), "cannot write a precompiled kernel to " + folder.path);
 }
 
-std::vector<PrecompiledEntry> survey_precompiled(const std::string& only_folder) {
+void require_leave_to_compile(std::string_view kernel, std::string_view target) {
+  if (const std::string setting = environment("ZELLIGE_PRECOMPILED_ONLY"); setting.empty() || setting == "0") return;
+  fail<CompileError>("[", kernel, "] is not precompiled for ", target, " and these arguments, and ",
+                     "ZELLIGE_PRECOMPILED_ONLY is set. Run `zellige precompile` on a program that makes this call; ",
+                     "`zellige doctor` says what the folder holds");
+}
+
+}  // namespace zellige::runtime
+
+std::vector<zellige::PrecompiledEntry> zellige::survey_precompiled(const std::string& only_folder) {
+  using namespace runtime;
   std::vector<PrecompiledEntry> entries;
   for (const Folder& folder : only_folder.empty() ? folders() : std::vector<Folder>{{only_folder, true}}) {
     std::error_code ignored;
@@ -132,12 +143,3 @@ std::vector<PrecompiledEntry> survey_precompiled(const std::string& only_folder)
   }
   return entries;
 }
-
-void require_leave_to_compile(std::string_view kernel, std::string_view target) {
-  if (const std::string setting = environment("ZELLIGE_PRECOMPILED_ONLY"); setting.empty() || setting == "0") return;
-  fail<CompileError>("[", kernel, "] is not precompiled for ", target, " and these arguments, and ",
-                     "ZELLIGE_PRECOMPILED_ONLY is set. Run `zellige precompile` on a program that makes this call; ",
-                     "`zellige doctor` says what the folder holds");
-}
-
-}  // namespace zellige::runtime

@@ -6,7 +6,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace zellige::runtime {
 
@@ -16,15 +15,6 @@ std::optional<std::string> find_precompiled(std::string_view target, std::string
 
 // Into ZELLIGE_PRECOMPILED_DIR, unless it is there. Throws std::system_error if it cannot be written.
 void add_precompiled(std::string_view target, std::string_view code, const std::function<std::string()>& compile);
-
-struct PrecompiledEntry {
-  std::string folder;
-  std::string target;   // empty if it has a problem
-  std::string problem;  // why it is not used, as in "is damaged"
-};
-
-// Every entry of `only_folder`, or if that is empty, of the folders that are read.
-std::vector<PrecompiledEntry> survey_precompiled(const std::string& only_folder);
 
 // Throws CompileError if ZELLIGE_PRECOMPILED_ONLY is set. Ask before the disk cache: a warm one would hide, on the
 // machine that tests a folder, what the folder lacks.

@@ -1,13 +1,14 @@
 // An abstract array's pointer is never followed. Its high bits name the buffer, and its low bits are the offset.
+#include "runtime/recorder.h"
+
 #include <algorithm>
 #include <atomic>
 #include <cstring>
 
-#include "runtime/recording.h"
 #include "support/check.h"
 #include "zellige/precision.h"
 
-namespace zellige::runtime {
+namespace zellige {
 namespace {
 
 constexpr int kOffsetBits = 40;
@@ -124,9 +125,9 @@ Recorded record(const Target& target, const std::vector<ArrayView>& inputs, cons
   return recorder.finish();
 }
 
-const Target& recorded_target(const Stream& stream) { return Recorder::of(stream).target; }
+const Target& runtime::recorded_target(const Stream& stream) { return Recorder::of(stream).target; }
 
-void* record_allocation(size_t bytes, const Stream& stream) {
+void* runtime::record_allocation(size_t bytes, const Stream& stream) {
   void* pointer = fresh_pointer(bytes);
   // Whole multiples, so that the copies of a batched recording stay aligned.
   const int64_t padded = (static_cast<int64_t>(bytes) + kScratchAlignment - 1) / kScratchAlignment * kScratchAlignment;
@@ -134,12 +135,12 @@ void* record_allocation(size_t bytes, const Stream& stream) {
   return pointer;
 }
 
-void record_upload(void* to, const void* from, size_t bytes, const Stream& stream) {
+void runtime::record_upload(void* to, const void* from, size_t bytes, const Stream& stream) {
   Recorder::of(stream).upload(to, from, bytes);
 }
 
-void record_launch(const Kernel& kernel, Arguments arguments, const Stream& stream) {
+void runtime::record_launch(const Kernel& kernel, Arguments arguments, const Stream& stream) {
   Recorder::of(stream).launch(kernel, arguments);
 }
 
-}  // namespace zellige::runtime
+}  // namespace zellige

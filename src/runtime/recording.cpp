@@ -1,4 +1,4 @@
-#include "runtime/recording.h"
+#include "zellige/recording.h"
 
 #include <zlib.h>
 
@@ -15,7 +15,7 @@
 #include "zellige/precision.h"
 #include "zellige/support.h"
 
-namespace zellige::runtime {
+namespace zellige {
 namespace {
 
 using Slice = Recording::Slice;
@@ -145,7 +145,7 @@ void Recording::load(Device device) const {
     stand_ins.push_back({reinterpret_cast<void*>(address), size});
     address += round_up(static_cast<uintptr_t>(size), kAlignment);
   }
-  for_each_launch(*this, stand_ins, device, KernelAccess::load);
+  for_each_launch(*this, stand_ins, device, runtime::KernelAccess::load);
 }
 
 std::string Recording::serialize() const {
@@ -153,7 +153,7 @@ std::string Recording::serialize() const {
   for (const int64_t size : bytes) text += concat(size, " ");
   text += concat(launches.size(), "\n");
   for (const Launch& launch : launches) {
-    const std::string& program = KernelAccess::text_of(launch.kernel);
+    const std::string& program = launch.kernel.text();
     text += concat(program.size(), "\n", program, launch.arguments.size(), "\n");
     for (const auto& argument : launch.arguments) {
       text += concat(argument.index(), " ");
@@ -206,7 +206,7 @@ Recording Recording::batched(const std::vector<int64_t>& sizes, std::vector<uint
     });
   };
   const auto writes = [](const Launch& launch, size_t index) {
-    const ir::Program& program = KernelAccess::program_of(launch.kernel);
+    const ir::Program& program = runtime::KernelAccess::program_of(launch.kernel);
     return program.type(program.body.arguments[index]).writable;
   };
   for (std::vector<uint32_t> before; before != mapped;) {
@@ -237,11 +237,11 @@ Recording Recording::batched(const std::vector<int64_t>& sizes, std::vector<uint
       slice->view.strides[0] = slice->buffer < 0 ? 0 : bytes[slice->buffer] / bytes_of(slice->view.dtype);
     }
     launch.arguments.insert(launch.arguments.end(), sizes.begin(), sizes.end());
-    launch.kernel = shared_kernel(key + KernelAccess::text_of(launch.kernel), [&] {
-      return passes::batch(KernelAccess::program_of(launch.kernel), static_cast<int>(sizes.size()), levels);
+    launch.kernel = shared_kernel(key + launch.kernel.text(), [&] {
+      return passes::batch(runtime::KernelAccess::program_of(launch.kernel), static_cast<int>(sizes.size()), levels);
     });
   }
   return result;
 }
 
-}  // namespace zellige::runtime
+}  // namespace zellige

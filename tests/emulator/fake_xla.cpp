@@ -3,12 +3,10 @@
 #include <bit>
 
 #include "runtime/cuda/memory.h"
-#include "runtime/xla/handlers.h"
 #include "support/check.h"
+#include "zellige/xla.h"
 
 namespace zellige::test {
-
-namespace xla = runtime::xla;
 
 struct FakeXla::Api {
   struct Status {

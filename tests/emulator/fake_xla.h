@@ -30,7 +30,7 @@ class FakeXla {
   int allocations = 0;
   int code = 0;  // of the last call's error
   // The pool starts none of them, as a busy one might not until the call has returned.
-  std::vector<runtime::xla::Schedule> tasks;
+  std::vector<xla::Schedule> tasks;
 
  private:
   struct Api;

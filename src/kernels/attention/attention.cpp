@@ -1,8 +1,10 @@
 #include "zellige/attention.h"
 
 #include "attention/call.h"
+#include "attention/gpu_choices.h"
 #include "attention/range_check.h"
 #include "attention/sorted_problem.h"
+#include "masks/host_masks.h"
 #include "zellige/target.h"
 
 namespace zellige {
@@ -136,6 +138,20 @@ void attention_backward_into(const AttentionGradientViews& gradients, const Atte
 
 std::vector<int64_t> attention_shape(const ArrayView& q, const ArrayView& k, const ArrayView& v, Layout layout) {
   return attend::Inputs(q, k, v, layout).out_shape();
+}
+
+Mask evaluate_host_masks(const ArrayView& q, const ArrayView& k, const ArrayView& v, const AttentionOptions& options) {
+  using masking::MaskData;
+  const Problem problem(q, k, v, options);
+  return MaskData::wrap(
+      masking::evaluate_host_masks(MaskData::copy_of(options.mask), problem.extents(), problem.offset, options.stream));
+}
+
+std::vector<GpuScheduleChoice> gpu_schedule_choices() {
+  std::vector<GpuScheduleChoice> all;
+  for (const attend::GpuChoice& choice : attend::gpu_choices())
+    all.push_back({std::string(choice.name), choice.pass == attend::Pass::Backward, choice.narrowest, choice.widest});
+  return all;
 }
 
 AttentionListing explain_attention(const ArrayView& q, const ArrayView& k, const ArrayView& v,

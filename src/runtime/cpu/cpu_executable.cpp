@@ -14,6 +14,7 @@
 #include "runtime/precompiled.h"
 #include "support/check.h"
 #include "support/system.h"
+#include "zellige/machine.h"
 
 namespace zellige::runtime {
 namespace {
@@ -91,8 +92,6 @@ void require_runnable(const std::string& target, std::string_view asked_by) {
 }
 
 }  // namespace
-
-std::vector<std::string> cpu_targets() { return cpu::host_targets(); }
 
 std::vector<std::string> cpu_targets_to_test() {
   std::vector<std::string> targets = cpu_targets();

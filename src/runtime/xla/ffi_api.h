@@ -5,10 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace zellige::runtime::xla {
+#include "zellige/xla.h"
 
-// The first jaxlib with this version of the interface. An older one refuses the handlers, or aborts the process.
-inline constexpr char kOldestJaxlib[] = "0.10.0";
+namespace zellige::xla {
+
 inline constexpr int kMajorVersion = 0;
 inline constexpr int kMinorVersion = 3;
 
@@ -39,7 +39,6 @@ enum class ElementType : int32_t {  // NOLINT(performance-enum-size): XLA's is t
   F8E4M3FN = 20,
 };
 
-struct Error;
 struct Context;
 
 struct Extension {
@@ -176,4 +175,4 @@ struct CallFrame {
   Attributes attributes;
 };
 
-}  // namespace zellige::runtime::xla
+}  // namespace zellige::xla

@@ -1,5 +1,3 @@
-#include "runtime/xla/handlers.h"
-
 #include <atomic>
 #include <new>
 #include <string>
@@ -9,12 +7,14 @@
 #include "runtime/cpu/threads.h"
 #include "runtime/cuda/memory.h"
 #include "runtime/memory.h"
-#include "runtime/recording.h"
+#include "runtime/xla/ffi_api.h"
 #include "support/check.h"
 #include "zellige/cache.h"
+#include "zellige/recording.h"
 #include "zellige/support.h"
+#include "zellige/xla.h"
 
-namespace zellige::runtime::xla {
+namespace zellige::xla {
 namespace {
 
 constexpr size_t kRecordingsKept = 512;
@@ -71,7 +71,7 @@ void run_recording(const CallFrame& frame, Device device, const Stream& stream) 
   std::string downloaded;
   if (device.is_cuda()) {
     downloaded.resize(text.size());
-    cuda::download(device, downloaded.data(), last->data, text.size(), stream.handle);
+    runtime::cuda::download(device, downloaded.data(), last->data, text.size(), stream.handle);
     text = downloaded;
   }
   buffers.erase(last);
@@ -134,7 +134,7 @@ void execute_on_cpu(const CallFrame& frame) {
   int64_t threads = 1;
   CountThreads count{.count = &threads};
   if (!ask(frame, frame.api->count_threads, count)) threads = 1;
-  const BorrowedThreads borrowed(static_cast<int>(threads), [&](void (*task)(void*), void* data) {
+  const runtime::BorrowedThreads borrowed(static_cast<int>(threads), [&](void (*task)(void*), void* data) {
     Schedule request{.task = task, .data = data};
     return ask(frame, frame.api->schedule, request);
   });
@@ -203,4 +203,4 @@ Error* run_on_cpu(CallFrame* frame) noexcept { return handle(*frame, execute_on_
 Error* load_on_cuda(CallFrame* frame) noexcept { return handle(*frame, initialize_on_cuda); }
 Error* run_on_cuda(CallFrame* frame) noexcept { return handle(*frame, execute_on_cuda); }
 
-}  // namespace zellige::runtime::xla
+}  // namespace zellige::xla

@@ -8,6 +8,7 @@
 
 #include "backend/cpu/harness.h"
 #include "runtime/cpu/jit.h"
+#include "zellige/machine.h"
 
 namespace zellige::testing::launch_test {
 namespace {
@@ -156,7 +157,7 @@ TEST(CpuLaunch, AnUnknownTargetIsRefusedWithTheChoices) {
       ThrowsMessage<std::invalid_argument>(AllOf(HasSubstr("'sse9'"), HasSubstr("baseline")));
   EXPECT_THAT([&] { counting_kernel(1).run_on("sse9", arguments); }, names_the_choices);
   EXPECT_THAT([&] { counting_kernel(1).source(arguments, "sse9"); }, names_the_choices);
-  EXPECT_EQ(runtime::cpu_targets().back(), "baseline");
+  EXPECT_EQ(cpu_targets().back(), "baseline");
 }
 
 TEST(CpuLaunch, AnErrorOfLlvmIsAnException) {

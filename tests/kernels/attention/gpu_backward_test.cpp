@@ -5,7 +5,7 @@
 #include "emulator/gpu.h"
 #include "kernels/attention/gpu_training.h"
 #include "runtime/executable.h"
-#include "runtime/recording.h"
+#include "zellige/recording.h"
 #include "zellige/zellige.h"
 
 namespace zellige::test::gpu_backward_test {
@@ -175,15 +175,15 @@ TEST(GpuBackward, ReadsAndWritesBshd) {
 testing::AssertionResult replays(const Gpu& gpu, const Sizes& s) {
   const Training x(s);
   const auto sample = [](const Array& array) {
-    return runtime::abstract_array(array.dtype, {array.shape.begin() + 1, array.shape.begin() + array.rank});
+    return abstract_array(array.dtype, {array.shape.begin() + 1, array.shape.begin() + array.rank});
   };
   const ArrayView q = sample(x.q), k = sample(x.k), v = sample(x.v), d_out = sample(x.d_out);
   const ArrayView dq = sample(x.q), dk = sample(x.k), dv = sample(x.v);
-  const runtime::Recorded recorded = runtime::record("sm_90a", {q, k, v, d_out}, {dq, dk, dv}, [&](const Stream& on) {
+  const Recorded recorded = record("sm_90a", {q, k, v, d_out}, {dq, dk, dv}, [&](const Stream& on) {
     const AttentionOptions options{.mask = kCausal, .return_lse = true, .stream = on};
     attention_backward_into({dq, dk, dv}, {d_out}, attention(q, k, v, options), q, k, v, options);
   });
-  const runtime::Recording batched = recorded.recording.batched({s.batch}, {1, 1, 1, 1}, 3);
+  const Recording batched = recorded.recording.batched({s.batch}, {1, 1, 1, 1}, 3);
 
   std::vector<Array> arrays = {gpu.put(x.q), gpu.put(x.k), gpu.put(x.v), gpu.put(x.d_out)};
   for (const Array& constant : recorded.constants) arrays.push_back(gpu.put(constant));
@@ -191,10 +191,10 @@ testing::AssertionResult replays(const Gpu& gpu, const Sizes& s) {
   arrays.insert(arrays.end(), {gpu.put(x.q), gpu.put(x.k), gpu.put(x.v)});
   while (arrays.size() < batched.bytes.size())
     arrays.push_back(Array::empty(U8, {batched.bytes[arrays.size()]}, gpu.device(), gpu.stream()));
-  std::vector<runtime::Recording::Buffer> buffers;
+  std::vector<Recording::Buffer> buffers;
   buffers.reserve(arrays.size());
   for (const Array& array : arrays) buffers.push_back({array.data, array.size() * bytes_of(array.dtype)});
-  runtime::Recording::parse(batched.serialize()).run(buffers, gpu.device(), gpu.stream());
+  Recording::parse(batched.serialize()).run(buffers, gpu.device(), gpu.stream());
   return matches({gpu.fetched(arrays[first]), gpu.fetched(arrays[first + 1]), gpu.fetched(arrays[first + 2])},
                  exact_gradients({x.d_out}, x.q, x.k, x.v, {kCausal}));
 }

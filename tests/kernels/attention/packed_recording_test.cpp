@@ -1,11 +1,10 @@
-#include "runtime/packed_recording.h"
-
 #include <cstring>
 
 #include "emulator/fake_xla.h"
 #include "emulator/gpu.h"
 #include "kernels/attention/example.h"
 #include "runtime/executable.h"
+#include "zellige/recording.h"
 #include "zellige/zellige.h"
 
 namespace zellige::test::packed_recording_test {
@@ -16,16 +15,15 @@ using enum DType;
 TEST(PackedRecording, TwoMasksHaveBuffersOfOneSizeAndRunOnAGpuFromAnOperand) {
   const Gpu gpu;
   const Example example({70, 90, 8, 8, 1, 2, 1});
-  const ArrayView q = runtime::abstract_array(F32, {1, 2, 70, 8}), k = runtime::abstract_array(F32, {1, 1, 90, 8});
-  const ArrayView out = runtime::abstract_array(F32, {1, 2, 70, 8}), lse = runtime::abstract_array(F32, {1, 2, 70});
+  const ArrayView q = abstract_array(F32, {1, 2, 70, 8}), k = abstract_array(F32, {1, 1, 90, 8});
+  const ArrayView out = abstract_array(F32, {1, 2, 70, 8}), lse = abstract_array(F32, {1, 2, 70});
   std::vector<std::vector<int64_t>> sizes;
   for (const int64_t period : {5, 48}) {
     const auto mask = [period](auto, auto, auto i, auto j) { return i % period <= j % period; };
-    const runtime::Recorded recorded =
-        runtime::record(runtime::cuda_target(gpu.device()), {q, k}, {out, lse}, [&](const Stream& stream) {
-          attention_into({out, lse}, q, k, k, {.mask = mask, .stream = stream});
-        });
-    const auto [packed, constants] = runtime::pack(recorded.recording, recorded.constants, 2);
+    const Recorded recorded = record(runtime::cuda_target(gpu.device()), {q, k}, {out, lse}, [&](const Stream& stream) {
+      attention_into({out, lse}, q, k, k, {.mask = mask, .stream = stream});
+    });
+    const auto [packed, constants] = pack(recorded.recording, recorded.constants, 2);
     ASSERT_EQ(constants.size(), 1);
     sizes.push_back(packed.bytes);
 

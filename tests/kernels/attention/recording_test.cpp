@@ -1,4 +1,4 @@
-#include "runtime/recording.h"
+#include "zellige/recording.h"
 
 #include <thread>
 
@@ -13,9 +13,6 @@ namespace zellige::test::recording_test {
 namespace {
 
 using enum DType;
-using runtime::abstract_array;
-using runtime::Recorded;
-using runtime::Recording;
 
 // Through its text, as a framework would.
 void replay(const Recording& recording, std::vector<Array> arrays, const std::vector<Array>& constants,
@@ -43,7 +40,7 @@ struct Traced {
   ArrayView out = abstract_array(F32, {1, 2, 70, 8}), lse = abstract_array(F32, {1, 2, 70});
 
   Recorded forward(const Mask& mask) const {
-    return runtime::record(runtime::default_cpu_target(), {q, k, ids}, {out, lse}, [&](const Stream& stream) {
+    return record(runtime::default_cpu_target(), {q, k, ids}, {out, lse}, [&](const Stream& stream) {
       attention_into({out, lse}, q, k, k, {.mask = mask, .stream = stream});
     });
   }
@@ -114,7 +111,7 @@ TEST(XlaHandler, NeverWaitsForThePoolAndTurnsExceptionsIntoErrors) {
   EXPECT_EQ(xla.execute(recording.serialize(), arrays, 3), "");
   EXPECT_TRUE(matches(sample(out, {63}, 4), sample(lse, {63}, 3), example.q, example.k, example.k, {}));
   EXPECT_EQ(xla.tasks.size(), 3);
-  for (const runtime::xla::Schedule& late : xla.tasks) std::thread(late.task, late.data).join();
+  for (const xla::Schedule& late : xla.tasks) std::thread(late.task, late.data).join();
 
   EXPECT_EQ(xla.execute(recording.serialize(), {out}, 0),
             "the buffers of a call are not of the sizes that were recorded");
@@ -128,7 +125,7 @@ TEST(XlaHandler, EnqueuesABatchedRecordingOnXlasStream) {
   const ArrayView ids = abstract_array(I32, {90});
   const ArrayView out = abstract_array(BF16, {1, 2, 70, 16}), lse = abstract_array(F32, {1, 2, 70});
   const Recording recording =
-      runtime::record(runtime::cuda_target(gpu.device()), {q, k, ids}, {out, lse}, [&](const Stream& stream) {
+      record(runtime::cuda_target(gpu.device()), {q, k, ids}, {out, lse}, [&](const Stream& stream) {
         attention_into({out, lse}, q, k, k, {.mask = masks::documents(lang::Table(ids)), .stream = stream});
       }).recording.batched({2}, {1, 0, 1}, 2);
 

@@ -6,7 +6,7 @@
 #include "masks/token_order.h"
 #include "refusal.h"
 #include "runtime/memory.h"
-#include "runtime/recording.h"
+#include "zellige/recording.h"
 #include "zellige/zellige.h"
 
 namespace zellige::test::sorting_test {
@@ -63,12 +63,12 @@ TEST(Sorting, TheDevicesSortIsStable) {
 
 TEST(Sorting, AGpuNeedsLongerCallsThanACpuDoes) {
   const auto sorts = [](const std::string& target, int64_t heads, int64_t length) {
-    const ArrayView qkv = runtime::abstract_array(BF16, {2, heads, length, 128}),
-                    out = runtime::abstract_array(BF16, {2, heads, length, 128});
+    const ArrayView qkv = abstract_array(BF16, {2, heads, length, 128}),
+                    out = abstract_array(BF16, {2, heads, length, 128});
     const auto call = [&](const Stream& stream) {
       attention_into({out}, qkv, qkv, qkv, {.mask = kModulo, .stream = stream});
     };
-    return runtime::record(target, {qkv}, {out}, call).recording.launches.size() > 2;
+    return record(target, {qkv}, {out}, call).recording.launches.size() > 2;
   };
   EXPECT_TRUE(sorts("avx2", 16, 1024));
   EXPECT_FALSE(sorts("sm_90a", 16, 1024));

@@ -1,7 +1,7 @@
 #include "kernels/linear/reference.h"
 #include "refusal.h"
 #include "runtime/executable.h"
-#include "runtime/recording.h"
+#include "zellige/recording.h"
 
 namespace zellige::test::norm_test {
 namespace {
@@ -128,11 +128,11 @@ TEST(Norms, OnAnotherGpu) {
 }
 
 TEST(Norms, AreRecordedAndMapped) {
-  const auto abstract = [](const Shape& shape) { return runtime::abstract_array(F32, shape); };
+  const auto abstract = [](const Shape& shape) { return abstract_array(F32, shape); };
   const ArrayView x = abstract({9, 5}), w = abstract({5, 3}), weight = abstract({3}), dy = abstract({9, 3});
   const ArrayView dw = abstract({5, 3}), dweight = abstract({3});
-  const runtime::Recording recording =
-      runtime::record(runtime::default_cpu_target(), {x, w, weight, dy}, {dw, dweight}, [&](const Stream& stream) {
+  const Recording recording =
+      record(runtime::default_cpu_target(), {x, w, weight, dy}, {dw, dweight}, [&](const Stream& stream) {
         const NormOptions options{.weight = weight, .return_statistics = true, .stream = stream};
         const NormResult result = matmul_layer_norm(x, w, options);
         matmul_layer_norm_backward_into({.w = dw, .weight = dweight}, dy, x, w, result.mean, result.rstd, options);
@@ -141,7 +141,7 @@ TEST(Norms, AreRecordedAndMapped) {
   std::vector<Array> arrays = {normal_array(F32, {2, 9, 5}, 1),   normal_array(F32, {5, 3}, 2),
                                normal_array(F32, {3}, 3),         normal_array(F32, {9, 3}, 4),
                                filled_array(F32, {2, 5, 3}, NAN), filled_array(F32, {2, 3}, NAN)};
-  std::vector<runtime::Recording::Buffer> buffers;
+  std::vector<Recording::Buffer> buffers;
   for (const int64_t bytes : recording.bytes) {
     if (buffers.size() == arrays.size()) arrays.push_back(Array::empty(U8, {bytes}));
     buffers.push_back({arrays[buffers.size()].data, bytes});

@@ -5,8 +5,8 @@
 #include "emulator/fake_xla.h"
 #include "ir/text.h"
 #include "runtime/executable.h"
-#include "runtime/recording.h"
 #include "test_arrays.h"
+#include "zellige/recording.h"
 
 namespace zellige::test::xla_test {
 namespace {
@@ -31,11 +31,10 @@ std::string recorded_squares(const std::string& name, const std::string& target)
         store %out, %j, %zero, %one, %width, %new {row_axis=0, col_axis=1}
       }
     })"));
-  const ArrayView in = runtime::abstract_array(DType::I32, {kRows, 8});
-  const ArrayView out = runtime::abstract_array(DType::I32, {kRows, 8});
+  const ArrayView in = abstract_array(DType::I32, {kRows, 8});
+  const ArrayView out = abstract_array(DType::I32, {kRows, 8});
   const std::vector<Argument> arguments{in, out};
-  return runtime::record(target, {in}, {out}, [&](const Stream& stream) { kernel(arguments, stream); })
-      .recording.serialize();
+  return record(target, {in}, {out}, [&](const Stream& stream) { kernel(arguments, stream); }).recording.serialize();
 }
 
 class Xla : public testing::Test {
@@ -70,20 +69,22 @@ TEST_F(Xla, LoadsBeforeARunAndTakesItsScratchFromXla) {
 TEST_F(Xla, PassesOnXlasOwnError) {
   xla.room = 100;
   EXPECT_EQ(xla.execute(recorded_squares("short_of_room", target), arrays, 1), "XLA's allocator is full");
-  EXPECT_EQ(xla.code, runtime::xla::kResourceExhausted);
+  EXPECT_EQ(xla.code, xla::kResourceExhausted);
   EXPECT_TRUE(xla.is_all_returned());
 }
 
 TEST_F(Xla, ReportsAFaultOfTheInitializeStage) {
   EXPECT_THAT(xla.initialize("zellige 0.0.0", arrays, 1), testing::HasSubstr("older than format 1"));
-  EXPECT_EQ(xla.code, runtime::xla::kInvalidArgument);
+  EXPECT_EQ(xla.code, xla::kInvalidArgument);
 }
 
 TEST_F(Xla, RunsOnACpuThatHasNoPool) {
   FakeXla on_cpu;
   on_cpu.has_pool = false;
   const Array out = filled_array(DType::I32, {kRows, 8}, 0);
-  EXPECT_EQ(on_cpu.execute(recorded_squares("without_pool", runtime::default_cpu_target().architecture), {numbers, out}, 1), "");
+  EXPECT_EQ(
+      on_cpu.execute(recorded_squares("without_pool", runtime::default_cpu_target().architecture), {numbers, out}, 1),
+      "");
   EXPECT_TRUE(on_cpu.is_all_returned());
   expect_squares(out);
 }

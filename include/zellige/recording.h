@@ -14,7 +14,7 @@
 
 #include "zellige/kernel.h"
 
-namespace zellige::runtime {
+namespace zellige {
 
 // Stands for a dense row-major array. Views of it may be taken as usual.
 ArrayView abstract_array(DType dtype, const std::vector<int64_t>& shape);
@@ -67,10 +67,9 @@ struct Recorded {
 Recorded record(const Target& target, const std::vector<ArrayView>& inputs, const std::vector<ArrayView>& outputs,
                 const std::function<void(const Stream&)>& body);
 
-// What the runtime does on the abstract device.
-const Target& recorded_target(const Stream& stream);
-void* record_allocation(size_t bytes, const Stream& stream);
-void record_upload(void* to, const void* from, size_t bytes, const Stream& stream);
-void record_launch(const Kernel& kernel, Arguments arguments, const Stream& stream);
+// XLA compiles again for each new size of an operand or a result, and the tables of a plan have other sizes for each
+// mask. This gives the same work with all its constants in one buffer and all its scratch in another, both of a few
+// standard sizes. One that it has no use for is left out.
+Recorded pack(Recording recording, const std::vector<Array>& constants, int outputs);
 
-}  // namespace zellige::runtime
+}  // namespace zellige

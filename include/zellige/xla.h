@@ -5,9 +5,15 @@
 // outputs and scratch, all dense and row-major.
 #pragma once
 
-#include "runtime/xla/ffi_api.h"
+namespace zellige::xla {
 
-namespace zellige::runtime::xla {
+// The first jaxlib with the version of XLA's interface that they speak. An older one refuses the handlers, or aborts
+// the process.
+inline constexpr char kOldestJaxlib[] = "0.10.0";
+
+// XLA_FFI_Error and XLA_FFI_CallFrame.
+struct Error;
+struct CallFrame;
 
 // Returns once the work is done, which it shares with XLA's thread pool.
 Error* run_on_cpu(CallFrame* frame) noexcept;
@@ -18,4 +24,4 @@ Error* load_on_cuda(CallFrame* frame) noexcept;
 // Enqueues the work on XLA's stream.
 Error* run_on_cuda(CallFrame* frame) noexcept;
 
-}  // namespace zellige::runtime::xla
+}  // namespace zellige::xla
