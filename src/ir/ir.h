@@ -216,6 +216,10 @@ enum class OpKind : uint8_t {
   // (count) runs its block, which takes the int32 index, once for each index in [0, count), in parallel. Within one
   // index, reads and writes happen in program order. Top level only. The runtime refuses a count above INT32_MAX.
   Grid,
+
+  // No program holds these. The CPU back end makes them, and checks them itself (backend/cpu/orient.h).
+  Copy,  // (tile) -> the same tile, which may lie in another buffer
+  Pack,  // (tile) -> its float32 panels for a dot, or those of its transpose if attributes.transpose_a
 };
 
 enum class Reduction : uint8_t {

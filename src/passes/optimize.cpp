@@ -7,7 +7,6 @@ namespace zellige::passes {
 
 ir::Program optimize(const ir::Program& program, const Observer& observe, const TakesPages& takes_pages) {
   ir::Program current = program;
-  if (observe) observe("input", current);
   const auto run = [&](std::string_view name, const auto& pass) {
     current = remove_dead_code(pass(current));
     if (observe) observe(name, current);

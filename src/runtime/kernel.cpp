@@ -30,15 +30,14 @@ namespace {
 
 constexpr size_t kVariantsKept = 64;
 
+void dump_after(std::string_view pass, const ir::Program& program) {
+  if (runtime::dumping()) runtime::dump(concat(program.name, ".", pass, ".ir"), ir::print(program));
+}
+
 ir::Program optimize_and_dump(const ir::Program& program, bool for_gpu) {
-  passes::Observer observe;
-  if (runtime::dumping()) {
-    observe = [](std::string_view pass, const ir::Program& after) {
-      runtime::dump(concat(after.name, ".", pass, ".ir"), ir::print(after));
-    };
-  }
+  dump_after("specialize", program);
   const passes::TakesPages always = [](const ir::Program&, const ir::Op&) { return true; };
-  return passes::optimize(program, observe, for_gpu ? always : cpu::takes_pages);
+  return passes::optimize(program, dump_after, for_gpu ? always : cpu::takes_pages);
 }
 
 const char* precision_key() { return AllowTf32::is_allowed() ? " tf32" : ""; }
@@ -111,6 +110,8 @@ struct Kernel::State {
   // alignment, so that is given up only if the code would otherwise have such a map.
   ir::Program optimized(Arguments arguments, const std::string& classes, const Target& target) const {
     const bool for_gpu = target.is_gpu();
+    dump_after("trace", program);
+    if (folded) dump_after("fold_views", folded->program);
     ir::Program result = optimize_and_dump(derived.specialize(to_compile(), classes), for_gpu);
     const std::string cautious = runtime::unaligned_where_overlapping(classes);
     if (!for_gpu || cautious == classes) return result;

@@ -147,7 +147,7 @@ TEST_F(Cache, LetsAKernelCompileOnceForEachClassOfArguments) {
     std::getline(std::ifstream(path), text, '\0');
     if (path.extension() == ".ir") parsed += ir::parse(text).name == "copy";
   }
-  EXPECT_EQ(parsed, 3 * 7);  // the input, and five passes
+  EXPECT_EQ(parsed, 3 * 8);  // as traced, as specialised, and after six passes
 }
 
 TEST(Arguments, MayTakeTurnsInOneBuffer) {

@@ -133,7 +133,7 @@ class Allocator {
     if (step.reduce != step.op && !step.op->results.empty() && fusion_.in_memory[step.op->result().id]) {
       const Value result = step.op->result();
       write({result}, live);
-      const bool plain_copy = is_copy(program_, *step.op) && step.fused.empty();
+      const bool plain_copy = step.op->kind == OpKind::Copy && step.fused.empty();
       for (const Value operand : operands) wishes_.push_back({result, operand, {plain_copy, depth_}});
     }
     live.merge(operands);

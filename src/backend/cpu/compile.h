@@ -39,6 +39,12 @@ std::string compile(const ir::Program& program, const Target& target);
 std::string llvm_ir(const ir::Program& program, const Target& target);
 std::string explain(const ir::Program& program, const Target& target);  // in explain.cpp
 
+// Each grid after it has been oriented, and then with its steps and buffers. In listing.cpp.
+struct Stages {
+  std::string oriented, steps;
+};
+Stages list_stages(const ir::Program& program, const Target& target);
+
 // Names all that `compile` depends on, besides its arguments and zellige's own build.
 std::string toolchain();
 

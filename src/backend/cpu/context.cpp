@@ -153,6 +153,7 @@ Expr Point::compute(const Op& op) {
       if (type.cols() > 1) return builder.resize(col, DType::I32) + builder.lane_numbers(DType::I32, domain.lanes);
       return type.rows() > 1 ? builder.resize(row, DType::I32) : builder.zero(DType::I32);
     case OpKind::Broadcast:
+    case OpKind::Copy:
       return read(op.operands[0]);
     case OpKind::UnpackBits:
       return unpack_bits(op);

@@ -46,12 +46,14 @@ class CostModel {
         if (op.attributes.transpose_b)
           return domain.cols() * (vectors_in(program_.type(op.operands[0])) / 2 + domain.rows());
         return vectors * DotShape(program_, op, target_).depth / 2;
-      case kPack:
+      case OpKind::Pack:
         return (op.attributes.transpose_a ? kCyclesToTransposeVector : 0.5) * vectors;
       case OpKind::Gather:
         return is_scattered(program_, op) ? vectors * target_.lanes : vectors;
+      case OpKind::Copy:
+        return 0;
       default:
-        return is_copy(program_, op) ? 0 : vectors / 2;
+        return vectors / 2;
     }
   }
 

@@ -105,7 +105,8 @@ class Finder {
     const Op* op = definitions_[tile.id];
     if (!op) return {};
     if (op->kind == OpKind::Load) return edges_of(program_, *op, side);
-    if (op->kind != OpKind::Cast && op->kind != OpKind::Transpose && op->kind != kPack) return {};
+    using enum OpKind;
+    if (op->kind != Cast && op->kind != Copy && op->kind != Transpose && op->kind != Pack) return {};
     return zeros_from(op->operands[0], op->kind == OpKind::Transpose || op->attributes.transpose_a ? 1 - side : side);
   }
 
@@ -150,7 +151,7 @@ class Finder {
   void connect(const Op& op) {
     if (op.kind == OpKind::Dot) return connect_dot(op);
     if (!op.blocks.empty()) return connect_control_flow(op);
-    if (op.kind == kPack) {
+    if (op.kind == OpKind::Pack) {
       const bool turned = op.attributes.transpose_a;
       flow({op.result(), 0}, {op.operands[0], turned}, kDepthGranule);
       flow({op.result(), 1}, {op.operands[0], !turned}, turned ? 1 : program_.type(op.result()).cols());
@@ -162,7 +163,7 @@ class Finder {
       flow({op.result(), 1 - op.attributes.axis}, {op.operands[0], 1 - op.attributes.axis});
     } else if (op.kind == OpKind::Transpose) {
       for (const int side : {0, 1}) flow({op.result(), side}, {op.operands[0], 1 - side});
-    } else if (is_elementwise(op.kind) || op.kind == OpKind::Broadcast) {
+    } else if (is_elementwise(op.kind) || op.kind == OpKind::Broadcast || op.kind == OpKind::Copy) {
       for (const Value operand : op.operands) flow(op.result(), operand);
     } else {
       for (const Value operand : op.operands) demand_all(operand);

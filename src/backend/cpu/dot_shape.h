@@ -8,9 +8,6 @@
 
 namespace zellige::cpu {
 
-// (tile) -> its panels, or those of its transpose if attributes.transpose_a. No other reshape reaches a back end.
-inline constexpr ir::OpKind kPack = ir::OpKind::Reshape;
-
 // A dot keeps this many rows by this many vectors of its result in registers.
 struct RegisterTile {
   int rows = 1;

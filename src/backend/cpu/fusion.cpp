@@ -86,8 +86,8 @@ class Fuser {
     if (domain_of(program_, *reader.op).shape != program_.type(op.result()).shape) return false;
     if (reader.op->kind == OpKind::Dot) return is_single_instruction(op.kind) && reader.fused.size() < kMaxFusedIntoDot;
     // At the end of a loop's body it would be a pass of its own; where it stands, it may share one.
-    if (!has_dot_ && is_copy(program_, *reader.op)) return false;
-    if (reader.fused.size() >= kMaxFused || is_copy(program_, op)) return false;
+    if (!has_dot_ && reader.op->kind == OpKind::Copy) return false;
+    if (reader.fused.size() >= kMaxFused) return false;
     if (op.kind == OpKind::Gather) return !fusion_.written[op.operands[0].id];
     return is_elementwise(op.kind) || op.kind == OpKind::UnpackBits;
   }
@@ -128,7 +128,7 @@ class Fuser {
     if (op.kind == OpKind::Reduce) {
       step.reduce = &op;
       uses_[op.operands[0].id].reduction = reader;
-    } else if (is_elementwise(op.kind) && !is_copy(program_, op)) {
+    } else if (is_elementwise(op.kind)) {
       absorb_reduction(step, steps);
     }
     steps.push_back(std::move(step));
@@ -190,10 +190,11 @@ std::vector<const Op*> Step::ops() const {
 bool Step::is_map_or_reduction() const {
   using enum OpKind;
   const OpKind kind = op->kind;
-  return reduce || is_elementwise(kind) || kind == Iota || kind == Broadcast || kind == UnpackBits || kind == Gather;
+  return reduce || is_elementwise(kind) || kind == Copy || kind == Iota || kind == Broadcast || kind == UnpackBits ||
+         kind == Gather;
 }
 
-bool Fusion::is_packed(Value tile) const { return definitions[tile.id] && definitions[tile.id]->kind == kPack; }
+bool Fusion::is_packed(Value tile) const { return definitions[tile.id] && definitions[tile.id]->kind == OpKind::Pack; }
 
 Value Fusion::source_of(Value value) const {
   while (!in_memory[value.id]) {
@@ -225,7 +226,7 @@ bool is_alias(const ir::Program& program, const Op& op) {
 bool reads_pointwise(const Op& op, size_t operand) {
   using enum OpKind;
   if (op.kind == Dot) return operand == 2;
-  return op.kind != Transpose && op.kind != kPack && op.kind != UnpackBits && op.kind != For;
+  return op.kind != Transpose && op.kind != Pack && op.kind != UnpackBits && op.kind != For;
 }
 
 }  // namespace zellige::cpu

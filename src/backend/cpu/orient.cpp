@@ -72,7 +72,7 @@ class Orienter {
 
   Value copy(Value value) {
     const Type type = out_.type(value);
-    return type.is_tile() ? append(innermost(), {OpKind::Cast, {value}}, type) : value;
+    return type.is_tile() ? append(innermost(), {OpKind::Copy, {value}}, type) : value;
   }
 
   // Made once, in the block that defines `value`.
@@ -184,7 +184,7 @@ class Orienter {
     const bool turns = form.transposed != transposed;
     Value& made = packs_[{form.value, turns, shape.panel_cols()}];
     if (made) return made;
-    return made = append(definitions_.at(form.value).depth, {kPack, {form.value}, {}, {.transpose_a = turns}},
+    return made = append(definitions_.at(form.value).depth, {OpKind::Pack, {form.value}, {}, {.transpose_a = turns}},
                          shape.packed_type());
   }
 
@@ -357,6 +357,7 @@ OrientedGrid orient(const ir::Program& program, const Op& grid, const Target& ta
   ir::Program transposed = Orienter(program, true, target).run(grid.blocks[0]);
   if (estimate_cost(transposed, target) < estimate_cost(best.program, target)) best = {std::move(transposed), true};
   recompute_cheap_tiles(best.program);
+  verify_oriented(best.program, target);
   return best;
 }
 
@@ -364,11 +365,6 @@ bool has_dot(const ir::Program& program) {
   bool found = false;
   ir::walk(program.body, [&](const Op& op) { found |= op.kind == OpKind::Dot; });
   return found;
-}
-
-bool is_copy(const ir::Program& program, const Op& op) {
-  return op.kind == OpKind::Cast && program.type(op.result()).is_tile() &&
-         program.type(op.result()) == program.type(op.operands[0]);
 }
 
 }  // namespace zellige::cpu

@@ -13,10 +13,10 @@
 //
 // Both forms are built, and estimate_cost picks one. In either:
 //   - a tile is loaded and stored in the orientation that it has in memory, and a vector as 1 x n;
-//   - the operands of a dot are float32, and the right one is not flagged as transposed, but may be packed
+//   - the operands of a dot are float32, and the right one is not flagged as transposed, but may be a `pack`
 //     (dot_shape.h). Only with few rows may it be narrower, or be flagged, and then the left is not;
 //   - a conversion or transposition sits outside every loop that does not define its operand;
-//   - a cast to the same dtype is a copy. Each tile that enters or leaves a `for` or an `if` is copied on both sides,
+//   - each tile that enters or leaves a `for` or an `if` goes through a `copy` on both sides,
 //     so all that meet in one carried value can always share a buffer. buffers.h makes most of the copies free.
 #pragma once
 
@@ -38,7 +38,8 @@ OrientedGrid orient(const ir::Program& program, const ir::Op& grid, const Target
 
 inline bool is_matrix(const ir::Type& type) { return type.rows() > 1 && type.cols() > 1; }
 
-bool is_copy(const ir::Program& program, const ir::Op& op);
+// Throws InternalError unless an oriented grid keeps the rules above. In verify_oriented.cpp.
+void verify_oriented(const ir::Program& program, const Target& target);
 
 // Whether arithmetic bounds the grid's speed, as it is taken to if there is a dot, rather than memory.
 bool has_dot(const ir::Program& program);

@@ -41,8 +41,7 @@ class Recomputer {
   std::map<Value, int> count_readers(const ir::Block& block) const {
     std::map<Value, int> readers;
     for (const Op& op : block.ops) {
-      const bool fuses =
-          op.kind == OpKind::Reduce || op.kind == OpKind::Store || (is_elementwise(op.kind) && !is_copy(program_, op));
+      const bool fuses = op.kind == OpKind::Reduce || op.kind == OpKind::Store || is_elementwise(op.kind);
       for (const Value operand : op.operands) readers[operand] += fuses ? 1 : kMaxReaders + 1;
       for (const ir::Block& inner : op.blocks)
         for (const Value value : ir::free_values(inner)) readers[value] += kMaxReaders + 1;
@@ -53,8 +52,7 @@ class Recomputer {
   bool try_to_note(const Op& op) {
     using enum OpKind;
     const ir::Type& type = program_.type(op.result());
-    const bool widens = op.kind == Cast && type.dtype == DType::F32 && is_float(program_.type(op.operands[0]).dtype) &&
-                        !is_copy(program_, op);
+    const bool widens = op.kind == Cast && type.dtype == DType::F32 && is_float(program_.type(op.operands[0]).dtype);
     if (!(widens || op.kind == Add || op.kind == Sub || op.kind == Mul) || type.rows() * type.cols() < kMinElements)
       return false;
     Recipe recipe = {op, 1};

@@ -72,7 +72,7 @@ void emit_step(Context& context, const Step& step) {
       return is_thin_dot(context.plan, op) ? emit_thin_dot(context, step) : emit_dot(context, step);
     case OpKind::Transpose:
       return emit_transpose(context, op);
-    case kPack:
+    case OpKind::Pack:
       return emit_pack(context, op);
     case OpKind::Load:
       return emit_load(context, op);
@@ -129,7 +129,7 @@ void emit_steps(Context& context, const Steps& steps) {
     } else if (!step.is_map_or_reduction()) {
       flush();
       emit_step(context, step);
-    } else if (!is_copy(context.program, op) || !context.shares_bytes(op.result(), op.operands[0])) {
+    } else if (op.kind != OpKind::Copy || !context.shares_bytes(op.result(), op.operands[0])) {
       const auto suits = [&](const Step* earlier) { return can_share_loops(context, *earlier, step); };
       if (waiting.size() == kMaxStepsInLoop || !std::ranges::all_of(waiting, suits)) flush();
       waiting.push_back(&step);

@@ -28,10 +28,18 @@ std::string find_or_compile(const ir::Program& program, const cpu::Target& targe
   return cached_binary(concat(target.name, '\n', code), [&] { return cpu::compile(program, target); });
 }
 
+void dump_stages(const ir::Program& program, const cpu::Target& target) {
+  const std::string name = concat(program.name, '.', target.name);
+  const cpu::Stages stages = cpu::list_stages(program, target);
+  dump(name + ".oriented.txt", stages.oriented);
+  dump(name + ".steps.txt", stages.steps);
+  dump(name + ".ll", cpu::llvm_ir(program, target));
+}
+
 std::string object_file_for(const ir::Program& program, const cpu::Target& target) {
   std::string object_file = find_or_compile(program, target);
   if (dumping()) {
-    dump(concat(program.name, '.', target.name, ".ll"), cpu::llvm_ir(program, target));
+    dump_stages(program, target);
     dump(concat(program.name, '.', target.name, ".o"), object_file);
   }
   return object_file;
@@ -121,6 +129,7 @@ void precompile_for_cpu(const ir::Program& program, const Target& target) {
 
 Listing list_for_cpu(const ir::Program& program, const Target& target) {
   const cpu::Target& found = cpu::find_target(target.architecture);
+  if (dumping()) dump_stages(program, found);
   return {cpu::llvm_ir(program, found), cpu::explain(program, found)};
 }
 
