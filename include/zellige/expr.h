@@ -13,7 +13,7 @@ namespace zellige::lang {
 // A scalar or a two-dimensional tile. Operands broadcast, and their dtypes promote as in JAX.
 //
 // A tile loaded at an array's edge is partly padding. It remembers how many of its rows and columns are valid, and so
-// does whatever is computed from it; reductions, products and stores then leave the padding out.
+// does whatever is computed from it; reductions and products then leave the padding out. See zellige/range.h.
 class Expr {
  public:
   // A plain number takes the dtype of what it meets. By itself it is an int64 or a float32.
@@ -26,9 +26,16 @@ class Expr {
   bool is_scalar() const { return rows_ == 0; }
   int rows() const { return is_scalar() ? 1 : rows_; }
   int cols() const { return is_scalar() ? 1 : cols_; }
+  int side(int axis) const { return axis == 0 ? rows() : cols(); }
 
  private:
   friend class Tracer;
+
+  // An Extent, with the id of each bound, or -1.
+  struct Ids {
+    int first = -1, end = -1, length = -1, axis = -1;
+    bool operator==(const Ids&) const = default;
+  };
 
   DType dtype_;
   int64_t integer_ = 0;
@@ -36,7 +43,7 @@ class Expr {
   uint64_t trace_ = 0;  // 0 for a plain number
   int id_ = -1;
   int rows_ = 0, cols_ = 0;
-  int valid_[2] = {-1, -1};  // the ids of the valid rows and columns; -1 if all are
+  Ids extents_[2];
   bool zero_padded_ = false;
 };
 

@@ -4,9 +4,9 @@
 //   const Kernel centre = trace_kernel("centre", [] {
 //     const Ref x = input(DType::F32, {kAnySize, 400});
 //     const Ref y = output(DType::F32, {kAnySize, 400});
-//     grid(ceil_div(x.size(0), 16), [&](const Expr& block) {
-//       const Expr tile = x.load({rows(block * 16, 16), cols(0, 400)});
-//       y.store({rows(block * 16, 16), cols(0, 400)}, tile - sum(tile, 1) / 400.0);
+//     grid(tiled(x.size(0), 16), [&](const TileRange& r) {
+//       const Expr tile = x.load({rows(r), cols(0, 400)});
+//       y.store({rows(r), cols(0, 400)}, tile - mean(tile, 1));
 //     });
 //   });
 #pragma once
@@ -18,6 +18,7 @@
 
 #include "zellige/expr.h"
 #include "zellige/kernel.h"
+#include "zellige/range.h"
 
 namespace zellige::lang {
 
@@ -31,11 +32,19 @@ struct Index {
   Expr start;
   int tile_axis = -1;
   int size = 1;
-  std::optional<Expr> valid;  // positions from start + valid on are padding, as those past the array's end are
+  std::optional<Expr> valid;     // positions from start + valid on are not part of the run
+  std::optional<Extent> extent;  // of a TileRange
+  std::optional<Expr>
+      loop_end;  // of a TileRange. If the array ends there too, an access need not be told where to stop
 };
 
+Index rows(const TileRange& range);
+Index cols(const TileRange& range);
+// Slices. They stop at the array's edges: reductions and products leave out what lies beyond, and a store takes it as
+// the zeros that it loads as.
 Index rows(const Expr& start, int size, const std::optional<Expr>& valid = {});
 Index cols(const Expr& start, int size, const std::optional<Expr>& valid = {});
+Extent slice_extent(const Index& slice, const Expr& axis_size);  // of the tile that it loads
 
 // An array in a kernel. Whatever lies outside it reads as zero and is not written.
 class Ref {
@@ -45,6 +54,8 @@ class Ref {
   Expr size(int axis) const;
 
   Expr load(const std::vector<Index>& indices) const;
+  // Writes the whole of each run. A shorter tile is filled up with zeros, unless it was computed from this array.
+  // A slice stops where the tile was told to, by `valid` or `limit`.
   void store(const std::vector<Index>& indices, const Expr& tile) const;
   void atomic_add(const std::vector<Index>& indices, const Expr& tile) const;
   // A load through pages, from an array [pages, S, ...] whose S is pinned. `positions` is `rows` or `cols`: position p
@@ -52,7 +63,7 @@ class Ref {
   // Positions past the table are padding. Negative ones, and pages that the array does not have, read as zero.
   Expr load_pages(const Ref& table, const Index& positions, const std::vector<Index>& rest) const;
 
-  // Element by element: the indices are scalars or tiles, and broadcast.
+  // Element by element: the indices are scalars or tiles, and broadcast. The padding of any operand is left out.
   Expr at(const std::vector<Expr>& indices) const;
   void set(const std::vector<Expr>& indices, const Expr& value, const Expr& condition = true) const;
   void add_at(const std::vector<Expr>& indices, const Expr& value, const Expr& condition = true) const;
@@ -89,7 +100,18 @@ class Var : public Expr {
 
   Var& operator=(const Expr& value);
   Var& operator=(const Var& value) { return *this = Expr(value); }  // NOLINT(bugprone-unhandled-self-assignment)
-  Var& operator+=(const Expr& value) { return *this = *this + value; }
+  Var& operator+=(const Expr& value);                               // an integer keeps its dtype, and wraps
+};
+
+// Gives a loop that is unrolled the meaning of `loop`, for one tile that its steps update: what a step's slices miss
+// keeps its value. `unrolled_loop` does this for each Var.
+class UnrolledTile {
+ public:
+  Expr after_step(const Expr& before, const Expr& after);
+  Expr after_loop(const Expr& tile) const;
+
+ private:
+  std::vector<Extent> steps_[2];
 };
 
 // `name` holds letters, digits and underscores.
@@ -123,12 +145,32 @@ struct Schedule {
 
 // Runs `body` for each index in [0, count), in parallel. A kernel's grids run one after another.
 void grid(const Expr& count, const std::function<void(const Expr&)>& body, const Schedule& schedule = {});
+// The same over tile ranges. Of several axes, the last changes fastest.
+void grid(const Tiling& axis, const std::function<void(const TileRange&)>& body, const Schedule& schedule = {});
+void grid(const std::vector<Tiling>& axes, const std::function<void(const std::vector<TileRange>&)>& body,
+          const Schedule& schedule = {});
+
+// In order. Where a step updates a Var from itself and a shorter tile, the elements that it misses keep their values.
 void loop(const Expr& begin, const Expr& end, const std::function<void(const Expr&)>& body);
+void loop(const Tiling& axis, const std::function<void(const TileRange&)>& body);
+void unrolled_loop(int begin, int end, const std::function<void(int)>& body);
 void when(const Expr& condition, const std::function<void()>& then, const std::function<void()>& otherwise = {});
 
+// A side of a new tile: a number, or a range, as which it is then as short.
+struct TileSide {
+  TileSide(int size) : size(size) {}
+  TileSide(const TileRange& range) : size(range.capacity), extent(range.extent) {}
+
+  int size;
+  Extent extent;
+};
+
 Expr full(int rows, int cols, const Expr& value);
+Expr full(const TileSide& rows, const TileSide& cols, const Expr& value);
 Expr row_indices(int rows);  // rows x 1, int64
 Expr col_indices(int cols);  // 1 x cols, int64
+Expr row_indices(const TileRange& range);
+Expr col_indices(const TileRange& range);
 Expr transpose(const Expr& tile);
 // The same elements in row-major order. Padding stays padding, so the result's valid part must be a rectangle again: a
 // tile with padding can only gain or lose a side of 1, or, if just its rows are short, be cut into shorter rows or
@@ -142,8 +184,8 @@ Expr to_scalar(const Expr& tile);
 Expr dot(const Expr& a, const Expr& b);
 Expr dot(const Expr& a, const Expr& b, const Expr& accumulator);
 
-// Each leaves `axis` with size 1.
-Expr sum(const Expr& tile, int axis);
+// Each leaves `axis` with size 1. Sums widen, to int64 or to at least float32, unless they are given a dtype.
+Expr sum(const Expr& tile, int axis, std::optional<DType> dtype = {});
 Expr min(const Expr& tile, int axis);
 Expr max(const Expr& tile, int axis);
 Expr nan_max(const Expr& tile, int axis);  // skips NaN, and is cheaper on x86
@@ -153,14 +195,14 @@ Expr argmin(const Expr& tile, int axis);
 Expr argmax(const Expr& tile, int axis);
 
 // The running sums along `axis`.
-Expr cumsum(const Expr& tile, int axis);
+Expr cumsum(const Expr& tile, int axis, std::optional<DType> dtype = {});
 
 // A rows x `cols` bool tile from int32 columns of 32 bits each, lowest bit first.
 Expr unpack_bits(const std::vector<Expr>& words, int cols);
 // The inverse, for a bool tile of up to 32 columns.
 Expr pack_bits(const Expr& tile);
 
-// The same tile with its padding counted as data. That of a load is zero.
+// The same tile with its padding counted as data, and with axes that line up with any. A load's padding is zero.
 Expr whole(const Expr& tile);
 // The same tile, with all from `count` on along `axis` as padding too.
 Expr limit(const Expr& tile, int axis, const Expr& count);

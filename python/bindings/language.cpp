@@ -1,11 +1,9 @@
 // The tile language and its kernels, for python/zellige/_language.
 #include "zellige/language.h"
 
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/tuple.h>
 
 #include <algorithm>
-#include <array>
 #include <deque>
 #include <iterator>
 #include <tuple>
@@ -27,28 +25,33 @@ using lang::Ref;
 using lang::Tracer;
 using runtime::KernelAccess;
 using Exprs = std::vector<Expr>;
-using Extents = std::array<std::optional<Expr>, 2>;
+using Bound = std::optional<Expr>;
 
-// An array, its pinned sizes, and whether it is written. In Python these are known only once the body has run.
-using ArrayUse = std::tuple<Ref, std::vector<int64_t>, bool>;
+// An array, its name, its pinned sizes, and whether it is written. In Python these are known only once the body has
+// run.
+using ArrayUse = std::tuple<Ref, std::string, std::vector<int64_t>, bool>;
 
 // `body` returns the uses of its arguments and results. A result starts as scratch, and becomes a further parameter.
 Kernel trace_kernel(const std::string& name, nb::handle body) {
   const Tracer tracer(name, Tracer::Mode::Kernel);
   const auto uses = nb::cast<std::vector<ArrayUse>>(call_python(body));
   ir::Program program = tracer.program();
-  for (const auto& [array, shape, is_written] : uses) {
+  for (const auto& [array, array_name, shape, is_written] : uses) {
     const ir::Value value = tracer.value_of(array);
-    if (std::erase_if(program.body.ops, [&](const ir::Op& op) { return op.results == std::vector{value}; }) > 0)
-      program.body.arguments.push_back(value);
+    std::vector<ir::Value>& parameters = program.body.arguments;
+    const bool is_result =
+        std::erase_if(program.body.ops, [&](const ir::Op& op) { return op.results == std::vector{value}; }) > 0;
+    if (is_result) parameters.push_back(value);
+    program.signature.resize(parameters.size());
+    program.signature[std::ranges::find(parameters, value) - parameters.begin()] = {array_name, is_result};
     program.types[value.id] = ir::Type::array(array.dtype(), shape, is_written);
   }
   ir::retype_views(program);
   return Kernel(passes::sink_loads(passes::remove_dead_code(program)));
 }
 
-void grid(const Expr& count, nb::handle body, bool dynamic, int warpgroups, int stages) {
-  lang::grid(count, [&](const Expr& index) { call_python(body, Expr(index)); },
+void grid(const std::vector<lang::Tiling>& axes, nb::handle body, bool dynamic, int warpgroups, int stages) {
+  lang::grid(axes, [&](const std::vector<lang::TileRange>& ranges) { call_python(body, std::vector(ranges)); },
              {.dynamic = dynamic, .warpgroups = warpgroups, .stages = stages});
 }
 
@@ -107,20 +110,6 @@ Exprs when(const Expr& condition, Branch& then, const Exprs& if_true, Branch& ot
   lang::when(
       condition, [&] { take(then, if_true); }, [&] { take(otherwise, if_false); });
   return vars.read();
-}
-
-Extents extents(const Expr& x) {
-  Extents result;
-  for (const int axis : {0, 1})
-    if (Tracer::has_padding(x, axis)) result[axis] = Tracer::current().valid(x, axis);
-  return result;
-}
-
-Expr with_extents(const Expr& x, const Extents& all) {
-  Expr result = lang::whole(x);
-  for (const int axis : {0, 1})
-    if (const auto& extent = all[axis]) result = Tracer::current().with_valid(result, axis, *extent);
-  return result;
 }
 
 using HeldArguments = std::vector<std::variant<Array, int64_t, double>>;
@@ -206,10 +195,47 @@ void bind_kernel(nb::module_& module) {
   module.def("call_on_copies", call_on_copies);
 }
 
+void bind_ranges(nb::module_& module) {
+  using lang::Extent, lang::TileRange, lang::Tiling;
+  const auto bound = [](const char* name) { return nb::arg(name).none() = nb::none(); };
+  nb::class_<Extent>(module, "Extent")
+      .def(nb::init<Bound, Bound, Bound, int>(), bound("first"), bound("end"), bound("length"),
+           nb::arg("axis") = Extent::kAnyAxis)
+      .def_ro("first", &Extent::first, nb::rv_policy::copy)
+      .def_ro("end", &Extent::end, nb::rv_policy::copy)
+      .def_ro("length", &Extent::length, nb::rv_policy::copy)
+      .def_ro("axis", &Extent::axis)
+      .def_ro_static("WHOLE_AXIS", &Extent::kWholeAxis)
+      .def("count", &Extent::count)
+      .def("has_bounds_of", &Extent::has_bounds_of);
+  nb::class_<TileRange>(module, "TileRange")
+      .def(nb::init<Expr, int, Extent, Bound>(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def_ro("start", &TileRange::start, nb::rv_policy::copy)
+      .def_ro("capacity", &TileRange::capacity)
+      .def_ro("extent", &TileRange::extent, nb::rv_policy::copy);
+  nb::class_<Tiling>(module, "Tiling")
+      .def(nb::init<const Expr&, const Expr&, int>())
+      .def_prop_ro("steps", [](const Tiling& tiling) { return tiling.steps(); })
+      .def("at", &Tiling::operator[]);
+  nb::class_<lang::UnrolledTile>(module, "UnrolledTile")
+      .def(nb::init<>())
+      .def("after_step", &lang::UnrolledTile::after_step)
+      .def("after_loop", &lang::UnrolledTile::after_loop);
+  module.def("extent_of", lang::extent_of);
+  module.def("with_extent", lang::with_extent);
+  module.def("slice_extent", lang::slice_extent);
+}
+
 void bind_memory(nb::module_& module) {
   nb::class_<lang::Index>(module, "Index").def(nb::init<const Expr&>());
-  module.def("rows", lang::rows, nb::arg(), nb::arg(), nb::arg().none());
-  module.def("cols", lang::cols, nb::arg(), nb::arg(), nb::arg().none());
+  module.def("range_index",
+             [](int tile_axis, const lang::TileRange& range) { return tile_axis == 0 ? rows(range) : cols(range); });
+  module.def(
+      "slice_index",
+      [](int tile_axis, const Expr& start, int size, const Bound& valid) {
+        return tile_axis == 0 ? rows(start, size, valid) : cols(start, size, valid);
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   nb::class_<Ref>(module, "Ref")
       .def_prop_ro("dtype", &Ref::dtype)
       .def("size", &Ref::size)
@@ -235,24 +261,21 @@ void bind_memory(nb::module_& module) {
 }
 
 void bind_tiles(nb::module_& module) {
-  module.def("full", lang::full);
-  module.def("row_indices", lang::row_indices);
-  module.def("col_indices", lang::col_indices);
+  module.def("full", nb::overload_cast<int, int, const Expr&>(lang::full));
+  module.def("row_indices", nb::overload_cast<int>(lang::row_indices));
+  module.def("col_indices", nb::overload_cast<int>(lang::col_indices));
   module.def("transpose", lang::transpose);
   module.def("reshape", lang::reshape);
   module.def("to_scalar", lang::to_scalar);
   module.def("dot", nb::overload_cast<const Expr&, const Expr&>(lang::dot));
   module.def("dot_add", nb::overload_cast<const Expr&, const Expr&, const Expr&>(lang::dot));
-  module.def("sum", lang::sum);
+  module.def("sum", lang::sum, nb::arg(), nb::arg(), nb::arg("dtype").none() = nb::none());
   module.def("min", lang::min);
   module.def("max", lang::max);
   module.def("mean", lang::mean);
   module.def("argmin", lang::argmin);
   module.def("argmax", lang::argmax);
-  module.def("cumsum", lang::cumsum);
-  module.def("limit", lang::limit);
-  module.def("extents", extents);
-  module.def("with_extents", with_extents);
+  module.def("cumsum", lang::cumsum, nb::arg(), nb::arg(), nb::arg("dtype").none() = nb::none());
   module.def("observe", lang::observe);
   module.def("value_id", [](const Expr& x) { return Tracer::current().value_of(x).id; });
 }
@@ -261,6 +284,7 @@ void bind_tiles(nb::module_& module) {
 
 void bind_language(nb::module_& module) {
   bind_kernel(module);
+  bind_ranges(module);
   bind_memory(module);
   bind_tiles(module);
   nb::class_<Branch>(module, "Branch").def(nb::init<>()).def("extend", &Branch::extend);

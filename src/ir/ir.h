@@ -277,12 +277,21 @@ struct Op {
   Value result() const { return results.front(); }
 };
 
+// What the language knows of a parameter beyond its type.
+struct Parameter {
+  std::string name;
+  bool is_result = false;    // a call allocates it, and the kernel must write all of it
+  std::vector<Value> shape;  // of a result whose sizes the kernel states
+};
+
 // A kernel, or a scalar function (a mask, a score change). A function's body yields its results, holds only scalar
 // elementwise ops, `size` and `gather`, and is inlined by the language: no back end sees one.
 struct Program {
   std::string name;  // letters, digits and underscores only, so that it is safe in generated code and file names
   std::vector<Type> types;
   Block body;  // its arguments are the parameters: arrays, and scalars of an arithmetic dtype
+  // One for each parameter of a kernel that the language traced. It is no part of the text form, and passes drop it.
+  std::vector<Parameter> signature;
 
   // The reference lasts until the next new_value.
   const Type& type(Value value) const { return types[value.id]; }

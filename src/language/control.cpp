@@ -1,9 +1,11 @@
 // Kernels, grids, loops and branches.
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "ir/verify.h"
 #include "language/dependence.h"
+#include "language/extents.h"
 #include "language/tracer.h"
 #include "support/check.h"
 
@@ -13,25 +15,44 @@ namespace {
 using ir::OpKind;
 using ir::Value;
 
-// The Vars that are alive where a loop or a branch starts. Each is three IR values: itself and its two extents.
+// A Var is so many IR values: itself, and the first, end and length of each axis.
+constexpr size_t kParts = 7;
+constexpr size_t bounds_at(size_t var, int axis) { return kParts * var + 1 + 3 * axis; }
+
+// The Vars that are alive where a loop or a branch starts.
 class State {
  public:
-  explicit State(Tracer& tracer) : tracer_(tracer), vars_(tracer.vars) {}
+  explicit State(Tracer& tracer)
+      : tracer_(tracer), vars_(tracer.vars), older_axes_(static_cast<int>(tracer.loop_axes.size())) {
+    axes_.resize(2 * vars_.size(), Extent::kAnyAxis);
+  }
 
-  std::vector<Value> read() const {
+  // Also learns which loops the Vars' axes run along, but for the loops that begin inside.
+  std::vector<Value> read() {
     require_alive();
     std::vector<Value> values;
-    for (const Expr* var : vars_)
-      for (const Expr& part : {*var, tracer_.valid(*var, 0), tracer_.valid(*var, 1)})
-        values.push_back(tracer_.value_of(part));
+    values.reserve(kParts * vars_.size());
+    for (size_t i = 0; i < vars_.size(); ++i) {
+      values.push_back(tracer_.value_of(*vars_[i]));
+      for (const int axis : {0, 1}) {
+        const Extent extent = extent_of(*vars_[i], axis);
+        const int side = vars_[i]->side(axis);
+        for (const Expr& bound : {extent.first.value_or(0), extent.end.value_or(side), extent.length.value_or(side)})
+          values.push_back(tracer_.value_of(bound));
+        if (extent.axis != Extent::kAnyAxis && extent.axis < older_axes_) axes_[2 * i + axis] = extent.axis;
+      }
+    }
     return values;
   }
 
   void write(std::span<const Value> values) const {
     require_alive();
     for (size_t i = 0; i < vars_.size(); ++i) {
-      Expr value = tracer_.expr_of(values[3 * i]);
-      for (const int axis : {0, 1}) value = tracer_.with_valid(value, axis, tracer_.expr_of(values[3 * i + 1 + axis]));
+      Expr value = tracer_.expr_of(values[kParts * i]);
+      for (const int axis : {0, 1}) {
+        const auto bound = [&](int which) { return tracer_.expr_of(values[bounds_at(i, axis) + which]); };
+        value = with_extent(value, axis, {bound(0), bound(1), bound(2), axes_[2 * i + axis]});
+      }
       static_cast<Expr&>(*vars_[i]) = value;
     }
   }
@@ -44,33 +65,41 @@ class State {
 
   Tracer& tracer_;
   std::vector<Var*> vars_;
+  int older_axes_;
+  std::vector<int> axes_;
 };
 
 Value value_like(Tracer& tracer, Value value) { return tracer.new_value(tracer.program().type(value)); }
 
-void substitute(ir::Block& block, Value old, Value with) {
-  std::ranges::replace(block.yields, old, with);
+void substitute(ir::Block& block, const std::map<Value, Value>& replacements) {
+  const auto replace = [&](std::vector<Value>& values) {
+    for (Value& value : values)
+      if (const auto found = replacements.find(value); found != replacements.end()) value = found->second;
+  };
+  replace(block.yields);
   for (ir::Op& op : block.ops) {
-    std::ranges::replace(op.operands, old, with);
-    for (ir::Block& inner : op.blocks) substitute(inner, old, with);
+    replace(op.operands);
+    for (ir::Block& inner : op.blocks) substitute(inner, replacements);
   }
 }
 
-// The places, among a State's values, of the extents that each step would cut down to its own: those of `sum += tile`,
+// The places, among a State's values, of the bounds that each step would cut down to its own: those of `sum += tile`,
 // where the tile may be shorter in one step than in another.
-std::vector<size_t> extents_cut_by_steps(const ir::Block& body, Value counter, const std::vector<Value>& carried,
-                                         const std::vector<Value>& next) {
+std::vector<size_t> bounds_cut_by_steps(const ir::Block& body, Value counter, const std::vector<Value>& carried,
+                                        const std::vector<Value>& next) {
   std::vector<size_t> places;
   std::vector<Value> moving{counter};
   for (size_t i = 0; i < carried.size(); ++i) {
     if (next[i] == carried[i]) continue;
-    i % 3 == 0 ? moving.push_back(carried[i]) : places.push_back(i);
+    i % kParts == 0 ? moving.push_back(carried[i]) : places.push_back(i);
   }
+  const Facts& facts = Tracer::current().facts();
+  std::erase_if(places, [&](size_t i) { return !facts.is_computed_from(next[i], carried[i]); });
   if (places.empty()) return {};
   Dependence dependence(body);
   std::erase_if(places, [&](size_t i) { return !dependence.is_computed_from(next[i], carried[i]); });
   for (size_t i = 0; i < carried.size(); ++i)
-    if (i % 3 != 0) dependence.add(carried[i], next[i]);
+    if (i % kParts != 0) dependence.add(carried[i], next[i]);
   std::erase_if(places, [&](size_t i) {
     const std::set<Value> sources = dependence.sources_of(next[i]);
     return std::ranges::none_of(moving, [&](Value value) { return sources.contains(value); });
@@ -78,19 +107,22 @@ std::vector<size_t> extents_cut_by_steps(const ir::Block& body, Value counter, c
   return places;
 }
 
-// A short step updates only the start of such a tile, and leaves the rest as it was.
+// A short step updates only its own part of such a tile, and leaves the rest as it was.
 void keep_what_short_steps_miss(Tracer& tracer, Value counter, const std::vector<Value>& carried,
                                 std::vector<Value>& next) {
-  for (const size_t place : extents_cut_by_steps(tracer.open_block(), counter, carried, next)) {
-    const size_t first = place - place % 3;
-    const Expr before = tracer.expr_of(carried[first]), extent = tracer.expr_of(next[place]);
-    const bool is_rows = place % 3 == 1;
-    Var tile(tracer.expr_of(next[first]));
-    when(extent < (is_rows ? before.rows() : before.cols()), [&] {
-      tile = where((is_rows ? row_indices(before.rows()) : col_indices(before.cols())) < extent, tile, before);
-    });
-    next[first] = tracer.value_of(tile);
-    next[place] = carried[place];
+  const std::vector<size_t> cut = bounds_cut_by_steps(tracer.open_block(), counter, carried, next);
+  const auto take = [&](size_t place) -> std::optional<Expr> {
+    if (!std::ranges::binary_search(cut, place)) return {};
+    return tracer.expr_of(std::exchange(next[place], carried[place]));
+  };
+  for (size_t var = 0; var < carried.size() / kParts; ++var) {
+    for (const int axis : {0, 1}) {
+      const size_t place = bounds_at(var, axis);
+      const Extent step{take(place), take(place + 1), take(place + 2)};
+      if (!step.first && !step.end) continue;
+      Value& tile = next[kParts * var];
+      tile = tracer.value_of(fill_outside(tracer.expr_of(tile), axis, step, tracer.expr_of(carried[kParts * var])));
+    }
   }
 }
 
@@ -115,6 +147,52 @@ Var& Var::operator=(const Expr& value) {
   if (is_scalar() && !next.is_scalar()) fail<CompileError>("a scalar Var is assigned a tile; start it with `full`");
   Expr::operator=(is_scalar() ? next : full(rows(), cols(), next));
   return *this;
+}
+
+Var& Var::operator+=(const Expr& value) {
+  const Expr total = *this + value;
+  return *this = is_integer(dtype()) && is_integer(total.dtype()) ? cast(total, dtype()) : total;
+}
+
+// Tile ranges differ only between the steps of a loop that is traced, so here only slices can.
+Expr UnrolledTile::after_step(const Expr& before, const Expr& after) {
+  if (before.is_scalar() || before.rows() != after.rows() || before.cols() != after.cols()) return after;
+  Tracer& tracer = Tracer::current();
+  Expr tile = after;
+  for (const int axis : {0, 1}) {
+    const Extent old = extent_of(before, axis), cut = extent_of(after, axis);
+    if (cut.has_bounds_of(old) || cut.has_bounds_of({{}, cut.length, cut.length})) continue;
+    if (!tracer.facts().is_computed_from(tracer.value_of(after), tracer.value_of(before))) {
+      steps_[axis].clear();
+      continue;
+    }
+    const Expr end = minimum(old.end.value_or(after.side(axis)), cut.length.value_or(after.side(axis)));
+    const Expr kept = fill_outside(tile, axis, cut, cast(before, after.dtype()));
+    tile = with_extent(with_extent(kept, 1 - axis, extent_of(tile, 1 - axis)), axis,
+                       {old.first, end, cut.length, cut.axis});
+    steps_[axis].push_back(cut);
+  }
+  return tile;
+}
+
+// What every step missed alike is padding.
+Expr UnrolledTile::after_loop(const Expr& tile) const {
+  Expr result = tile;
+  for (const int axis : {0, 1}) {
+    if (steps_[axis].empty()) continue;
+    const Extent own = extent_of(tile, axis);
+    const auto if_shared = [&](std::optional<Expr> Extent::*bound, int unbounded) {
+      const Expr first = (steps_[axis].front().*bound).value_or(unbounded);
+      Expr is_shared = true;
+      for (const Extent& step : steps_[axis]) is_shared = is_shared & ((step.*bound).value_or(unbounded) == first);
+      return where(is_shared, first, unbounded);
+    };
+    const int side = tile.side(axis);
+    result = with_extent(result, axis,
+                         {maximum(own.first.value_or(0), if_shared(&Extent::first, 0)),
+                          minimum(own.end.value_or(side), if_shared(&Extent::end, side)), own.length, own.axis});
+  }
+  return result;
 }
 
 Kernel trace_kernel(const std::string& name, const std::function<void()>& body) {
@@ -166,7 +244,8 @@ void require(const Expr& condition, const std::string& message, const std::vecto
 void observe(const std::string& name, const Expr& value) {
   Tracer& tracer = Tracer::current();
   if (!tracer.is_in_grid()) fail<CompileError>("only a value inside a grid can be observed");
-  const std::vector<Value> operands = tracer.values_of({value, tracer.valid(value, 0), tracer.valid(value, 1)});
+  const std::vector<Value> operands = tracer.values_of(
+      {value, extent_of(value, 0).end.value_or(value.rows()), extent_of(value, 1).end.value_or(value.cols())});
   tracer.append({OpKind::Observe, operands, {}, {.text = name}, {}});
 }
 
@@ -176,9 +255,10 @@ void grid(const Expr& count, const std::function<void(const Expr&)>& body, const
   ir::Op op{OpKind::Grid, {as_count(tracer, count, "a grid's count")}, {}, {}, {}};
   op.attributes.schedule = {schedule.dynamic, schedule.warpgroups, schedule.stages,
                             schedule.brief,   schedule.rare,       schedule.skips_ones};
-  const State state(tracer);
+  State state(tracer);
   const std::vector<Value> before = state.read();
   const Value index = tracer.new_value(ir::Type::scalar(DType::I32));
+  tracer.facts().note_not_negative(index);
   op.blocks.push_back(tracer.block({index}, [&] {
     body(cast(tracer.expr_of(index), DType::I64));
     return std::vector<Value>();
@@ -192,11 +272,14 @@ void loop(const Expr& begin, const Expr& end, const std::function<void(const Exp
   Tracer& tracer = Tracer::current();
   ir::Op op{
       OpKind::For, {as_count(tracer, begin, "a loop's begin"), as_count(tracer, end, "a loop's end")}, {}, {}, {}};
-  const State state(tracer);
+  State state(tracer);
   std::vector<Value> values = state.read();
   std::vector<Value> carried = values;
-  for (Value& value : carried) value = value_like(tracer, value);
+  for (size_t i = 0; i < carried.size(); ++i)
+    if (i % kParts == 0 || tracer.program().type(values[i - i % kParts]).is_tile())
+      tracer.facts().note_carried(carried[i] = value_like(tracer, values[i]), values[i]);
   const Value counter = value_like(tracer, op.operands[0]);
+  if (tracer.facts().is_not_negative(op.operands[0])) tracer.facts().note_not_negative(counter);
   ir::Block block = tracer.block({counter}, [&] {
     state.write(carried);
     body(tracer.expr_of(counter));
@@ -207,10 +290,10 @@ void loop(const Expr& begin, const Expr& end, const std::function<void(const Exp
 
   // Only now is it known which of them the body changes.
   const std::vector<Value> next = std::exchange(block.yields, {});
-  std::vector<size_t> unchanged;
+  std::map<Value, Value> unchanged;
   for (size_t i = 0; i < values.size(); ++i) {
     if (next[i] == carried[i] || next[i] == values[i]) {
-      unchanged.push_back(i);
+      unchanged[carried[i]] = values[i];
       continue;
     }
     op.operands.push_back(values[i]);
@@ -218,10 +301,25 @@ void loop(const Expr& begin, const Expr& end, const std::function<void(const Exp
     block.yields.push_back(next[i]);
     op.results.push_back(values[i] = value_like(tracer, values[i]));
   }
-  for (const size_t i : unchanged) substitute(block, carried[i], values[i]);
+  substitute(block, unchanged);
   op.blocks.push_back(std::move(block));
   tracer.append(std::move(op));
   state.write(values);
+}
+
+void unrolled_loop(int begin, int end, const std::function<void(int)>& body) {
+  const std::vector<Var*> vars = Tracer::current().vars;
+  std::vector<UnrolledTile> tiles(vars.size());
+  State state(Tracer::current());
+  for (int step = begin; step < end; ++step) {
+    std::vector<Expr> before;
+    before.reserve(vars.size());
+    for (const Var* var : vars) before.push_back(*var);
+    body(step);
+    state.read();  // which checks that they are still alive
+    for (size_t i = 0; i < vars.size(); ++i) *vars[i] = tiles[i].after_step(before[i], *vars[i]);
+  }
+  for (size_t i = 0; i < vars.size(); ++i) *vars[i] = tiles[i].after_loop(*vars[i]);
 }
 
 void when(const Expr& condition, const std::function<void()>& then, const std::function<void()>& otherwise) {
@@ -229,7 +327,7 @@ void when(const Expr& condition, const std::function<void()>& then, const std::f
   if (!condition.is_scalar() || condition.dtype() != DType::Bool)
     fail<CompileError>("`when` needs a bool scalar; to choose element by element, use `where`");
   ir::Op op{OpKind::If, {tracer.value_of(condition)}, {}, {}, {}};
-  const State state(tracer);
+  State state(tracer);
   std::vector<Value> values = state.read();
   for (const auto* branch : {&then, &otherwise}) {
     op.blocks.push_back(tracer.block({}, [&] {

@@ -1,5 +1,6 @@
 // Loads, stores, gathers and scatters.
 #include "ir/verify.h"
+#include "language/extents.h"
 #include "language/tracer.h"
 #include "support/check.h"
 
@@ -24,7 +25,9 @@ std::vector<Value> array_and_indices(const Ref& array, const std::vector<Expr>& 
 
 // The part of an array that a tile covers.
 struct Window {
-  Window(const Ref& array, const std::vector<Index>& indices) {
+  // `size_of` gives the length of each of the array's axes.
+  Window(const Ref& array, const std::vector<Index>& indices, std::function<Expr(int)> size_of)
+      : indices(indices), size_of(std::move(size_of)) {
     std::vector<Expr> origin;
     for (int axis = 0; axis < indices.size(); ++axis) {
       const Index& index = indices[axis];
@@ -34,27 +37,45 @@ struct Window {
         fail<CompileError>("a tile takes `rows` from at most one axis, and `cols` from at most one other");
       axes[index.tile_axis] = axis;
       sizes[index.tile_axis] = index.size;
-      valid[index.tile_axis] = index.valid ? minimum(as_index(*index.valid), index.size) : as_index(index.size);
+      const Expr count = as_index(index.valid.value_or(index.size));
+      counts[index.tile_axis] = index.extent ? count : minimum(count, index.size);
     }
     operands = array_and_indices(array, origin);
   }
 
+  Window(const Ref& array, const std::vector<Index>& indices)
+      : Window(array, indices, [&](int axis) { return array.size(axis); }) {}
+
   ir::Attributes attributes() const { return {.row_axis = axes[0], .col_axis = axes[1]}; }
 
-  // A loaded tile, marked as padding past the valid extents and past the end of each axis.
-  Expr padded(Expr tile, const std::vector<Index>& indices, const std::function<Expr(int)>& size_of) const {
-    for (const int side : {0, 1}) {
-      if (axes[side] == ir::kNoAxis) continue;
-      const Expr left = size_of(axes[side]) - indices[axes[side]].start;
-      tile = Tracer::current().with_valid(tile, side, minimum(valid[side], left));
-    }
-    return Tracer::with_zero_padding(tile);
+  // How many positions of a side an access is told to take. TMA needs no help to stop at an array's end.
+  Expr limit(int side) const {
+    if (axes[side] == ir::kNoAxis) return counts[side];
+    Tracer& tracer = Tracer::current();
+    const Index& index = indices[axes[side]];
+    const bool ends_with_array =
+        index.valid && index.loop_end &&
+        tracer.facts().are_equal(tracer.value_of(*index.loop_end), tracer.value_of(size_of(axes[side])));
+    return ends_with_array ? Expr(sizes[side]) : counts[side];
   }
 
+  Expr with_extents(Expr tile) const {
+    bool is_zero_padded = true;
+    for (const int side : {0, 1}) {
+      if (axes[side] == ir::kNoAxis) continue;
+      const Index& index = indices[axes[side]];
+      is_zero_padded &= !index.extent || !index.extent->first;
+      tile = with_extent(tile, side, index.extent ? *index.extent : slice_extent(index, size_of(axes[side])));
+    }
+    return Tracer::with_zero_padding(tile, is_zero_padded);
+  }
+
+  const std::vector<Index>& indices;
+  std::function<Expr(int)> size_of;
   std::vector<Value> operands;  // the array and the origin
   int axes[2] = {ir::kNoAxis, ir::kNoAxis};
   int sizes[2] = {1, 1};
-  Expr valid[2] = {1, 1};
+  Expr counts[2] = {1, 1};
 };
 
 Expr stored_as(const Ref& array, const Expr& value) {
@@ -66,11 +87,26 @@ Expr stored_as(const Ref& array, const Expr& value) {
 void write_tile(OpKind kind, const Ref& array, const std::vector<Index>& indices, const Expr& value) {
   Tracer& tracer = Tracer::current();
   Window window(array, indices);
-  const Expr tile = full(window.sizes[0], window.sizes[1], stored_as(array, value));
-  for (const int axis : {0, 1}) {
-    const Expr& limit = window.valid[axis];
-    window.operands.push_back(
-        tracer.value_of(Tracer::has_padding(tile, axis) ? minimum(limit, tracer.valid(tile, axis)) : limit));
+  const Expr given = full(window.sizes[0], window.sizes[1], stored_as(array, value));
+  Expr tile = given;
+  for (const int side : {0, 1}) {
+    const Extent extent = extent_of(given, side);
+    const std::optional<Extent> own =
+        window.axes[side] == ir::kNoAxis ? std::nullopt : indices[window.axes[side]].extent;
+    // A block of an array may be written to a whole axis of another, and the other way round.
+    if (own && own->axis >= 0 && extent.axis >= 0) common_axis(own->axis, extent.axis, window.sizes[side]);
+    Expr limit = window.limit(side);
+    const Facts& facts = tracer.facts();
+    if (extent.length && !facts.is_at_least(tracer.value_of(*extent.length), tracer.value_of(window.counts[side]))) {
+      const bool was_asked_to_stop = !own && extent.axis < 0;  // by `valid` or `limit`
+      if (was_asked_to_stop || kind == OpKind::AtomicAdd ||
+          facts.is_loaded_from(tracer.value_of(given), tracer.value_of(array))) {
+        limit = minimum(limit, *extent.length);
+      } else {
+        tile = fill_outside(tile, side, Extent::of_length(*extent.length), 0);
+      }
+    }
+    window.operands.push_back(tracer.value_of(limit));
   }
   window.operands.push_back(tracer.value_of(tile));
   tracer.append({kind, window.operands, {}, window.attributes(), {}});
@@ -82,8 +118,13 @@ void write_elements(OpKind kind, const Ref& array, const std::vector<Expr>& indi
   std::vector<Expr> all = indices;
   all.insert(all.end(), {value, condition});
   for (const Expr& x : all) {
-    if (Tracer::has_padding(x, 0)) condition = condition & (row_indices(x.rows()) < tracer.valid(x, 0));
-    if (Tracer::has_padding(x, 1)) condition = condition & (col_indices(x.cols()) < tracer.valid(x, 1));
+    for (const int axis : {0, 1})
+      if (Tracer::has_padding(x, axis)) condition = condition & is_within(extent_of(x, axis), axis, x.side(axis));
+  }
+  for (const int axis : {0, 1}) {
+    int shared = Extent::kAnyAxis;
+    for (const Expr& x : all)
+      if (const int own = extent_of(x, axis).axis; own >= 0) shared = common_axis(shared, own, x.side(axis));
   }
   std::vector<Value> operands = array_and_indices(array, indices);
   operands.insert(operands.end(), {tracer.value_of(stored_as(array, value)), tracer.value_of(condition)});
@@ -103,6 +144,15 @@ Index run_of(int tile_axis, const Expr& start, int size, const std::optional<Exp
 Index rows(const Expr& start, int size, const std::optional<Expr>& valid) { return run_of(0, start, size, valid); }
 Index cols(const Expr& start, int size, const std::optional<Expr>& valid) { return run_of(1, start, size, valid); }
 
+Extent slice_extent(const Index& slice, const Expr& axis_size) {
+  Tracer& tracer = Tracer::current();
+  const Expr start = as_index(slice.start);
+  const Expr count = slice.valid ? minimum(as_index(*slice.valid), slice.size) : as_index(slice.size);
+  Extent extent{{}, minimum(count, axis_size - start), count};
+  if (!tracer.facts().is_not_negative(tracer.value_of(start))) extent.first = maximum(-start, 0);
+  return extent;
+}
+
 Expr Ref::size(int axis) const {
   Tracer& tracer = Tracer::current();
   const Value size = tracer.emit(OpKind::Size, {tracer.value_of(*this)}, ir::Type::scalar(DType::I32), {.axis = axis});
@@ -113,10 +163,10 @@ Expr Ref::size(int axis) const {
 Expr Ref::load(const std::vector<Index>& indices) const {
   Tracer& tracer = Tracer::current();
   Window window(*this, indices);
-  for (const Expr& limit : window.valid) window.operands.push_back(tracer.value_of(limit));
+  for (const int side : {0, 1}) window.operands.push_back(tracer.value_of(window.limit(side)));
   const ir::Type type = ir::Type::tile(dtype_, window.sizes[0], window.sizes[1]);
   const Expr tile = tracer.expr_of(tracer.emit(OpKind::Load, window.operands, type, window.attributes()));
-  return window.padded(tile, indices, [&](int axis) { return size(axis); });
+  return window.with_extents(tile);
 }
 
 Expr Ref::load_pages(const Ref& table, const Index& positions, const std::vector<Index>& rest) const {
@@ -136,13 +186,13 @@ Expr Ref::load_pages(const Ref& table, const Index& positions, const std::vector
 
   std::vector<Index> indices{0, positions};
   indices.insert(indices.end(), rest.begin(), rest.end());
-  Window window(*this, indices);
+  Window window(*this, indices, [&](int axis) { return axis == 1 ? table.size(0) * slots : size(axis); });
   window.operands.erase(window.operands.begin() + 1);
-  for (const Expr& limit : window.valid) window.operands.push_back(tracer.value_of(limit));
+  for (const int side : {0, 1}) window.operands.push_back(tracer.value_of(window.limit(side)));
   window.operands.push_back(tracer.value_of(table));
   const ir::Type type = ir::Type::tile(dtype_, window.sizes[0], window.sizes[1]);
   const Expr tile = tracer.expr_of(tracer.emit(OpKind::LoadPages, window.operands, type, window.attributes()));
-  return window.padded(tile, indices, [&](int axis) { return axis == 1 ? table.size(0) * slots : size(axis); });
+  return window.with_extents(tile);
 }
 
 void Ref::store(const std::vector<Index>& indices, const Expr& tile) const {
@@ -157,7 +207,7 @@ Expr Ref::at(const std::vector<Expr>& indices) const {
   Tracer& tracer = Tracer::current();
   const std::vector<Value> operands = array_and_indices(*this, indices);
   const ir::Type type = ir::broadcast_type(tracer.program(), std::span(operands).subspan(1), dtype_);
-  return tracer.inherit_padding(tracer.expr_of(tracer.emit(OpKind::Gather, operands, type)), indices);
+  return inherit_extents(tracer.expr_of(tracer.emit(OpKind::Gather, operands, type)), indices);
 }
 
 void Ref::set(const std::vector<Expr>& indices, const Expr& value, const Expr& condition) const {

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "ir/evaluate.h"
+#include "language/extents.h"
 #include "language/tracer.h"
 #include "support/check.h"
 
@@ -18,14 +19,8 @@ Expr indices(int size, int axis) {
   return cast(tracer.expr_of(tracer.emit(OpKind::Iota, {}, type, {.axis = axis})), DType::I64);
 }
 
-// Replaces the padding along `axis`, in a branch that interior tiles skip. The result forgets both extents.
 Expr fill_padding(const Expr& tile, int axis, const Expr& filler) {
-  if (!Tracer::has_padding(tile, axis)) return tile;
-  const int size = axis == 0 ? tile.rows() : tile.cols();
-  const Expr valid = Tracer::current().valid(tile, axis);
-  Var filled(whole(tile));
-  when(valid < size, [&] { filled = where(indices(size, axis) < clamp(valid, 0, size), filled, filler); });
-  return filled;
+  return fill_outside(tile, axis, extent_of(tile, axis), filler);
 }
 
 Expr fill_with_zero(const Expr& tile, int axis) {
@@ -36,15 +31,21 @@ void require_axis(std::string_view what, const Expr& tile, int axis) {
   if (tile.is_scalar() || (axis != 0 && axis != 1)) fail<CompileError>(what, " needs a tile, and axis 0 or 1");
 }
 
-Expr as_terms(const Expr& tile) {
-  return cast(tile, tile.dtype() == DType::Bool ? DType::I32 : ir::computed_as(tile.dtype()));
+DType widened(DType dtype) { return is_float(dtype) ? ir::computed_as(dtype) : DType::I64; }
+
+// In the cheapest dtype that gives the sums of this one.
+Expr as_terms(const Expr& tile, int axis, DType sums) {
+  const DType from = tile.dtype();
+  if (sums == DType::Bool) fail<CompileError>("a sum cannot be a bool");
+  const bool fits_int32 = sums == DType::I64 && !is_float(from) && ir::highest(from) < INT32_MAX / tile.side(axis);
+  return fits_int32 ? cast(tile, DType::I32) : cast(cast(tile, sums), ir::computed_as(sums));
 }
 
-Expr reduce(Reduction reduction, const Expr& tile, int axis) {
+Expr reduce(Reduction reduction, const Expr& tile, int axis, DType dtype) {
   Tracer& tracer = Tracer::current();
   require_axis("a reduction", tile, axis);
-  const DType dtype = tile.dtype();
-  Expr source = as_terms(tile);
+  Expr source = reduction == Reduction::Sum ? as_terms(tile, axis, dtype)
+                                            : cast(tile, dtype == DType::Bool ? DType::I32 : ir::computed_as(dtype));
   if (reduction == Reduction::Sum) {
     source = fill_with_zero(source, axis);
   } else if (reduction == Reduction::Min) {
@@ -53,27 +54,27 @@ Expr reduce(Reduction reduction, const Expr& tile, int axis) {
     source = fill_padding(source, axis, is_float(dtype) ? Expr(-INFINITY) : Expr(ir::lowest(dtype)));
   }
   const Type type = Type::tile(source.dtype(), axis == 0 ? 1 : tile.rows(), axis == 0 ? tile.cols() : 1);
-  Expr result = tracer.expr_of(
+  const Expr result = tracer.expr_of(
       tracer.emit(OpKind::Reduce, {tracer.value_of(source)}, type, {.axis = axis, .reduction = reduction}));
-  result = tracer.with_valid(result, 1 - axis, tracer.valid(tile, 1 - axis));
-  return reduction == Reduction::Sum ? result : cast(result, dtype);
+  return cast(with_extent(result, 1 - axis, extent_of(tile, 1 - axis)), dtype);
 }
 
 Expr place_of_extreme(Reduction reduction, const Expr& tile, int axis) {
-  const Expr is_extreme = (tile == reduce(reduction, tile, axis)) | isnan(tile);
-  const int size = axis == 0 ? tile.rows() : tile.cols();
+  const Expr is_extreme = (tile == reduce(reduction, tile, axis, tile.dtype())) | isnan(tile);
+  const int size = tile.side(axis);
   return min(where(is_extreme, cast(indices(size, axis), DType::I32), size), axis);
 }
 
 Expr product(const Expr& a, const Expr& b, const Expr* accumulator) {
   Tracer& tracer = Tracer::current();
   if (a.is_scalar() || b.is_scalar()) fail<CompileError>("dot needs tiles; to scale one, use `*`");
+  if (a.cols() == b.rows()) common_axis(extent_of(a, 1).axis, extent_of(b, 0).axis, a.cols());
   std::vector<Expr> operands{fill_with_zero(a, 1), fill_with_zero(b, 0)};
   if (accumulator != nullptr) operands.push_back(full(a.rows(), b.cols(), cast(*accumulator, DType::F32)));
   Expr result =
       tracer.expr_of(tracer.emit(OpKind::Dot, tracer.values_of(operands), Type::tile(DType::F32, a.rows(), b.cols())));
-  result = tracer.with_valid(tracer.with_valid(result, 0, tracer.valid(a, 0)), 1, tracer.valid(b, 1));
-  return accumulator != nullptr ? tracer.inherit_padding(result, {*accumulator}) : result;
+  result = with_extent(with_extent(result, 0, extent_of(a, 0)), 1, extent_of(b, 1));
+  return accumulator != nullptr ? inherit_extents(result, {*accumulator}) : result;
 }
 
 }  // namespace
@@ -83,7 +84,7 @@ Expr full(int rows, int cols, const Expr& value) {
   Tracer& tracer = Tracer::current();
   const ir::Value tile =
       tracer.emit(OpKind::Broadcast, {tracer.value_of(value)}, Type::tile(value.dtype(), rows, cols));
-  return tracer.inherit_padding(tracer.expr_of(tile), {value});
+  return inherit_extents(tracer.expr_of(tile), {value});
 }
 
 Expr row_indices(int rows) { return indices(rows, 0); }
@@ -94,8 +95,8 @@ Expr transpose(const Expr& tile) {
   Tracer& tracer = Tracer::current();
   const Type type = Type::tile(tile.dtype(), tile.cols(), tile.rows());
   Expr result = tracer.expr_of(tracer.emit(OpKind::Transpose, {tracer.value_of(tile)}, type));
-  for (const int axis : {0, 1}) result = tracer.with_valid(result, axis, tracer.valid(tile, 1 - axis));
-  return Tracer::is_zero_padded(tile) ? Tracer::with_zero_padding(result) : result;
+  for (const int axis : {0, 1}) result = with_extent(result, axis, extent_of(tile, 1 - axis));
+  return Tracer::with_zero_padding(result, Tracer::is_zero_padded(tile));
 }
 
 Expr reshape(const Expr& tile, int rows, int cols) {
@@ -110,8 +111,11 @@ Expr reshape(const Expr& tile, int rows, int cols) {
     fail<CompileError>("a ", tile.rows(), " x ", tile.cols(),
                        " tile may be short here, and its valid part would be no ", "rectangle in ", rows, " x ", cols,
                        "; pin the array's size, or reshape the array before loading");
-  const Expr elements = valid_count(tile, 0) * tile.cols();
-  return rows == 1 ? limit(result, 1, elements) : limit(result, 0, trunc_div(elements, cols));
+  Extent extent = extent_of(tile, 0);
+  extent.axis = Extent::kAnyAxis;
+  for (std::optional<Expr>* bound : {&extent.first, &extent.end, &extent.length})
+    if (*bound) *bound = clamp(**bound, 0, tile.rows()) * (rows == 1 ? tile.cols() : tile.cols() / cols);
+  return with_extent(result, rows == 1 ? 1 : 0, extent);
 }
 
 Expr to_scalar(const Expr& tile) {
@@ -123,10 +127,13 @@ Expr to_scalar(const Expr& tile) {
 Expr dot(const Expr& a, const Expr& b) { return product(a, b, nullptr); }
 Expr dot(const Expr& a, const Expr& b, const Expr& accumulator) { return product(a, b, &accumulator); }
 
-Expr sum(const Expr& tile, int axis) { return reduce(Reduction::Sum, tile, axis); }
-Expr min(const Expr& tile, int axis) { return reduce(Reduction::Min, tile, axis); }
-Expr max(const Expr& tile, int axis) { return reduce(Reduction::Max, tile, axis); }
-Expr nan_max(const Expr& tile, int axis) { return reduce(Reduction::NanMax, tile, axis); }
+Expr sum(const Expr& tile, int axis, std::optional<DType> dtype) {
+  return reduce(Reduction::Sum, tile, axis, dtype.value_or(widened(tile.dtype())));
+}
+
+Expr min(const Expr& tile, int axis) { return reduce(Reduction::Min, tile, axis, tile.dtype()); }
+Expr max(const Expr& tile, int axis) { return reduce(Reduction::Max, tile, axis, tile.dtype()); }
+Expr nan_max(const Expr& tile, int axis) { return reduce(Reduction::NanMax, tile, axis, tile.dtype()); }
 Expr argmin(const Expr& tile, int axis) { return place_of_extreme(Reduction::Min, tile, axis); }
 Expr argmax(const Expr& tile, int axis) { return place_of_extreme(Reduction::Max, tile, axis); }
 
@@ -135,14 +142,15 @@ Expr mean(const Expr& tile, int axis) {
   return total / valid_count(tile, axis);
 }
 
-// Padding comes last, so it reaches no valid sum.
-Expr cumsum(const Expr& tile, int axis) {
+Expr cumsum(const Expr& tile, int axis, std::optional<DType> dtype) {
   Tracer& tracer = Tracer::current();
   require_axis("cumsum", tile, axis);
-  const Expr terms = as_terms(tile);
+  const DType wanted = dtype.value_or(widened(tile.dtype()));
+  // Padding at the end reaches no valid sum.
+  const Expr terms = fill_outside(as_terms(tile, axis, wanted), axis, {extent_of(tile, axis).first}, 0);
   const Type type = Type::tile(terms.dtype(), terms.rows(), terms.cols());
   const ir::Value sums = tracer.emit(OpKind::Scan, {tracer.value_of(terms)}, type, {.axis = axis});
-  return tracer.inherit_padding(tracer.expr_of(sums), {tile});
+  return cast(inherit_extents(tracer.expr_of(sums), {tile}), wanted);
 }
 
 Expr unpack_bits(const std::vector<Expr>& words, int cols) {
@@ -150,30 +158,28 @@ Expr unpack_bits(const std::vector<Expr>& words, int cols) {
   Tracer& tracer = Tracer::current();
   const Type type = Type::tile(DType::Bool, words[0].rows(), cols);
   const Expr bits = tracer.expr_of(tracer.emit(OpKind::UnpackBits, tracer.values_of(words), type, {.axis = 1}));
-  return tracer.inherit_padding(bits, words);
+  return inherit_extents(bits, words);
 }
 
 Expr pack_bits(const Expr& tile) {
   if (tile.dtype() != DType::Bool || tile.is_scalar() || tile.cols() > 32)
     fail<CompileError>("pack_bits needs a bool tile of at most 32 columns");
-  return sum(where(tile, 1 << cast(col_indices(tile.cols()), DType::I32), 0), 1);
+  return sum(where(tile, 1 << cast(col_indices(tile.cols()), DType::I32), 0), 1, DType::I32);
 }
 
-Expr whole(const Expr& tile) { return Tracer::without_padding(tile); }
+Expr whole(const Expr& tile) { return Tracer::without_extents(tile); }
 
 Expr limit(const Expr& tile, int axis, const Expr& count) {
-  Tracer& tracer = Tracer::current();
   require_axis("limit", tile, axis);
   if (!count.is_scalar() || !is_integer(count.dtype()))
     fail<CompileError>("limit needs an integer scalar as its count");
-  // A fresh Expr, because the new padding need not hold zeros.
-  const Expr fresh = tracer.inherit_padding(tracer.expr_of(tracer.value_of(tile)), {tile});
-  return tracer.with_valid(fresh, axis, minimum(tracer.valid(tile, axis), count));
+  const Expr most = minimum(count, tile.side(axis));
+  return inherit_extents(with_extent(whole(tile), axis, Extent::of_length(most)), {tile});
 }
 
 Expr valid_count(const Expr& tile, int axis) {
   require_axis("valid_count", tile, axis);
-  return maximum(Tracer::current().valid(tile, axis), 0);
+  return extent_of(tile, axis).count(tile.side(axis));
 }
 
 }  // namespace zellige::lang

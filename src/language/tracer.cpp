@@ -7,6 +7,7 @@
 #include "ir/evaluate.h"
 #include "ir/text.h"
 #include "ir/verify.h"
+#include "language/extents.h"
 #include "passes/passes.h"
 #include "support/check.h"
 
@@ -55,7 +56,10 @@ Tracer& Tracer::current() {
   return *innermost;
 }
 
-Kernel Tracer::finish_kernel() { return Kernel(std::move(program_)); }
+Kernel Tracer::finish_kernel() {
+  program_.signature.resize(program_.body.arguments.size());
+  return Kernel(std::move(program_));
+}
 
 Function Function::parse(std::string_view text, const std::vector<std::variant<Array, int64_t, double>>& captures) {
   auto data = std::make_shared<Data>();
@@ -102,8 +106,8 @@ Expr Tracer::constant(ir::Scalar value, DType dtype) {
   const auto [found, is_new] = constants_.try_emplace({dtype, value.bits});
   if (is_new) {
     found->second = new_value(ir::Type::scalar(dtype));
-    known_[found->second] = value;
     program_.body.ops.push_back({OpKind::Constant, {}, {found->second}, {.value = value}, {}});
+    facts_.note(program_.body.ops.back());
   }
   return expr_of(found->second);
 }
@@ -205,6 +209,7 @@ Value Tracer::new_value(ir::Type type) {
 void Tracer::append(ir::Op op) {
   ir::verify_op(program_, op);
   op.line = line;
+  facts_.note(op);
   open_.back()->ops.push_back(std::move(op));
 }
 
@@ -219,9 +224,9 @@ std::optional<Expr> Tracer::fold(OpKind kind, const std::vector<Value>& operands
   if (is_function() || !ir::is_arithmetic(dtype)) return {};
   std::vector<ir::Scalar> numbers;
   for (const Value operand : operands) {
-    const auto found = known_.find(operand);
-    if (found == known_.end()) return {};
-    numbers.push_back(found->second);
+    const std::optional<ir::Scalar> number = facts_.constant(operand);
+    if (!number) return {};
+    numbers.push_back(*number);
   }
   return constant(ir::evaluate(kind, program_.type(operands.back()).dtype, dtype, numbers), dtype);
 }
@@ -231,7 +236,7 @@ Expr Tracer::elementwise(OpKind kind, const std::vector<Expr>& operands, DType d
   ir::Type type =
       kind == OpKind::Cast ? ir::broadcast_type(program_, values, dtype) : ir::elementwise_type(program_, kind, values);
   if (const std::optional<Expr> folded = fold(kind, values, type.dtype)) return *folded;
-  Expr result = inherit_padding(expr_of(emit(kind, std::move(values), std::move(type))), operands);
+  Expr result = inherit_extents(expr_of(emit(kind, std::move(values), std::move(type))), operands);
   result.zero_padded_ = kind == OpKind::Cast && operands[0].zero_padded_;
   return result;
 }
@@ -268,36 +273,42 @@ void Tracer::outside_grids(const std::function<void()>& body) {
   open_ = std::move(inner);
 }
 
-Expr Tracer::valid(const Expr& x, int axis) {
-  return has_padding(x, axis) ? expr_of({x.valid_[axis]}) : integer(axis == 0 ? x.rows() : x.cols());
+std::optional<int64_t> Tracer::known(const Expr& integer) {
+  const std::optional<ir::Scalar> number = facts_.constant(value_of(integer));
+  return number ? std::optional(number->as_int()) : std::nullopt;
 }
 
-Expr Tracer::with_valid(Expr x, int axis, const Expr& extent) {
-  const Value value = value_of(cast(extent, DType::I64));
-  x.valid_[axis] = value == value_of(integer(axis == 0 ? x.rows() : x.cols())) ? -1 : value.id;
+Extent Tracer::extent(const Expr& x, int axis) const {
+  if (!is_number(x)) require_own(x.trace_);
+  const auto bound = [&](int id) { return id < 0 ? std::nullopt : std::optional(expr_of({id})); };
+  const Expr::Ids& ids = x.extents_[axis];
+  return {bound(ids.first), bound(ids.end), bound(ids.length), ids.axis};
+}
+
+Expr Tracer::with_extent(Expr x, int axis, const Extent& extent) {
+  if (extent.axis < Extent::kWholeAxis || extent.axis >= std::ssize(loop_axes))
+    fail<CompileError>("a tile range is used outside the kernel that made it");
+  const auto id = [&](const std::optional<Expr>& bound, int unbounded) {
+    if (!bound) return -1;
+    if (!bound->is_scalar()) fail<CompileError>("the bound of a tile's extent must be a scalar");
+    const Expr wide = cast(*bound, DType::I64);
+    return known(wide) == unbounded ? -1 : value_of(wide).id;
+  };
+  const int side = x.side(axis);
+  // A side of 1 broadcasts against any other.
+  x.extents_[axis] = {id(extent.first, 0), id(extent.end, side), id(extent.length, side),
+                      side == 1 ? Extent::kAnyAxis : extent.axis};
   return x;
 }
 
-Expr Tracer::with_zero_padding(Expr x) {
-  x.zero_padded_ = true;
+Expr Tracer::with_zero_padding(Expr x, bool is_zero) {
+  x.zero_padded_ = is_zero;
   return x;
 }
 
-Expr Tracer::without_padding(Expr x) {
-  x.valid_[0] = x.valid_[1] = -1;
+Expr Tracer::without_extents(Expr x) {
+  x.extents_[0] = x.extents_[1] = {};
   return x;
-}
-
-Expr Tracer::inherit_padding(Expr result, const std::vector<Expr>& operands) {
-  for (const Expr& operand : operands) {
-    for (const int axis : {0, 1}) {
-      const bool is_broadcast = axis == 0 ? operand.rows_ != result.rows_ : operand.cols_ != result.cols_;
-      if (is_broadcast || !has_padding(operand, axis) || operand.valid_[axis] == result.valid_[axis]) continue;
-      const Expr extent = valid(operand, axis);
-      result = with_valid(result, axis, has_padding(result, axis) ? minimum(valid(result, axis), extent) : extent);
-    }
-  }
-  return result;
 }
 
 }  // namespace zellige::lang

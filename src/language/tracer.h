@@ -4,7 +4,9 @@
 #include <vector>
 
 #include "ir/ir.h"
+#include "language/facts.h"
 #include "zellige/function.h"
+#include "zellige/range.h"
 
 namespace zellige::lang {
 
@@ -76,15 +78,26 @@ class Tracer {
   // Traces `body`, which returns the yields, into a new block.
   ir::Block block(std::vector<ir::Value> arguments, const std::function<std::vector<ir::Value>()>& body);
 
-  // Padding. An extent is an int64 scalar, which may be negative.
-  static bool has_padding(const Expr& x, int axis) { return x.valid_[axis] >= 0; }
+  Facts& facts() { return facts_; }
+  std::optional<int64_t> known(const Expr& integer);
+
+  // Padding; extents.h has the rules.
+  Extent extent(const Expr& x, int axis) const;
+  Expr with_extent(Expr x, int axis, const Extent& extent);
+  static bool has_padding(const Expr& x, int axis) { return x.extents_[axis].first >= 0 || x.extents_[axis].end >= 0; }
+  static bool adds_no_extent(const Expr& x, const Expr& to, int axis) {
+    return x.extents_[axis] == Expr::Ids{} || x.extents_[axis] == to.extents_[axis];
+  }
   static bool is_zero_padded(const Expr& x) { return x.zero_padded_; }
-  Expr valid(const Expr& x, int axis);
-  Expr with_valid(Expr x, int axis, const Expr& extent);
-  static Expr with_zero_padding(Expr x);
-  static Expr without_padding(Expr x);
-  // Gives `result` the least extents of those operands that are not broadcast.
-  Expr inherit_padding(Expr result, const std::vector<Expr>& operands);
+  static Expr with_zero_padding(Expr x, bool is_zero = true);
+  static Expr without_extents(Expr x);
+
+  // What each Extent::axis stands for.
+  struct LoopAxis {
+    Expr length;
+    int line;
+  };
+  std::vector<LoopAxis> loop_axes;
 
   // The live Vars, oldest first.
   std::vector<Var*> vars;
@@ -102,7 +115,7 @@ class Tracer {
   ir::Program program_;
   std::vector<ir::Block*> open_;
   std::map<std::pair<DType, int64_t>, ir::Value> constants_;
-  std::map<ir::Value, ir::Scalar> known_;  // the other way round
+  Facts facts_;
   std::vector<Argument> captures_;
   std::vector<std::shared_ptr<void>> owners_;
 };

@@ -16,6 +16,8 @@ class ViewSizes {
   Expr settle(const Expr& size);
   std::vector<Expr> shape_of(const Ref& array);
 
+  bool is_known_at_launch(const Expr& size) { return is_top_level(tracer_.value_of(settle(size))); }
+
   // These take settled values.
   std::optional<int64_t> known(const Expr& x) const;
   bool same(const Expr& a, const Expr& b) const { return tracer_.value_of(a) == tracer_.value_of(b); }

@@ -64,7 +64,7 @@ class Call {
   void interpret(const Kernel::Observer& observer) const {
     // All ones is a NaN in every float dtype, so that reading what was never written shows.
     for (const Array& array : scratch_) std::memset(array.data, 0xFF, array.size() * bytes_of(array.dtype));
-    for (const ir::Op* grid : ir::grids(program_)) interpreter::run_grid(program_, *grid, frame_, observer);
+    interpreter::run(program_, frame_, observer);
   }
 
  private:

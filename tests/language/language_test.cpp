@@ -21,7 +21,7 @@ TEST(Padding, StaysOutOfReductions) {
     y.store({0, 3}, sum(sum(tile + 1, 1), 0));
   });
   const Array x = listed_array(F32, {1, 3}, {1, 2, 3});
-  EXPECT_THAT(run(kernel, {x}, F32, {2, 4}), ElementsAre(DoubleNear(2.0 / 3, 1e-6), 1, -1, 9, -7, -7, -7, -7));
+  EXPECT_THAT(run(kernel, {x}, F32, {2, 4}), ElementsAre(DoubleNear(2.0 / 3, 1e-6), 1, -1, 9, 0, 0, 0, -7));
 }
 
 TEST(Padding, StaysOutOfProductsAndIsCarriedThroughLoops) {
@@ -31,7 +31,7 @@ TEST(Padding, StaysOutOfProductsAndIsCarriedThroughLoops) {
       last = 1.0 / x.load({rows(0, 4), cols(step * 4, 4)});  // infinite in the padding
       total = dot(last, transpose(last), total);
     });
-    y.store({rows(0, 4), cols(0, 4)}, total);
+    y.store({rows(0, 4, valid_count(total, 0)), cols(0, 4, valid_count(total, 1))}, total);
     y.store({2, 2}, sum(sum(last, 1), 0));
   });
   const Array x = array_of(F32, {2, 5}, [](const auto& at) { return at[0] == 0 ? 1 : 0.5; });

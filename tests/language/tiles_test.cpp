@@ -20,7 +20,7 @@ Array counting(int64_t height, int64_t width) {
 TEST(Cumsum, RunsAlongEitherAxisOfAShortTile) {
   for (const int axis : {0, 1}) {
     const Kernel kernel = single([&](const Ref& x, const Ref& y) {
-      y.store({rows(0, 7), cols(0, 37)}, cumsum(1 / x.load({rows(0, 7), cols(0, 37)}), axis));
+      y.store({rows(0, 7, x.size(0)), cols(0, 37, x.size(1))}, cumsum(1 / x.load({rows(0, 7), cols(0, 37)}), axis));
     });
     const Array x = counting(5, 34);
     const std::vector<double> sums = run(kernel, {x}, F32, {7, 37});
@@ -56,7 +56,7 @@ TEST(Reshape, KeepsRowMajorOrderAndShortRows) {
       y.store({3, 1}, sum(max(reshape(whole(tile), 3, 4), 1), 0));
     });
   });
-  EXPECT_THAT(run(kernel, {counting(1, 6)}, F32, {4, 3}), ElementsAre(1, 2, 3, 4, 5, 6, -7, -7, -7, 27, 10, -7));
+  EXPECT_THAT(run(kernel, {counting(1, 6)}, F32, {4, 3}), ElementsAre(1, 2, 3, 4, 5, 6, 0, 0, 0, 27, 10, 0));
   const auto reshape_to = [](int height, int width) {
     single([&](const Ref& x, const Ref&) { reshape(x.load({rows(0, 2), cols(0, 6)}), height, width); });
   };

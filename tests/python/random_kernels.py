@@ -9,6 +9,8 @@ import types
 
 import numpy as np
 
+import zellige as zl
+
 # An axis is named by what indexes it. `rows` and `depth` may be short, and `:` is pinned.
 ARRAYS = {"x": ("rows", ":"), "y": ("rows", "depth"), "w": ("depth", ":"), "u": ("rows",), "t": (":",), "z": ("depth",)}
 
@@ -21,6 +23,17 @@ def _filled(shape, value, dtype):
     return np.full([size.stop - size.start if isinstance(size, slice) else size for size in shape], value, dtype)
 
 
+def _shifted_in_numpy(array, *keys):
+    spans = [(slice(0, size) if span is None else span, by) for size, (span, by) in zip(array.shape, keys, strict=True)]
+    return np.pad(array, 40)[tuple(slice(span.start + by + 40, span.stop + by + 40) for span, by in spans)]
+
+
+IN_A_KERNEL = {
+    "zl": zl,
+    "indices": lambda span: span.indices,
+    "shifted": lambda array, *keys: array[tuple(slice(None) if span is None else span + by for span, by in keys)],
+}
+
 AS_NUMPY = {
     "zl": types.SimpleNamespace(
         **{name: getattr(np, name) for name in ("where", "maximum", "floor", "arange", "float32", "int32")},
@@ -32,6 +45,7 @@ AS_NUMPY = {
         empty=lambda shape, dtype: np.empty(shape, dtype),
     ),
     "indices": lambda span: np.arange(span.start, span.stop),
+    "shifted": _shifted_in_numpy,
 }
 
 
@@ -40,6 +54,7 @@ class Generator:
         self.dice = random.Random(seed)
         self.names = {}  # those in scope, with their axes
         self.axes = ["rows", ":"]
+        self.counters = []  # the indices of the loops around
         self.lines = []
         self.count = 0
 
@@ -92,7 +107,11 @@ class Generator:
                 self.axes.append("depth")
                 self.block(indent, f"for depth in zl.tiles(k, tile={self.tile()}):")
                 self.axes.pop()
-            elif choice < 0.9:
+            elif choice < 0.88:
+                self.counters.append(f"j{indent}")
+                self.block(indent, f"for j{indent} in range({self.dice.choice([2, 3, 18, 'k % 4'])}):")
+                self.counters.pop()
+            elif choice < 0.92:
                 self.block(indent, f"for _ in range({self.value((), 1)}.astype(zl.int32) % 3):")
             else:
                 self.block(indent, f"if {self.value((), 2)} > 2:")
@@ -110,11 +129,16 @@ class Generator:
         self.line(indent + 1, f"{name} = ({name} + {self.value(outer[name], 3)}) % 7")
         self.names = outer
 
+    def shift(self):
+        return " + ".join([str(self.dice.randint(-9, 9)), *self.counters[-1:]])
+
     def leaf(self, axes):
         options = [name for name, own in self.names.items() if own == axes] * 2
         for name, own in ARRAYS.items():
             if own in (axes, axes[::-1]):
                 options += [f"{name}[{', '.join(own)}]" + ("" if own == axes else ".T")] * 2
+                keys = ["(None, 0)" if axis == ":" else f"({axis}, {self.shift()})" for axis in own]
+                options += [f"shifted({name}, {', '.join(keys)})" + ("" if own == axes else ".T")] * 2
         if len(axes) == 1:
             positions = "zl.arange(n)" if axes == (":",) else f"indices({axes[0]})"
             options += [f"({positions} % 5).astype(zl.float32)", f"t[({positions} * 3 + 1) % n]"]

@@ -6,8 +6,9 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from zellige import _core
-from zellige._core import CompileError, DType, Expr
+from zellige._core import CompileError, DType, Expr, Extent
 from zellige._language import launch, trace
+from zellige._language.counters import Counter
 from zellige._language.ranges import TileRange
 from zellige._language.tile import Length, Tile, is_whole, positions, spelled_out
 from zellige._language.values import (
@@ -16,6 +17,7 @@ from zellige._language.values import (
     Value,
     broadcast,
     expr_of,
+    falls,
     formula_of,
     integer,
     is_float,
@@ -34,24 +36,24 @@ class Run:
 
     start: Any
     size: int
-    extent: Expr | None = None  # how many of them are meant, if not all
-    is_inside: bool = False  # all that are meant lie in the array
-    is_cut_by_the_array: bool = False  # and all that lie in the array are meant
+    extent: Extent = dataclasses.field(default_factory=Extent)
+    may_be_cut: bool = False  # a slice that may cross an edge of the array, and then stops there
+    ends_with_array: bool = False  # all that lie in the array are meant
     step: int = 1
     site: Hashable | None = None
 
-    def index(self, tile_axis: int) -> _core.Index:
-        # TMA needs no help to stop at an array's end.
-        valid = None if self.is_cut_by_the_array else self.extent
-        return (_core.cols if tile_axis == ROW else _core.rows)(scalar_of(self.start), self.size, valid)
+    def index(self, tile_axis: int, ref: _core.Ref, axis: int) -> _core.Index:
+        start = scalar_of(self.start)
+        if self.may_be_cut:
+            return _core.slice_index(tile_axis, start, self.size, self.extent.end)
+        end = ref.size(axis) if self.ends_with_array and self.extent.end else None
+        return _core.range_index(tile_axis, _core.TileRange(start, self.size, self.extent, end))
 
     def indices(self, length: Any) -> Tile:
         extent = self.extent
-        if not self.is_inside:
-            meant = self.size if extent is None else Tile(extent)
-            extent = _core.cast(
-                scalar_of(Tile.record("minimum", [Tile(scalar_of(length)) - self.start, meant])), DType.int64
-            )
+        if self.may_be_cut:
+            part = _core.slice_index(ROW, scalar_of(self.start), self.size, extent.end)
+            extent = _core.slice_extent(part, scalar_of(length))
         return Tile.record("add", [positions(self.size) * self.step, self.start]).with_extents([extent])
 
 
@@ -84,15 +86,14 @@ def _is_index(index: int, length: int) -> bool:
 def run_of_range(span: TileRange, length: Any, where: str) -> Run:
     end, name = span.end, _axis_name(span.end)
     is_all = end is length or (isinstance(end, int) and isinstance(length, int) and end == length)
-    is_inside = is_all or (isinstance(end, int) and isinstance(length, int) and end <= length)
     if not is_all and name and is_known(length):
-        is_inside, is_all = True, _axis_name(length) is not None
+        is_all = _axis_name(length) is not None
         problem = f"a range over {name}, which is {{}}, indexes {where}, which has size {{}}"
         if is_all:
             require(operator.eq, end, length, problem + "; they must be equal (`x.at[:n]` takes part of an array)")
         else:
             require(operator.le, end, length, problem + "; it would run past the end")
-    return Run(span.start, span.capacity, span.extent, is_inside, is_all, site=span.site)
+    return Run(span.start, span.capacity, span.extent, ends_with_array=is_all, site=span.site)
 
 
 def _add_terms(x: Any, factor: int, terms: dict[int, tuple[Any, int]]) -> int:
@@ -125,20 +126,36 @@ def distance(start: Any, stop: Any) -> int | Length | None:
     return constant + sum(int(x) * factor for x, factor in left) if all(x.known for x, _ in left) else None
 
 
+def _counts_from_end(index: Any) -> bool:
+    return isinstance(index, int) and index < 0 and (falls(index) or not isinstance(index, Counter))
+
+
+def from_end_if_falling(index: Any, length: Any) -> Any:
+    """Of the positions that come from a loop's index, only those such as `-1 - j` count from the end."""
+    if not falls(index):
+        return index
+    return (
+        Tile.record("where", [index < 0, index + length, index])
+        if isinstance(index, Value)
+        else index + length * (index < 0)
+    )
+
+
 def _run_of_slice(part: slice, length: Any, where: str) -> Run:
     if isinstance(length, Length) and is_whole(part):
-        return Run(0, length.capacity, length.extent, True, True, site=length.site)
+        return Run(0, length.capacity, length.extent, ends_with_array=True, site=length.site)
     start, stop, step = (x if x is None else integer(x, "a slice's bound") for x in (part.start, part.stop, part.step))
     step = 1 if step is None else operator.index(step)
     is_traced = not (is_known(start) and is_known(stop))
-    counts_from_end = stop is None or any(isinstance(bound, int) and bound < 0 for bound in (start, stop))
+    counts_from_end = stop is None or any(map(_counts_from_end, (start, stop)))
+    is_traced |= any(isinstance(bound, Counter) and bound < 0 and not falls(bound) for bound in (start, stop))
     if is_traced and (counts_from_end or step != 1):
         size = None
     elif counts_from_end or step != 1 or (isinstance(length, int) and not is_traced and not isinstance(start, Value)):
         if not is_known(length):
             raise CompileError(f"the size of {where} is known only inside the grid, so it cannot be pinned")
         span = range(operator.index(length))[start:stop:step]
-        return _nonempty(Run(span.start, len(span), None, True, len(span) == int(length), step), where)
+        return _nonempty(Run(span.start, len(span), step=step), where)
     else:
         start = 0 if start is None else start
         size = distance(start, stop)
@@ -150,7 +167,10 @@ def _run_of_slice(part: slice, length: Any, where: str) -> Run:
             f"the length of this slice of {where} must be known when it is compiled; write `start : start + 64`, or "
             "loop over `zl.tiles(start, stop)`"
         )
-    return Run(start, size.capacity, size.extent) if isinstance(size, Length) else _nonempty(Run(start, size), where)
+    start = from_end_if_falling(start, length)
+    if isinstance(size, Length):
+        return Run(start, size.capacity, Extent(end=size.expr), may_be_cut=True)
+    return _nonempty(Run(start, size, may_be_cut=True), where)
 
 
 def _nonempty(run: Run, where: str) -> Run:
@@ -167,16 +187,22 @@ def position(index: Any, length: Any, where: str) -> Any:
             raise CompileError(f"an index must hold integers, not {index.dtype}; to mask, use `zl.where`")
         return index
     index = integer(index, "an index")
-    if isinstance(index, int):
+    if isinstance(index, int) and not isinstance(index, Counter):
         # Under a traced `if`, the access may never run.
         if is_known(length) and not trace.current().open_branches:
             require(_is_index, index, length, f"index {{}} is outside {where}, which has size {{}}")
         return index if index >= 0 else length + index
-    return index
+    return from_end_if_falling(index, length)
 
 
 def _is_gather(index: Any) -> bool:
     return isinstance(index, Value) and index.ndim > 0
+
+
+def _place_of_gathered_axes(entries: Sequence[Any]) -> int:
+    """They come first if a slice parts their indices. To NumPy a single index is one of those, and not to PyTorch."""
+    places = [i for i, x in enumerate(entries) if x is not None and not isinstance(x, Run)]
+    return places[0] if places[-1] - places[0] == len(places) - 1 else 0
 
 
 def numbered_keys(array: "Array", key: Any) -> list[tuple[int, Any]]:
@@ -194,6 +220,8 @@ class Access:
             if index is not None:
                 read: Any = {TileRange: run_of_range, slice: _run_of_slice}.get(type(index), position)
                 self.indices.append(read(index, array.shape[axis], f"axis {axis} of {array.storage.name}"))
+                if is_whole(index) and not array.storage.is_local and not isinstance(array.shape[axis], Length):
+                    self.indices[-1].extent = Extent(axis=Extent.WHOLE_AXIS)
             entries.append(None if index is None else self.indices[-1])
 
         self.axes: list[Any] = [
@@ -201,9 +229,14 @@ class Access:
         ]  # of the tile; an int is gathered
         gathers = [x.sides for x in self.indices if _is_gather(x)]
         if gathers:
-            # As in NumPy, the gathered axes come first if a slice parts their indices.
-            places = [i for i, x in enumerate(entries) if x is not None and not isinstance(x, Run)]
-            first = places[0] if places[-1] - places[0] == len(places) - 1 else 0
+            first = _place_of_gathered_axes(entries)
+            if first != _place_of_gathered_axes(
+                [x for x in entries if x is None or isinstance(x, Run) or _is_gather(x)]
+            ):
+                raise CompileError(
+                    "NumPy and PyTorch order the axes of this tile differently, because a slice or a range stands "
+                    "between a single index and a tile of them; take the single one first, as in `x.at[i][rows, order]`"
+                )
             self.axes[first:first] = broadcast(gathers)
         self.sides = tuple(1 if x is None else x if isinstance(x, int) else x.size for x in self.axes)
         if len(self.sides) > 2:
@@ -230,12 +263,8 @@ class Access:
             tile = Tile.combine(elements, ref.at) if elements else Tile(ref.at([]))
             return tile if tile.sides == self.sides else tile.reshape(self.sides)
         if len(self.axes) == 2:
-            tile = Tile(self.read(self._block((COLUMN, ROW))), 2)
-        else:
-            tile = Tile.vector({axis: self.read(self._block((axis,))) for axis in (COLUMN, ROW)})
-        # Tiles of one range then share one extent, whatever arrays they come from.
-        pairs = zip(self.axes, tile.extents(), strict=True)
-        return tile.with_extents([run.extent if run and run.is_inside else extent for run, extent in pairs])
+            return Tile(self.read(self._block((COLUMN, ROW))), 2)
+        return Tile.vector({axis: self.read(self._block((axis,))) for axis in (COLUMN, ROW)})
 
     def write(self, value: Any, adds: bool) -> None:
         ref, value = self.ref, operand(value)
@@ -248,21 +277,25 @@ class Access:
             )
         self.array.storage.is_written = True
         if not self.is_block:
+            if sides == self.sides and sides:  # along a run, as in a block, what a slice left out is written
+                pairs = zip(self.axes, value.extents(), strict=True)
+                value = value.with_extents(
+                    [Extent(None, x.length, x.length, x.axis) if isinstance(run, Run) else x for run, x in pairs]
+                )
             operands = [*self._elements(), value]
             axis = shared_forms(operands)[-1] if len(self.sides) == 1 else ROW
             *indices, expr = (expr_of(x, axis) if self.sides else scalar_of(x) for x in operands)
             (ref.add_at if adds else ref.set)(indices, expr)
             return
-        if sides == self.sides:
-            pairs = zip(self.axes, value.extents(), strict=True)
-            value = value.with_extents([None if _stops_by_itself(run, extent) else extent for run, extent in pairs])
+        for run in filter(None, self.axes):
+            run.may_be_cut = False  # a store writes all of a slice, as of a range
         axes = (COLUMN, ROW) if len(self.sides) == 2 else shared_forms([value])[-1:]
         (ref.atomic_add if adds else ref.store)(self._block(axes), expr_of(value, axes[-1]))
 
     def _block(self, tile_axes: Sequence[int]) -> list[_core.Index]:
         return [
-            x.index(tile_axes[self.axes.index(x)]) if isinstance(x, Run) else _core.Index(scalar_of(x))
-            for x in self.indices
+            x.index(tile_axes[self.axes.index(x)], self.ref, axis) if isinstance(x, Run) else _core.Index(scalar_of(x))
+            for axis, x in enumerate(self.indices)
         ]
 
     def _elements(self) -> list[Any]:
@@ -275,7 +308,3 @@ class Access:
                 vector, is_first = index, _is_gather(index) and [isinstance(x, int) for x in self.axes] == [True, False]
             elements.append(vector[:, None] if is_first and len(self.axes) == 2 else vector)
         return elements
-
-
-def _stops_by_itself(run: Run | None, extent: Expr | None) -> bool:
-    return bool(run and run.extent and extent and _core.value_id(run.extent) == _core.value_id(extent))

@@ -22,6 +22,7 @@ class Storage:
 
     name: str
     argument: int | None = None  # its number, if it is one
+    is_local: bool = False  # to one step of a grid
     is_written: bool = False
     whole: "Array | None" = None  # the first array over it
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zellige import _core, _dtypes
-from zellige._core import DType, Expr
+from zellige._core import DType, Expr, Extent
 from zellige._language.array import Array
+from zellige._language.counters import Trend
 from zellige._language.tile import Tile, filled
-from zellige._language.values import COLUMN, ROW, expr_of, is_float, is_weak, operand
+from zellige._language.values import COLUMN, ROW, expr_of, is_float, is_python_number, is_weak, operand
 
 BOTH = (COLUMN, ROW)
 
@@ -17,7 +18,7 @@ BOTH = (COLUMN, ROW)
 class Form(NamedTuple):
     sides: tuple[int, ...]
     dtype: DType
-    weak: bool = False
+    is_number: bool = False  # as Python's are
 
 
 def _nests(x: Any) -> bool:
@@ -61,7 +62,9 @@ def _kind(x: Any) -> int:
 
 
 def _fits(x: Any, dtype: DType) -> bool:
-    if type(x) is not int or not DType.int8.value <= dtype.value <= DType.int64.value:
+    if isinstance(x, Tile):
+        return _kind(x) != 1 or not DType.int8.value <= dtype.value < DType.int64.value
+    if not isinstance(x, int) or not DType.int8.value <= dtype.value <= DType.int64.value:
         return True
     limits = np.iinfo(_dtypes.numpy_dtype(dtype))
     return bool(limits.min <= x <= limits.max)
@@ -72,11 +75,11 @@ def common_form(a: Any, b: Any) -> Form | None:
     a, b = (x.as_operand() if isinstance(x, Array) and not x.shape else x for x in (a, b))
     if not all(isinstance(x, Tile) or is_number(x) for x in (a, b)):
         return None
-    loose = [operand(x) for x in (a, b) if not isinstance(x, Tile) or x.weak]
-    firm = [x for x in (a, b) if isinstance(x, Tile) and not x.weak]
+    loose = [operand(x) for x in (a, b) if is_python_number(x)]
+    firm = [x for x in (a, b) if not is_python_number(x)]
     if not firm:
         kind = max(map(_kind, loose))
-        return Form((), (DType.bool, DType.int64, DType.float64)[kind], kind == 2)
+        return Form((), (DType.bool, DType.int64, DType.float64)[kind], True)
     tile, dtype = firm[0], firm[0].expr.dtype
     if loose:
         if _kind(loose[0]) > _kind(tile):
@@ -108,10 +111,17 @@ def parts(tile: Tile) -> list[Expr]:
 def assemble(form: Form, exprs: Iterator[Expr], axes: Sequence[int] = BOTH) -> Tile:
     """The inverse of `parts`. A vector offers only `axes`."""
     if len(form.sides) != 1:
-        return Tile(next(exprs), len(form.sides), weak=form.weak)
+        weak = form.is_number and form.dtype is DType.float64
+        return Tile(next(exprs), len(form.sides), weak=weak, trend=Trend.MIXED if form.is_number and not weak else None)
     both = {axis: next(exprs) for axis in BOTH}
     return Tile.vector({axis: both[axis] for axis in axes})
 
 
-def same_extents(a: Tile, b: Tile) -> bool:
-    return [x and _core.value_id(x) for x in a.extents()] == [x and _core.value_id(x) for x in b.extents()]
+def same_bounds(a: Tile, b: Tile) -> bool:
+    return all(map(Extent.has_bounds_of, a.extents(), b.extents()))
+
+
+def with_bounds(tile: Tile, bounds: Sequence[Extent]) -> Tile:
+    """It keeps the loops that its axes run along."""
+    pairs = zip(bounds, tile.extents(), strict=True)
+    return tile.with_extents([Extent(new.first, new.end, new.length, own.axis) for new, own in pairs])

@@ -4,20 +4,22 @@ A body is a nested function that declares the names that it binds `nonlocal`. We
 cells. A name that cannot be carried is unbound, so that only a use of it is an error, and nothing is lost in silence.
 """
 
+import collections
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from zellige import _core
-from zellige._core import CompileError, DType, Expr
+from zellige._core import CompileError, DType, Expr, Extent
 from zellige._language import carry, ranges, trace
 from zellige._language.array import Array
 from zellige._language.carry import Form
+from zellige._language.counters import MOST_UNROLLED, Counter
 from zellige._language.snapshot import MISSING, Snapshot, cell_value, is_same
 from zellige._language.tile import Tile, dot
-from zellige._language.values import Value, operand, scalar_of
+from zellige._language.values import Value, is_python_number, operand, scalar_of, widened
 
 Body = Callable[..., Any]
 MOST_PASSES = 16
@@ -89,7 +91,10 @@ class _Steps:
     def _parts(self, tiles: Sequence[Tile]) -> list[Expr]:
         # An extent that no step changes stays outside the loop, where the back ends can reason about it.
         pairs = zip(self._carried(), tiles, strict=True)
-        bare = (tile.with_extents([None] * tile.ndim) if slot.has_fixed_extents else tile for (slot, _), tile in pairs)
+        bare = (
+            carry.with_bounds(tile, [Extent()] * tile.ndim) if slot.has_fixed_extents else tile
+            for (slot, _), tile in pairs
+        )
         return [part for tile in bare for part in carry.parts(tile)]
 
     def _bind(self, exprs: Sequence[Expr], is_last: bool = False) -> dict[str, Any]:
@@ -99,7 +104,7 @@ class _Steps:
             if slot.form is None:
                 return slot.initial
             tile, first = carry.assemble(slot.form, parts, slot.axes if is_last else carry.BOTH), next(initial)
-            return tile.with_extents(first.extents()) if slot.has_fixed_extents else tile
+            return carry.with_bounds(tile, first.extents()) if slot.has_fixed_extents else tile
 
         values = {
             name: carry.rebuild(self.before[name], iter([*map(leaf, slots)])) for name, slots in self.slots.items()
@@ -107,7 +112,7 @@ class _Steps:
         self.names.write(values)
         return values
 
-    def _step(self, number: Expr, exprs: Sequence[Expr] = ()) -> list[Expr]:
+    def _step(self, number: Any, exprs: Sequence[Expr] = ()) -> list[Expr]:
         self._bind(exprs)
         self.names.run(self.body, self.loop.item(number))
         after, holds = self.names.read(), True
@@ -121,7 +126,7 @@ class _Steps:
         tiles = [carry.conform(leaf, slot.form) for slot, leaf in leaves if slot.form]
         for (slot, _), first, tile in zip(self._carried(), self.initial, tiles, strict=True):
             slot.axes = list(tile.forms)
-            if slot.has_fixed_extents and not carry.same_extents(first, tile):
+            if slot.has_fixed_extents and not carry.same_bounds(first, tile):
                 slot.has_fixed_extents = holds = False
         if not holds:
             raise trace.Retrace
@@ -164,41 +169,108 @@ class _Steps:
                     self._bind([])
                     return
                 self.initial = [carry.conform(slot.initial, form) for slot, form in self._carried()]
-                self._bind(_core.loop(Expr(0), self.loop.count, self._parts(self.initial), self._step), is_last=True)
+                self._bind(_core.loop(Expr(0), self.loop.steps, self._parts(self.initial), self._step), is_last=True)
                 return
         raise CompileError(
             "the values that this loop carries change their dtypes at every step; start them with `zl.full`"
         )
 
 
-def _run_grid(loop: ranges.Loop, step: Callable[[Expr], Any]) -> None:
+def _run_grid(loop: ranges.Loop, step: Callable[[Any], Any]) -> None:
     state = trace.current()
     if state.in_grid:
         raise CompileError("grids do not nest; give one grid several axes, as in `zl.grid(m, n)`, or use `zl.tiles`")
     assert loop.hints
     line = state.mark_line()
 
-    def body(number: Expr) -> None:
-        step(number)
+    def body(spans: list[_core.TileRange]) -> None:
+        step(spans)
         _core.set_line(line)
 
     state.in_grid = True
     try:
-        _core.grid(loop.count, body, *loop.hints)
+        _core.grid(loop.steps, body, *loop.hints)
     finally:
         state.in_grid = False
 
 
 def run_grid(loop: ranges.Loop, body: Body) -> None:
     """For a body of our own, which binds no names."""
-    _run_grid(loop, lambda number: body(loop.item(number)))
+    _run_grid(loop, lambda spans: body(loop.item(spans)))
 
 
 def loop(iterable: Any, body: Body, bound: Sequence[str], targets: Sequence[str]) -> None:
-    if not isinstance(iterable, ranges.Loop):
+    state = trace.active.get()
+    if isinstance(iterable, ranges.Loop):
+        _roll(iterable, body, bound, targets)
+    elif state is None or not state.in_grid:
         for item in iterable:
             body(item)
+    elif type(iterable) is range and iterable:
+        _count(state, iterable, body, bound, targets)
+    else:
+        _unroll(iterable, body, bound)
+
+
+def _count(state: trace.Trace, span: range, body: Body, bound: Sequence[str], targets: Sequence[str]) -> None:
+    """A loop with constant bounds. If all its indices are negative, they count from an array's end."""
+    rolling, sign = state.rolling, -1 if max(span[0], span[-1]) < 0 else 1
+    span, site, copies = range(sign * span.start, sign * span.stop, sign * span.step), body.__code__, rolling.copies
+    length = (span[-1] - span[0]) // span.step + 1
+    if not rolling.stays_rolled(site, length):
+        rolling.copies *= length
+        try:
+            _unroll((Counter(index) * sign for index in span), body, bound)
+        finally:
+            rolling.copies = copies
         return
+    steps = ranges.steps([span.start, span.stop, span.step])
+    rolling.depth += 1
+    try:
+        _roll(ranges.Loop(steps.steps, lambda number: steps.item(number) * sign), body, bound, targets)
+    except Exception as error:
+        rolling.culprit = rolling.culprit or site
+        if length > MOST_UNROLLED and isinstance(error, CompileError):
+            error.args = (f"{error} (A loop of more than {MOST_UNROLLED} steps is never unrolled.)",)
+        raise
+    finally:
+        rolling.depth -= 1
+    rolling.unbound |= dict.fromkeys(set(bound) - _Names(body, bound, "").read().keys(), site)
+
+
+def _unroll(items: Iterable[Any], body: Body, bound: Sequence[str]) -> None:
+    names = _Names(body, bound, "the loop")
+    tiles: dict[tuple[str, int, int], _core.UnrolledTile] = collections.defaultdict(_core.UnrolledTile)
+
+    def after_step(place: tuple[str, int], before: Any, after: Any) -> Any:
+        if not (isinstance(before, Tile) and isinstance(after, Tile) and after.ndim and before.sides == after.sides):
+            return after
+        if before is after or carry.same_bounds(before, after):
+            return after
+        return after.mapped(lambda axis, expr: tiles[*place, axis].after_step(before.along(axis), expr))
+
+    def after_loop(place: tuple[str, int], _: Any, tile: Any) -> Any:
+        if not isinstance(tile, Tile) or not tile.ndim or all((*place, axis) not in tiles for axis in carry.BOTH):
+            return tile
+        return tile.mapped(lambda axis, expr: tiles[*place, axis].after_loop(expr))
+
+    def revise(before: dict[str, Any], change: Callable[..., Any]) -> dict[str, Any]:
+        values = names.read()
+        for name, value in values.items():
+            if name in before and carry.same_structure(before[name], value):
+                pairs = enumerate(zip(carry.leaves(before[name]), carry.leaves(value), strict=True))
+                values[name] = carry.rebuild(value, iter([change((name, i), *pair) for i, pair in pairs]))
+        names.write(values)
+        return values
+
+    values = names.read()
+    for item in items:
+        body(item)
+        values = revise(values, after_step)
+    revise(values, after_loop)
+
+
+def _roll(iterable: ranges.Loop, body: Body, bound: Sequence[str], targets: Sequence[str]) -> None:
     names = _Names(body, bound, "the loop" if iterable.hints is None else "the grid")
     steps = _Steps(iterable, body, names, targets)
     for name in bound:
@@ -353,6 +425,12 @@ def either(first: Any, second: Body) -> Any:
 
 def negation(test: Any) -> Any:
     return not test if _traced_condition(test) is None else operand(test) == 0
+
+
+def term(total: Any, x: Any) -> Any:
+    """The `x` of `total += x`. A sum that starts from a number is wide."""
+    is_start = carry.is_number(total) or (isinstance(total, Value) and is_python_number(total))
+    return widened(x) if is_start and isinstance(x, Value) else x
 
 
 def add_product(acc: Any, a: Any, b: Any, add: Callable[[Any, Any], Any] = operator.add) -> Any:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from zellige import _core
-from zellige._core import CompileError, DType
+from zellige._core import CompileError, DType, Extent
 from zellige._language import control, launch, ranges, trace
 from zellige._language.array import Array, Storage
-from zellige._language.tile import Length, Tile, filled, positions, side_of
-from zellige._language.values import Value, expr_of, integer, is_float, operand, scalar_of
+from zellige._language.tile import Length, Tile, filled, may_be_short, positions, side_of
+from zellige._language.values import Value, expr_of, falls, integer, is_float, operand, scalar_of
 from zellige._scalar import unknowns
 
 bool_, int8, uint8, int16, uint16 = map(np.dtype, ("bool", "int8", "uint8", "int16", "uint16"))
@@ -59,8 +59,8 @@ def _allocate(shape: Any, dtype: Any, what: str) -> Array:
     # Scratch as long as a short tile is short too, so that its unwritten end stays padding.
     for axis, size in enumerate(_sizes(shape)):
         if isinstance(length := size.size if isinstance(size, ranges.TileRange) else size, Length):
-            ref, sizes[axis] = ref.slice(axis, expr_of(0), length.expr, 1), length
-    return Array(ref, sizes, Storage(name))
+            ref, sizes[axis] = ref.slice(axis, expr_of(0), length.extent.end or expr_of(length.capacity), 1), length
+    return Array(ref, sizes, Storage(name, is_local=state.in_grid))
 
 
 def scratch(shape: Any, dtype: Any = float32) -> Array:
@@ -96,7 +96,11 @@ def full(shape: Any, value: Any, dtype: Any = None) -> Any:
         raise CompileError(f"a tile has at most two axes and is not empty, so it cannot have shape {tuple(sides)}")
     state.default_tiles.note([(getattr(size, "site", None), side) for size, side in zip(sizes, sides, strict=True)])
     state.mark_line()
-    return filled(sides, scalar).with_extents([getattr(size, "extent", None) for size in sizes]) if sides else scalar
+    return (
+        filled(sides, scalar).with_extents([getattr(size, "extent", None) or Extent() for size in sizes])
+        if sides
+        else scalar
+    )
 
 
 def _fill(array: Array, scalar: Tile) -> None:
@@ -138,28 +142,33 @@ def atomic_add(place: Any, value: Any) -> None:
     access.write(value, adds=True)
 
 
+def _count_before(bound: _core.Expr | None, span: range) -> _core.Expr | None:
+    return bound and ((Tile(bound) - span.start + span.step - 1) // span.step).clip(max=len(span)).expr
+
+
 def _part_of(tile: Tile, keys: Sequence[Any]) -> Tile:
     """`tile[keys]`, by way of scratch."""
     lengths = iter(zip(tile.sides, tile.extents(), strict=True))
     extents = []
     for key in keys:
-        side, extent = (1, None) if key is None else next(lengths)
+        side, extent = (1, Extent()) if key is None else next(lengths)
         if isinstance(key, slice):
             span = range(side)[key]
-            if extent and (
+            if may_be_short(extent) and (
                 span.step < 0 or builtins.min(operator.index(key.start or 0), operator.index(key.stop or 0)) < 0
             ):
                 raise CompileError("this axis of the tile may be short, so a slice of it cannot count from the end")
-            extents.append(
-                extent and ((Tile(extent) - span.start + span.step - 1) // span.step).clip(max=len(span)).expr
-            )
+            bounds = (_count_before(bound, span) for bound in (extent.first, extent.end, extent.length))
+            extents.append(extent if span == range(side) else Extent(*bounds))  # type: ignore[arg-type]
         elif key is None:
-            extents.append(None)
-        elif isinstance(index := integer(key, "a tile's index"), int) and index < 0 and extent:
+            extents.append(extent)
+        elif may_be_short(extent) and (
+            falls(key) or (isinstance(index := integer(key, "a tile's index"), int) and index < 0)
+        ):
             raise CompileError("this axis of the tile may be short; its last element is at `shape[axis] - 1`")
+        else:
+            integer(key, "a tile's index")
     buffer = scratch(tile.sides, tile.dtype)
-    if any(tile.extents()):
-        buffer[...] = zeros(tile.sides, tile.dtype)
     buffer[...] = tile
     part: Tile = buffer[tuple(keys)]
     part.place = None

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from zellige import _arrays, _ops
-from zellige._language import inspection, plan_call, rewrite, trace, tuning
+from zellige._language import inspection, library_state, plan_call, rewrite, trace, tuning
 from zellige._language.plans import PlanKind
 from zellige._language.specialization import SCALARS, Specialization
 from zellige._ops.planning import Plan
@@ -143,6 +143,12 @@ class Kernel:
                 return plan_call.flatten(traced, arguments)
         names = [*map(self._name_of, range(len(kinds)))]
         traced = Specialization(self._function, names, kinds, arguments, options, self._backward)
+        if traced.snapshot.is_volatile:  # it serves one call, and hands its compiled code on
+            library_state.refuse_in_a_graph(self.__name__)
+            traced.kernel = next(
+                (each.kernel for each in traces if each.kernel.text == traced.kernel.text), traced.kernel
+            )
+            traces = [each for each in traces if each.kernel is not traced.kernel]
         # Replaced whole, so that another thread never sees one half changed. At worst a trace is made twice.
         others = [item for item in self._traces.items() if item[0] != key][1 - TRACES_KEPT :]
         self._traces = dict([*others, (key, [traced, *traces[: TRACES_KEPT - 1]])])

@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 from zellige import _core
-from zellige._core import CompileError, DType
+from zellige._core import CompileError
 from zellige._language import access, launch, trace
 from zellige._language.ranges import Loop, TileRange
 from zellige._language.tile import Tile
@@ -63,8 +63,8 @@ class Visits:
 
         def item(number: _core.Expr) -> Visit:
             visit = self._core.visit(row, number)
-            extent = (kv_len - Tile(visit.first_key)).clip(max=self._keys)
-            keys = TileRange(Tile(visit.first_key), self._keys, _core.cast(extent.expr, DType.int64), kv_len)
+            span = _core.Tiling(visit.first_key, kv_len.expr, self._keys).at(_core.Expr(0))
+            keys = TileRange(Tile(span.start), self._keys, span.extent, kv_len)
             return Visit(keys, self._core, visit)
 
         return Loop(row.count, item)
@@ -96,5 +96,5 @@ class Visit:
             raise CompileError(f"`hide` takes a tile of queries by keys, not {scores!r}")
         hidden = Tile(self._visits.hide(self._visit, scores.expr, expr_of(operand(filler))), 2)
         rows, cols = scores.extents()
-        is_usual = cols is None or (self.keys.extent and _core.value_id(cols) == _core.value_id(self.keys.extent))
+        is_usual = cols.has_bounds_of(_core.Extent()) or cols.has_bounds_of(self.keys.extent)
         return hidden.with_extents([rows, self.keys.extent if is_usual else hidden.extents()[1]])

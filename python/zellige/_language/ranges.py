@@ -1,15 +1,16 @@
 """What a traced `for` runs over: `zl.grid`, `zl.tiles` and `range`."""
 
 import dataclasses
-import functools
 import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from zellige import _core
-from zellige._core import CompileError, DType, Expr
+from zellige._core import CompileError, DType, Expr, Extent
 from zellige._language import trace
+from zellige._language.counters import Trend
+from zellige._language.default_tiles import LARGEST
 from zellige._language.tile import Length, Tile, positions
 from zellige._language.values import integer, scalar_of
 
@@ -22,7 +23,7 @@ class TileRange:
 
     start: Any
     capacity: int
-    extent: Expr | None  # None if no tile is short
+    extent: Extent
     end: Any  # of the whole loop; None once shifted
     site: Hashable | None = None
     starts_at_multiple: bool = False  # of its capacity
@@ -30,7 +31,8 @@ class TileRange:
     @property
     def size(self) -> Any:
         """How many positions it has: the tile size, or fewer in the last step."""
-        return self.capacity if self.extent is None else Length(self.extent, self.capacity, self.extent, self.site)
+        count = self.extent.end
+        return self.capacity if count is None else Length(count, self.capacity, self.extent, self.site)
 
     @property
     def stop(self) -> Any:
@@ -61,8 +63,8 @@ class TileRange:
 
 @dataclasses.dataclass
 class Loop:
-    count: Any
-    item: Callable[[Expr], Any]  # from the step's number
+    steps: Any  # how many; or of a grid, the tiling of each axis
+    item: Callable[[Any], Any]  # from the step's number; or from a grid's ranges
     hints: tuple[bool, int, int] | None = None  # only a grid has them
 
     def __iter__(self) -> Iterator[Any]:
@@ -81,38 +83,27 @@ class _Axis:
     def __init__(self, begin: Any, end: Any, tile: Any, site: Hashable, tiled_axes: int) -> None:
         state = trace.current()
         state.hints.append(("tile", tile))
-        self.begin, self.end = integer(begin, "a loop's start"), integer(end, "a loop's size")
+        state.mark_line()
+        begin, self.end = integer(begin, "a loop's start"), integer(end, "a loop's size")
         self.site = site if tile is DEFAULT else None
         self.tile = tile if tile is None else self._tile_size(state, tile, tiled_axes)
-        self.last = _core.cast(scalar_of(self.end), DType.int64)
         self.is_shifted = not (isinstance(begin, int) and begin == 0)
-        span = _apply("subtract", self.last, self.begin) if self.is_shifted else self.last
-        step = self.tile or 1
-        self.count = span if step == 1 else _apply("trunc_divide", _apply("add", span, step - 1), step)
+        self.tiling = _core.Tiling(scalar_of(begin), scalar_of(self.end), self.tile or 1)
 
     def _tile_size(self, state: trace.Trace, tile: Any, tiled_axes: int) -> int:
         if tile is DEFAULT:
             return state.default_tiles.size(self.site, tiled_axes)
         size = operator.index(integer(tile, "`tile`"))
-        if size < 1:
-            raise CompileError(f"`tile` must be at least 1, but is {size}")
+        if not 1 <= size <= LARGEST:
+            raise CompileError(f"`tile` must be at least 1 and at most {LARGEST}, but is {size}")
         return size
 
-    def item(self, number: Expr) -> Any:
-        start = number if self.tile is None else _apply("multiply", number, self.tile)
-        start = _apply("add", start, self.begin) if self.is_shifted else start
+    def item(self, span: _core.TileRange) -> Any:
+        start = Tile(span.start, trend=Trend.MIXED)
         if self.tile is None:
-            trace.current().ends[_core.value_id(start)] = None if self.is_shifted else self.end
-            return Tile(start)
-        is_fixed = isinstance(self.begin, int) and isinstance(self.end, int)
-        is_even = self.tile == 1 or (is_fixed and (self.end - self.begin) % self.tile == 0)
-        extent = None if is_even else _apply("minimum", self.tile, _apply("subtract", self.last, start))
-        return TileRange(Tile(start), self.tile, extent, self.end, self.site, not self.is_shifted)
-
-
-def _capped(count: Expr) -> Expr:
-    """Just past what a grid may have, so that a product of two cannot wrap."""
-    return _apply("minimum", count, 1 << 31)
+            trace.current().ends[_core.value_id(start.expr)] = None if self.is_shifted else self.end
+            return start
+        return TileRange(start, self.tile, span.extent, self.end, self.site, not self.is_shifted)
 
 
 def _site() -> Hashable:
@@ -135,18 +126,14 @@ def grid(*sizes: Any, tile: Any = DEFAULT, dynamic: bool = False, warpgroups: in
         raise CompileError(f"`zl.grid` has {len(sizes)} sizes and {len(tiles)} tile sizes; give each axis one of each")
     state.hints += [("warpgroups", warpgroups), ("stages", stages)]
     axes = [_Axis(0, size, tiles[i], (site, i), len(sizes)) for i, size in enumerate(sizes)]
-    counts = [axes[0].count] if len(axes) == 1 else [_apply("maximum", axis.count, 0) for axis in axes]
-    total = functools.reduce(lambda a, b: _apply("multiply", _capped(a), _capped(b)), counts)
 
-    def item(number: Expr) -> Any:
-        numbers: list[Expr] = []
-        for count in counts[:0:-1]:
-            numbers.insert(0, _apply("fmod", number, count))
-            number = _apply("trunc_divide", number, count)
-        items = tuple(axis.item(each) for axis, each in zip(axes, [number, *numbers], strict=True))
+    def item(spans: Sequence[_core.TileRange]) -> Any:
+        items = tuple(map(_Axis.item, axes, spans))
         return items if is_packed or len(items) > 1 else items[0]
 
-    return Loop(total, item, (bool(dynamic), operator.index(warpgroups), operator.index(stages)))
+    return Loop(
+        [axis.tiling for axis in axes], item, (bool(dynamic), operator.index(warpgroups), operator.index(stages))
+    )
 
 
 def tiles(start: Any, stop: Any = None, /, *, tile: Any = DEFAULT) -> Loop:
@@ -154,17 +141,22 @@ def tiles(start: Any, stop: Any = None, /, *, tile: Any = DEFAULT) -> Loop:
     trace.inside_grid("`zl.tiles`")
     begin, end = (0, start) if stop is None else (start, stop)
     axis = _Axis(begin, end, tile, _site(), 1)
-    return Loop(axis.count, axis.item)
+    return Loop(axis.tiling.steps, lambda number: axis.item(axis.tiling.at(number)))
 
 
 def steps(bounds: Sequence[Any]) -> Loop:
-    """`range(*bounds)`, of which some are traced."""
+    """`range(*bounds)`, rolled."""
     start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     start, stop, step = (integer(bound, "a bound of `range`") for bound in (start, stop, step))
     if isinstance(step, int) and step == 0:
         raise CompileError("the step of `range` must not be zero")
-    first = _core.cast(scalar_of(start), DType.int64)
-    if isinstance(step, int) and step == 1:
-        return Loop(_apply("subtract", stop, first), lambda number: Tile(_apply("add", number, first)))
-    count = _apply("negative", _apply("floor_divide", _apply("subtract", first, stop), step))
-    return Loop(count, lambda number: Tile(_apply("add", _apply("multiply", number, step), first)))
+    first, is_plain = _core.cast(scalar_of(start), DType.int64), isinstance(step, int) and step == 1
+    if is_plain:
+        count = _apply("subtract", stop, first)
+    else:
+        count = _apply("negative", _apply("floor_divide", _apply("subtract", first, stop), step))
+
+    def item(number: Expr) -> Tile:
+        return Tile(_apply("add", number if is_plain else _apply("multiply", number, step), first), trend=Trend.RISES)
+
+    return Loop(count, item)

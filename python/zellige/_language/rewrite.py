@@ -208,9 +208,23 @@ class _Rewriter(ast.NodeTransformer):
             return _call("add_to_product", node, node.left.left, node.left.right, node.right)
         return node  # type: ignore[no-any-return]
 
+    def visit_Assign(self, node: Any) -> ast.AST:
+        """`total = total + x` is a sum, as `total += x` is."""
+        self.generic_visit(node)
+        name, value = getattr(node.targets[0], "id", None), node.value
+        if name and isinstance(value, ast.BinOp) and isinstance(value.op, ast.Add | ast.Sub):
+            if getattr(value.left, "id", None) == name:
+                value.right = _call("term", value.right, _name(name), value.right)
+            elif getattr(value.right, "id", None) == name:
+                value.left = _call("term", value.left, _name(name), value.left)
+        return node  # type: ignore[no-any-return]
+
     def visit_AugAssign(self, node: Any) -> ast.AST:
         self.generic_visit(node)
-        if not (isinstance(node.op, ast.Add) and isinstance(node.target, ast.Name) and _is_product(node.value)):
+        if not (isinstance(node.op, ast.Add | ast.Sub) and isinstance(node.target, ast.Name)):
+            return node  # type: ignore[no-any-return]
+        if not (isinstance(node.op, ast.Add) and _is_product(node.value)):
+            node.value = _call("term", node.value, _name(node.target.id), node.value)
             return node  # type: ignore[no-any-return]
         value = _call("add_product_in_place", node, _name(node.target.id), node.value.left, node.value.right)
         return ast.copy_location(ast.Assign([node.target], value), node)

@@ -2,8 +2,10 @@
 
 It follows closures, the globals and attributes that the code names, containers, and the functions among all those.
 It stops at the modules, classes and functions of libraries: Python's own, and the installed packages but its own.
+library_state.py goes on from there.
 """
 
+import array
 import collections
 import contextlib
 import dis
@@ -21,7 +23,17 @@ from zellige import _arrays
 MISSING: Any = object()
 
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"zellige"}
+# Libraries whose functions give the same for the same arguments.
+STATELESS = frozenset((
+    "abc", "_abc", "builtins", "cmath", "collections", "_collections", "contextlib", "copy", "dataclasses", "enum",
+    "fractions", "functools", "_functools", "itertools", "math", "ml_dtypes", "numbers", "numpy", "operator",
+    "_operator", "re", "types", "typing", "zellige",
+))  # fmt: skip
 _ATOMS = frozenset((int, float, bool, complex, str, bytes, type(None), range, slice))
+_CONTAINERS = (list, dict, set, collections.deque, bytearray)
+_WRAPPERS = (collections.ChainMap, collections.UserDict, collections.UserList, collections.UserString)
+_SMALL_TENSOR = 256  # of a larger one, only the elements that the trace reads are watched
+_IMPORT = dis.opmap["IMPORT_NAME"]
 _GLOBAL_OPS = {dis.opmap["LOAD_GLOBAL"]: 1, dis.opmap["STORE_GLOBAL"]: 0}  # how far each shifts its name's number
 
 
@@ -57,7 +69,7 @@ def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(used), frozenset(attributes)
 
 
-def _package(module: Any) -> str:
+def package_of(module: Any) -> str:
     return str(module).partition(".")[0]
 
 
@@ -66,6 +78,13 @@ def _is_installed(package: str) -> bool:
     module = sys.modules.get(package)
     place = str(vars(module).get("__file__") or vars(module).get("__path__")) if module else ""
     return package in _LIBRARIES or "/site-packages/" in place or "/dist-packages/" in place
+
+
+def _home_of(value: Any) -> Any:
+    """The name of the module that it, or its class, comes from."""
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    return value.__module__ if isinstance(value, type | types.FunctionType) else type(value).__module__
 
 
 def _items(container: Any) -> tuple[Any, ...]:
@@ -88,7 +107,10 @@ def _progress(iterator: Any) -> Any:
 
 class Snapshot:
     def __init__(self, function: Any, *others: Any, ignored: Sequence[types.CellType] = ()) -> None:
-        self._package = _package(function.__globals__.get("__name__"))
+        self._package = package_of(function.__globals__.get("__name__"))
+        self.reaches_libraries = False  # any that may have state
+        self.is_volatile = False  # the function read state that cannot be watched
+        self._watched: dict[Any, Any] = {}  # by the owner's id and the part
         self._checks: list[tuple[Callable[[], Any], Any, str]] = []
         self._seen: dict[int, Any] = {}
         self._ignored = {id(cell) for cell in ignored}
@@ -96,6 +118,43 @@ class Snapshot:
         self._owners: list[tuple[Any, str, set[str]]] = []  # each with the attributes already watched
         for root in (function, *others):
             self._visit(root, "an argument")
+        self._close()
+
+    def follow(self, value: Any, name: str) -> None:
+        """Also watches what the function can reach through this."""
+        self._visit(value, name)
+        self._close()
+
+    def watch_frame(self, frame: types.FrameType) -> None:
+        """Watches the globals that a library's function names, and such attributes of its first argument."""
+        code = frame.f_code
+        used, attributes = _names_in(code)
+        own = getattr(frame.f_locals.get(code.co_varnames[0]), "__dict__", {}) if code.co_argcount else {}
+        for scope, names in ((frame.f_globals, used), (own, attributes)):
+            for name in names & scope.keys():
+                if self._is_new(scope, name):
+                    self._watch_contents(self._watch(functools.partial(scope.get, name, MISSING), f"`{name}`"))
+
+    def _watch_contents(self, value: Any) -> None:
+        """Unlike `_visit`, it stops at objects: those that matter have their own methods run, or are returned."""
+        if isinstance(value, np.ndarray):
+            self._watch(value.tobytes, "an array")
+        elif isinstance(value, (*_CONTAINERS, tuple)) and self._is_new(value, "items"):
+            for item in self._watch(functools.partial(_items, value), "a container"):
+                self._watch_contents(item)
+
+    def watch_tensor(self, tensor: Any, with_elements: bool) -> None:
+        if self._is_new(tensor, "layout"):
+            self._watch(lambda: (tensor.data_ptr(), tensor.dtype, *tensor.shape), "a tensor")
+        if with_elements and self._is_new(tensor, "elements"):
+            self._watch(lambda: tuple(tensor.flatten().tolist()), "a tensor")
+
+    def _is_new(self, owner: Any, part: str) -> bool:
+        is_new = (id(owner), part) not in self._watched
+        self._watched[id(owner), part] = owner
+        return is_new
+
+    def _close(self) -> None:
         # A function that an attribute holds may name further attributes.
         while any([self._watch_attributes(*owner) for owner in self._owners]):  # noqa: C419 (all must run)
             pass
@@ -106,10 +165,10 @@ class Snapshot:
             now = read()
             if now is not value and not is_same(now, value):
                 return label
-        return None
+        return "a library's state" if self.is_volatile else None
 
-    def _is_library(self, module: Any) -> bool:
-        return (package := _package(module)) != self._package and _is_installed(package)
+    def is_library(self, module: Any) -> bool:
+        return (package := package_of(module)) != self._package and _is_installed(package)
 
     def _watch(self, read: Callable[[], Any], label: str) -> Any:
         value = read()
@@ -120,21 +179,29 @@ class Snapshot:
         if type(value) in _ATOMS or value is MISSING or id(value) in self._seen:
             return
         self._seen[id(value)] = value
+        home = _home_of(value)
+        is_library = self.is_library(home)
+        may_have_state = is_library and (package_of(home) not in STATELESS or isinstance(value, _WRAPPERS))
+        self.reaches_libraries |= may_have_state
         if isinstance(value, types.FunctionType):
             self._visit_function(value, name)
         elif isinstance(value, types.ModuleType | type):
-            if not self._is_library(value.__name__ if isinstance(value, types.ModuleType) else value.__module__):
+            if not is_library or (may_have_state and isinstance(value, types.ModuleType)):
                 self._owners.append((value, name, set()))
                 for base in getattr(value, "__bases__", ()):
                     self._visit(base, name)
         elif isinstance(value, tuple | frozenset):
             self._visit_all([*value, type(value)], name)
-        elif isinstance(value, list | dict | set | collections.deque | bytearray):
+        elif isinstance(value, _CONTAINERS):
             self._visit_all(self._watch(functools.partial(_items, value), f"the {type(value).__name__} `{name}`"), name)
+        elif isinstance(value, types.MappingProxyType):
+            self._visit_all(self._watch(lambda: (*value, *value.values()), f"the mapping `{name}`"), name)
+        elif isinstance(value, array.array | memoryview):
+            self._watch(value.tobytes, f"the array `{name}`")
         elif isinstance(value, functools.partial):
             self._visit_all([value.func, value.args, value.keywords], name)
-        elif isinstance(value, types.MethodType):
-            self._visit_all([value.__self__, value.__func__], name)
+        elif isinstance(value, types.MethodType | types.BuiltinMethodType):
+            self._visit_all([value.__self__, getattr(value, "__func__", None)], name)
         elif isinstance(value, property | functools.cached_property | staticmethod | classmethod):
             self._visit_all([getattr(value, part, None) for part in ("fget", "func", "__func__")], name)
         elif isinstance(value, np.ndarray):
@@ -143,8 +210,8 @@ class Snapshot:
             self._watch(lambda: repr(value.bit_generator.state), f"the random generator `{name}`")
         elif _arrays.find_library(value):
             if not _arrays.is_jax(value):
-                self._watch(lambda: tuple(value.flatten().tolist()), f"the tensor `{name}`")
-        elif isinstance(value, Iterator) and self._is_library(type(value).__module__):
+                self.watch_tensor(value, with_elements=value.numel() <= _SMALL_TENSOR)
+        elif isinstance(value, Iterator) and self.is_library(type(value).__module__):
             self._watch(functools.partial(_progress, value), f"the iterator `{name}`")
         elif type(value).__module__.startswith("zellige."):
             self._visit(getattr(value, "__dict__", {}).get("__wrapped__"), name)
@@ -158,7 +225,7 @@ class Snapshot:
 
     def _visit_function(self, function: types.FunctionType, name: str) -> None:
         code, scope = function.__code__, function.__globals__
-        is_ours = not self._is_library(scope.get("__name__"))
+        is_ours = not self.is_library(scope.get("__name__"))
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) in self._ignored:
                 self._visit(cell_value(cell), variable)
@@ -170,6 +237,7 @@ class Snapshot:
             return
         used, attributes = _names_in(code)
         self._attributes |= attributes
+        self.reaches_libraries |= bool(used & {"open", "input"}) or _IMPORT in code.co_code[::2]
         self._owners.append((function, name, set()))
         for each in used:
             self._visit(self._watch(functools.partial(scope.get, each, MISSING), f"the global `{each}`"), each)
@@ -180,7 +248,8 @@ class Snapshot:
         own = getattr(owner, "__dict__", {})
         if not watched:
             watched.add("")
-            self._watch(own.__len__, f"the attributes of `{name}`")
+            if not self.is_library(_home_of(owner)) or not isinstance(owner, types.ModuleType):
+                self._watch(own.__len__, f"the attributes of `{name}`")
             special = (each for each in own if each.startswith("__") and isinstance(own[each], types.FunctionType))
             self._visit_all([own[each] for each in special if each != "__init__"], name)
         names = self._attributes - watched

@@ -9,8 +9,9 @@ from typing import Any
 
 from zellige import _core, _ops
 from zellige._core import CompileError, DType
-from zellige._language import backward, carry, launch, trace
+from zellige._language import backward, carry, launch, library_state, trace
 from zellige._language.array import Array, Storage
+from zellige._language.counters import Rolling
 from zellige._language.default_tiles import DefaultTiles, Resize
 from zellige._language.plans import PlanKind, PlanParameter
 from zellige._language.snapshot import Snapshot
@@ -53,11 +54,13 @@ class Specialization(_ops.Op):
     ) -> None:
         self.name, self.parameters = function.__name__, names
         self._gradients = functools.partial(backward.gradients, self.name, names, backward_pass, options)
-        self.change: Callable[[], str | None] = Snapshot(function, *options.values()).change
-        default_tiles = DefaultTiles()
+        self.snapshot = Snapshot(function, *options.values())
+        self.change: Callable[[], str | None] = self.snapshot.change
+        default_tiles, rolling = DefaultTiles(), Rolling()
         while True:
-            state = trace.Trace(arguments, function.__code__.co_filename, default_tiles)
-            with contextlib.suppress(Resize):
+            state = trace.Trace(arguments, function.__code__.co_filename, default_tiles, rolling)
+            rolling.start()
+            with contextlib.suppress(Resize, trace.Retrace):
                 self._trace(state, function, kinds, options)
                 if not default_tiles.settle():
                     break
@@ -78,19 +81,22 @@ class Specialization(_ops.Op):
         return StoredKernel(self.name, tuple(self.parameters), tuple(self.written), self.kernel.text)
 
     def _trace(self, state: trace.Trace, function: Callable[..., Any], kinds: Sequence[Any], options: Any) -> None:
-        def body() -> list[tuple[_core.Ref, list[int], bool]]:
+        def body() -> list[tuple[_core.Ref, str, list[int], bool]]:
             stand_ins = [self._declare(number, kind) for number, kind in enumerate(kinds)]
             arrays = [each for each in stand_ins if isinstance(each, Array)]
-            results = self._conclude(function(*stand_ins, **options), arrays)
-            return [(each.ref, _pinned_shape(each), each.storage.is_written) for each in arrays] + [
-                (each.ref, _pinned_shape(each), True) for each in results
-            ]
+            with library_state.watching(self.snapshot):
+                returned = function(*stand_ins, **options)
+            results = self._conclude(returned, arrays)
+            uses = [(each, each.storage.is_written) for each in arrays] + [(each, True) for each in results]
+            return [(each.ref, each.storage.name, _pinned_shape(each), is_written) for each, is_written in uses]
 
         token = trace.active.set(state)
         try:
             self.kernel = _core.trace_kernel(re.sub(r"[^A-Za-z0-9_]", "_", self.name)[:100], body)
         except Exception as error:
             name = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
+            if state.rolling.unroll_one(name[1] if name else None):
+                raise trace.Retrace from None
             fault = CompileError(state.unbound[name[1]]) if name and name[1] in state.unbound else error
             blamed = faults.blame(self.name, fault.with_traceback(error.__traceback__), function)
             raise blamed.with_traceback(error.__traceback__) from error.__cause__

@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, NoReturn
 
 from zellige import _core
-from zellige._core import CompileError, DType, Expr
+from zellige._core import CompileError, DType, Expr, Extent
 from zellige._language import trace
+from zellige._language.counters import Trend
 from zellige._language.values import COLUMN, ROW, Value, expr_of, operand
 from zellige._scalar import functions
 
@@ -22,7 +23,9 @@ class Tile(Value):
     def shape(self) -> tuple[Any, ...]:
         """An axis that may be short has a traced length."""
         pairs = zip(self.sides, self.extents(), strict=True)
-        return tuple(side if extent is None else Length(_at_least_zero(extent), side, extent) for side, extent in pairs)
+        return tuple(
+            Length(extent.count(side), side, extent) if may_be_short(extent) else side for side, extent in pairs
+        )
 
     @property
     def size(self) -> Any:
@@ -81,7 +84,7 @@ class Tile(Value):
     __imatmul__ = __matmul__
 
     def sum(self, axis: int | None = None, keepdims: bool = False) -> "Tile":
-        """16-bit floats are summed in float32, and give that."""
+        """Integers and bools are summed in int64, and narrow floats in float32."""
         return self._reduce(_core.sum, axis, keepdims)
 
     def mean(self, axis: int | None = None, keepdims: bool = False) -> "Tile":
@@ -153,10 +156,10 @@ class Length(Tile):
 
     __slots__ = ("capacity", "extent", "site")
 
-    def __init__(self, expr: Expr, capacity: int, extent: Expr, site: Hashable | None = None) -> None:
-        super().__init__(expr)
+    def __init__(self, expr: Expr, capacity: int, extent: Extent, site: Hashable | None = None) -> None:
+        super().__init__(expr, trend=Trend.MIXED)
         self.capacity = capacity
-        self.extent = extent  # as the builder has it, which may be below zero
+        self.extent = extent
         self.site = site  # of the loop, if its tile size is a default
 
     @classmethod
@@ -164,8 +167,8 @@ class Length(Tile):
         return Tile.record(op, operands)
 
 
-def _at_least_zero(extent: Expr) -> Expr:
-    return _core.apply("maximum", [extent, Expr(0)])
+def may_be_short(extent: Extent) -> bool:
+    return extent.end is not None or extent.first is not None
 
 
 def spelled_out(key: Any, ndim: int, what: str) -> list[Any]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from zellige import _core
+from zellige._language.counters import Rolling
 from zellige._language.default_tiles import DefaultTiles
 
 # A value, from a call's arguments. Each of those is a number, or has a `shape`.
@@ -22,6 +23,7 @@ class Trace:
     arguments: Sequence[Any]  # of the call that caused the trace
     file: str
     default_tiles: DefaultTiles
+    rolling: Rolling
     in_grid: bool = False
     open_branches: int = 0
     guards: list[tuple[Formula, Any]] = dataclasses.field(default_factory=list)

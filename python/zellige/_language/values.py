@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import numpy as np
 
 from zellige import _arrays, _core, _dtypes
-from zellige._core import CompileError, DType, Expr
+from zellige._core import CompileError, DType, Expr, Extent
 from zellige._language import launch, trace
+from zellige._language.counters import Counter, Trend, trend_of
 from zellige._scalar import evaluation, unknowns, vocabulary
 
 COLUMN, ROW = 0, 1  # the IR's axis along which a vector runs
@@ -25,14 +26,22 @@ NEEDS_A_VALUE = (
 
 
 class Value(unknowns.Traced):
-    __slots__ = ("forms", "known", "ndim", "place", "terms", "weak")
+    __slots__ = ("forms", "known", "ndim", "place", "terms", "trend", "weak")
     sink = evaluation.Core()
 
-    def __init__(self, expr: Expr, ndim: int = 0, known: launch.Known | None = None, weak: bool = False) -> None:
+    def __init__(
+        self,
+        expr: Expr,
+        ndim: int = 0,
+        known: launch.Known | None = None,
+        weak: bool = False,
+        trend: Trend | None = None,
+    ) -> None:
         self.expr = expr
         self.ndim = ndim  # of rank 0, `expr` may be 1 x 1
         self.known = known
         self.weak = weak  # a Python float in all but name: it takes the dtype of what it meets
+        self.trend = trend  # only of a Python int or bool in all but name, such as a loop's index
         self.forms: dict[int, Expr] = {}  # of a vector
         self.terms: tuple[str, Sequence[Any]] | None = None  # how an integer scalar was computed
         self.place: Any = None  # where it was just loaded from
@@ -58,22 +67,34 @@ class Value(unknowns.Traced):
             return f"<{self.known.formula(state.arguments)} in this call>"
         return f"<{self.dtype} tile of shape {self.sides}>" if self.ndim else f"<traced {self.dtype}>"
 
+    def __str__(self) -> str:
+        if self.trend and (state := trace.active.get()) and state.rolling.depth:
+            raise CompileError(NEEDS_A_VALUE)
+        return repr(self)
+
     def along(self, axis: int) -> Expr:
         """As it is, unless it is a vector."""
         if self.ndim != 1:
             return self.expr
         return self.forms.get(axis) or _core.transpose(self.expr)
 
-    def extents(self) -> list[Expr | None]:
-        """The valid length of each axis that may be short."""
-        extents = _core.extents(self.expr)
-        return ([], [extents[ROW if ROW in self.forms else COLUMN]], extents)[self.ndim]
-
-    def with_extents(self, extents: Sequence[Expr | None]) -> Self:
+    def mapped(self, change: Callable[[int, Expr], Expr]) -> Self:
+        """`change(axis, expr)` of a matrix, or of each form of a vector."""
         if self.ndim == 1:
-            placed = {COLUMN: (extents[0], None), ROW: (None, extents[0])}
-            return self.vector({axis: _core.with_extents(form, placed[axis]) for axis, form in self.forms.items()})
-        return type(self)(_core.with_extents(self.expr, extents), 2) if self.ndim else self
+            return self.vector({axis: change(axis, form) for axis, form in self.forms.items()})
+        return type(self)(change(ROW, self.expr), self.ndim)
+
+    def extents(self) -> list[Extent]:
+        """How much of each axis is real."""
+        axes = ((), (ROW if ROW in self.forms else COLUMN,), (0, 1))[self.ndim]
+        return [_core.extent_of(self.expr, axis) for axis in axes]
+
+    def with_extents(self, extents: Sequence[Extent]) -> Self:
+        if self.ndim == 1:
+            return self.mapped(lambda axis, form: _core.with_extent(form, axis, extents[0]))
+        if self.ndim == 0:
+            return self
+        return type(self)(_core.with_extent(_core.with_extent(self.expr, 0, extents[0]), 1, extents[1]), 2)
 
     @classmethod
     def combine(cls, operands: Sequence[Any], build: Callable[[list[Expr]], Expr]) -> Self:
@@ -88,20 +109,22 @@ class Value(unknowns.Traced):
         trace.current().mark_line()
         operands = given = [operand(x) for x in operands]
         values = [x for x in operands if isinstance(x, Value)]
-        are_numbers = all(x.weak or x.known for x in values)
+        are_numbers = all(map(is_python_number, values))
         if isinstance(op, DType):
             result = cls.combine(operands, lambda exprs: _core.cast(exprs[0], op))
             are_numbers = are_numbers and op is DType.bool
         else:
             if are_numbers and (op in ("divide", "sqrt") or any(map(is_weak, operands))):
                 operands = [_as_float64(x) for x in operands]
-            elif any(x.weak for x in values):
-                operands = _settle_weak(operands)
+            elif not are_numbers:
+                operands = _beside_tiles(op, operands)
             try:
                 result = cls.combine(operands, lambda exprs: _core.apply(op, exprs))
             except CompileError:
                 broadcast([x.sides for x in values])
                 raise
+            if are_numbers and result.expr.dtype is DType.float32:  # such as the logarithm of an integer
+                result = cls(_core.apply(op, [expr_of(_as_float64(x)) for x in operands]))
         if result.ndim == 0 and op in ("add", "subtract", "multiply", "negative"):
             result.terms = (str(op), given)
         if are_numbers:
@@ -110,6 +133,8 @@ class Value(unknowns.Traced):
                 result.known = launch.derive(name, result.expr.dtype.name, [formula_of(x) for x in given])
             if is_float(result):
                 result.expr, result.weak = _core.cast(result.expr, DType.float64), True
+            elif result.known is None:
+                result.trend = trend_of(op, given)
         return result
 
     def _assume(self, kind: type) -> Any:
@@ -157,7 +182,7 @@ class Value(unknowns.Traced):
 
 def operand(x: Any) -> Any:
     """A Value, or a plain number."""
-    if isinstance(x, Value) or type(x) in (int, float, bool):
+    if isinstance(x, Value) or type(x) in (int, float, bool, Counter):
         return x
     if hasattr(x, "as_operand"):
         return x.as_operand()
@@ -189,11 +214,27 @@ def is_weak(x: Any) -> bool:
     return x.weak if isinstance(x, Value) else isinstance(x, float)
 
 
+def is_python_number(x: Any) -> bool:
+    """It is one, or would be if sizes were pinned and loops unrolled."""
+    return not isinstance(x, Value) or x.weak or x.known is not None or x.trend is not None
+
+
+def falls(x: Any) -> bool:
+    return isinstance(x, Value | Counter) and x.trend is Trend.FALLS
+
+
+def widened(x: Any) -> Any:
+    """As the term of a sum."""
+    if is_python_number(x) or x.expr.dtype in (DType.int64, DType.float32, DType.float64):
+        return x
+    return x.record(DType.float32 if is_float(x) else DType.int64, [x])
+
+
 def integer(x: Any, what: str) -> Any:
     """An int, or an integer scalar."""
     given, x = x, operand(x)
     if not isinstance(x, Value):
-        if type(x) is not int:
+        if type(x) not in (int, Counter):
             raise CompileError(f"{what} must be an integer, not {x!r}")
         return given if isinstance(given, launch.PinnedSize) else x
     if x.ndim or is_float(x) or x.expr.dtype is DType.bool:
@@ -225,8 +266,20 @@ def broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
 
 
 def _as_float64(x: Any) -> Any:
-    is_integer = isinstance(x, Value) and x.expr.dtype is DType.int64
+    is_integer = isinstance(x, Value) and x.expr.dtype in (DType.int64, DType.bool)
     return Value(_core.cast(x.expr, DType.float64)) if is_integer else x
+
+
+def _beside_tiles(op: str, operands: Sequence[Any]) -> Sequence[Any]:
+    """Gives the numbers among the operands their dtypes."""
+    a, b = operands[0], operands[-1]
+    if op == "add" and type(a) in (int, float) and a == 0:
+        return [a, widened(b)]
+    if op in ("left_shift", "right_shift") and isinstance(b, Value) and b.trend and a.expr.dtype is not DType.bool:
+        return [a, b.record(a.expr.dtype, [b.clip(-1, 64)])]
+    if op in ("add", "subtract", "multiply") and Counter in (type(a), type(b)):
+        return [Value(_core.cast(expr_of(x), DType.int64)) if type(x) is Counter else x for x in operands]
+    return _settle_weak(operands) if any(isinstance(x, Value) and x.weak for x in operands) else operands
 
 
 def _settle_weak(operands: Sequence[Any]) -> list[Any]:

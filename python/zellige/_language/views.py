@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from zellige import _core
-from zellige._core import CompileError, DType
+from zellige._core import CompileError, DType, Extent
 from zellige._language import access, trace
 from zellige._language.ranges import TileRange
 from zellige._language.tile import Length, Tile, is_whole
@@ -30,9 +30,11 @@ def _count(distance: Any, step: int) -> Any:
     return _maximum(distance if step == 1 else -(-distance // step), 0)
 
 
-def _length(count: Any, capacity: int) -> Length:
-    extent = _core.cast(scalar_of(_maximum(count, 0)), DType.int64)
-    return Length(extent, capacity, extent)
+def _length(count: Any, capacity: int, start: Any = None, meant: Any = None) -> Length:
+    """With `meant`, it is that of a slice from `start` on, which the array's edges may have cut."""
+    end = _core.cast(scalar_of(_maximum(count, 0)), DType.int64)
+    first = None if start is None else scalar_of(_maximum(-start, 0))
+    return Length(end, capacity, Extent(first, end, end if meant is None else scalar_of(meant)))
 
 
 def _require(holds: Callable[..., Any], message: Callable[..., str], *shapes: Sequence[Any]) -> None:
@@ -91,15 +93,16 @@ def _span(part: slice, length: Any) -> tuple[Any, Any, int]:
         return start, _length(count, capacity) if capacity else count, step
 
     start, stop = (x + length if isinstance(x, int) and x < 0 else x for x in (start, stop))
-    start = first if start is None else start
+    given, start = start, first if start is None else access.from_end_if_falling(start, length)
     room = _count(end - start, step)
     if stop is None:
         return start, room, step
-    distance = access.distance(start, stop)
+    distance = access.distance(start if given is None else given, stop)
     if distance is None:
         return start, _minimum(_count(stop - start, step), room), step
     capacity = _count(getattr(distance, "capacity", distance), step)
-    return start, _length(_minimum(_count(distance, step), room), capacity) if capacity else 0, step
+    meant = _count(distance, step)
+    return start, _length(_minimum(meant, room), capacity, start if step == 1 else None, meant) if capacity else 0, step
 
 
 def _over(array: "Array", ref: _core.Ref, shape: Sequence[Any]) -> "Array":
@@ -119,9 +122,9 @@ def index(array: "Array", key: Any) -> "Array":
         else:
             length, where = array.shape[number], f"axis {number} of {array.storage.name}"
             if isinstance(part, TileRange):
-                is_inside = access.run_of_range(part, length, where).is_inside
-                size = part.size if is_inside else _length(_minimum(part.size, length - part.start), part.capacity)
-                view = _slice(view, axis, part.start, size)
+                access.run_of_range(part, length, where)  # which checks their sizes
+                size = Length(_core.cast(scalar_of(part.size), DType.int64), part.capacity, part.extent)
+                view = _slice(view, axis, part.start, size if part.extent.end else part.capacity)
             elif isinstance(part, slice):
                 view = view if is_whole(part) else _slice(view, axis, *_span(part, length))
             else:

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "backend/interpreter/audit.h"
 #include "backend/interpreter/views.h"
 #include "ir/evaluate.h"
 #include "support/check.h"
@@ -44,10 +45,10 @@ Scalar combine(OpKind kind, DType dtype, Scalar a, Scalar b) {
 
 class Interpreter {
  public:
-  Interpreter(const ir::Program& program, ir::Frame frame, const Observer& observer)
-      : program_(program), frame_(std::move(frame)), observer_(observer), tiles_(program.types.size()) {}
+  Interpreter(const ir::Program& program, ir::Frame frame, const Observer& observer, Audit& audit)
+      : program_(program), frame_(std::move(frame)), observer_(observer), audit_(audit), tiles_(program.types.size()) {}
 
-  void run_grid(const Op& grid) {
+  void run_grid(const Op& grid, int number) {
     const ir::Block& body = grid.blocks[0];
     for (const Value value : ir::free_values(body))
       if (program_.type(value).is_scalar()) set(value, frame_.scalar(value));
@@ -55,6 +56,7 @@ class Interpreter {
       if (ir::is_view(op.kind)) add_view(op, [&](Value value) { return frame_.scalar(value).as_int(); });
     for (int64_t index = 0; index < frame_.scalar(grid.operands[0]).as_int(); ++index) {
       check_interrupt();
+      audit_.start_step(number, index);
       set(body.arguments[0], Scalar::from_int(index));
       run(body);
     }
@@ -263,6 +265,8 @@ class Interpreter {
     const bool adds = op.kind == OpKind::AtomicAdd || op.kind == OpKind::ScatterAdd;
     const bool whole_tile = op.kind == OpKind::Store || op.kind == OpKind::AtomicAdd;
     const Value source = whole_tile ? ir::TileAccess(op).tile : ir::ElementAccess(op).value;
+    Value memory = op.operands[0];
+    while (views_.contains(memory)) memory = views_.at(memory).source();
     int rows = 1, cols = 1;
     for (const Value operand : op.operands) {
       rows = std::max(rows, program_.type(operand).rows());
@@ -273,6 +277,7 @@ class Interpreter {
         void* address = locate(op, row, col);
         if (address == nullptr) continue;
         Scalar value = tile(source).at(row, col);
+        if (!scratch_.contains(memory)) audit_.note_write(op, memory, address, value);
         if (adds) value = combine(OpKind::Add, dtype(source), ir::read_element(address, dtype(source)), value);
         ir::write_element(address, dtype(source), value);
       }
@@ -282,6 +287,7 @@ class Interpreter {
   const ir::Program& program_;
   ir::Frame frame_;
   const Observer& observer_;
+  Audit& audit_;
   std::vector<Tile> tiles_;
   std::map<Value, std::vector<int64_t>> scratch_;
   std::map<Value, View> views_;
@@ -289,8 +295,11 @@ class Interpreter {
 
 }  // namespace
 
-void run_grid(const ir::Program& program, const ir::Op& grid, const ir::Frame& frame, const Observer& observer) {
-  Interpreter(program, frame, observer).run_grid(grid);
+void run(const ir::Program& program, const ir::Frame& frame, const Observer& observer) {
+  Audit audit(program, frame);
+  int number = 0;
+  for (const Op* grid : ir::grids(program)) Interpreter(program, frame, observer, audit).run_grid(*grid, number++);
+  audit.require_results_written();
 }
 
 }  // namespace zellige::interpreter

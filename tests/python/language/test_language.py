@@ -217,7 +217,7 @@ KEYS = {
     "element as a matrix": np.s_[None, 1, 2, 3, None],
     "gathered rows": (0, "i", slice(None)),
     "gathered columns": (slice(None), 1, "i"),
-    "gathers apart": (1, slice(None), "i"),
+    "gathers apart": ("i % 2", slice(None), "i"),
     "paired gathers": (0, "i", "i"),
     "a matrix of indices": (1, "i[:, None]", "i"),
     "a gather and a new axis": (None, 1, 0, "i"),
@@ -227,7 +227,9 @@ KEYS = {
 @pytest.mark.parametrize("key", KEYS.values(), ids=KEYS)
 def test_indexing_means_what_it_does_in_numpy(key):
     def with_indices(i):
-        return tuple({"i": i, "i[:, None]": i[:, None]}[part] if isinstance(part, str) else part for part in key)
+        return tuple(
+            {"i": i, "i % 2": i % 2, "i[:, None]": i[:, None]}[part] if isinstance(part, str) else part for part in key
+        )
 
     x, indices = data(2, 5, 6), np.array([4, 0, 2], np.int32)
     part = x[with_indices(indices)]

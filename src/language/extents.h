@@ -1,0 +1,30 @@
+// The rules for tiles of which only a part is real. zellige/range.h says what an Extent holds.
+//
+// With x of 8 elements and a tile of 4, the second step of a grid over them loads:
+//
+//   load           tile         reductions take   stores take
+//   x[r + 1]       5 6 7 0      all               all            a range is as long as its loop says
+//   x[5 : 9]       5 6 7 (0)    5 6 7             all            a slice stops at its array's edges
+//   x[r], of 7     4 5 6 (0)    4 5 6             4 5 6          a short last step
+#pragma once
+
+#include <vector>
+
+#include "zellige/range.h"
+
+namespace zellige::lang {
+
+// Refuses two axes that do not belong together, and otherwise gives the one that stands for both.
+int common_axis(int a, int b, int side);
+
+// Gives `result` the least extents of those operands that are not broadcast.
+Expr inherit_extents(Expr result, const std::vector<Expr>& operands);
+
+// A bool column (axis 0) or row: which positions of a tile of this side lie in [first, end).
+Expr is_within(const Extent& extent, int axis, int side);
+
+// `tile` within [first, end) along the axis, and `filler` elsewhere, in a branch that interior tiles skip. The result
+// has no extents.
+Expr fill_outside(const Expr& tile, int axis, const Extent& extent, const Expr& filler);
+
+}  // namespace zellige::lang

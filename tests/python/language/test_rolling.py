@@ -1,0 +1,201 @@
+"""A loop means the same rolled and unrolled, and numbers keep their precision through it."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from emulator import on_emulator
+from tile_reference import check, data, small_integers
+
+import zellige as zl
+
+either_way = pytest.mark.parametrize("steps", [lambda n: n, zl.static], ids=["rolled", "constant"])
+
+
+@either_way
+@pytest.mark.parametrize("taps", [3, 20])
+def test_a_filter(steps, taps):
+    @zl.kernel
+    def fir(x, w):
+        out = zl.empty((2, len(x)))
+        for r in zl.grid(len(x), tile=4):
+            ahead = behind = zl.zeros(r)
+            for j in range(steps(len(w))):
+                ahead += w[j] * x[r + j]
+                behind += w[-1 - j] * x[r - j]
+            out[0, r], out[1, r] = ahead, behind
+        return out
+
+    x, w = small_integers(30), small_integers(taps)
+    check(fir, (x, w), [np.convolve(x, w[::-1])[taps - 1 :], np.convolve(x, w[::-1])[:30]], 0)
+
+
+@either_way
+def test_slices_that_cross_an_edge_lose_nothing_of_a_carried_tile(steps):
+    @zl.kernel
+    def lanes(x, count):
+        out = zl.empty(3)
+        for i in zl.grid(1, tile=None):
+            total, peak, same = zl.zeros(4), zl.full(4, -np.inf), zl.zeros(4)
+            for j in range(steps(count)):
+                part = x[i + 4 * j - 1 : i + 4 * j + 3]
+                total, peak, same = total + part, zl.maximum(peak, part), same + x[i + 7 : i + 11]
+            out[0], out[1], out[2] = total.sum(), peak.max(), same.max()
+        return out
+
+    x = data(9, mean=-5)
+    check(lanes, (x, 3), [x.sum(), x.max(), 3 * x[7:].max()])
+
+
+@either_way
+def test_an_index_is_the_same_number(steps):
+    @zl.kernel
+    def numbers(x, narrow, words):
+        out = zl.empty((5, len(x)), zl.float64)
+        for _ in zl.grid(1):
+            for j in range(steps(len(x))):
+                out[0, j] = x[j] * (j / 3 + 0.1 * j)
+                out[1, j] = x[j - 1] + x[j + 1]
+                out[2, j] = narrow[j] + j
+                out[3, j] = words[j] << (28 - 4 * j) >> 28
+                out[4, j] = x[j - 1 : j + 2].min()
+        return out
+
+    x, j = data(4, dtype=np.float64), np.arange(4)
+    least = [x[max(i - 1, 0) : i + 2].min() for i in j]
+    expected = [x * (j / 3 + 0.1 * j), np.convolve(x, [1, 0, 1], "same"), 127 + j, [-1, 7, -8, 1], least]
+    check(numbers, (x, np.full(4, 127, np.int8), np.full(4, 0x187F, np.int32)), expected, 1e-15)
+
+
+@zl.kernel
+def recurrence(a, *, length):
+    out = zl.empty(a.shape)
+    for d in zl.grid(a.shape[1], tile=64):
+        h = zl.zeros(d)
+        for t in range(length):
+            h = zl.exp(a[t, d]) * h + 1 if t > 0 else h + 1
+            out[t, d] = h
+    return out
+
+
+def test_a_long_constant_loop_stays_rolled():
+    a = np.zeros((1024, 5), np.float32)
+    check(recurrence, (a,), np.cumsum(a + 1, 0), 0, length=1024)
+    assert recurrence.ir(a, length=1024).count("exp2") == recurrence.ir(a, length=2**40).count("exp2") == 1
+    assert recurrence.ir(a, length=4).count("exp2") == 3
+
+
+WEIGHTS = list(range(40, 80))
+
+
+def looks_up(x):
+    total = 0
+    for t in range(40):
+        total += x[t] * WEIGHTS[t]
+    return total
+
+
+def collects(x):
+    parts = []
+    for t in range(40):
+        parts.append(x[t] * t)
+    return sum(parts)
+
+
+def starts_from_none(x):
+    total = None
+    for t in range(40):
+        total = x[t] if total is None else total - x[t]
+    return total + t
+
+
+def formats(x):
+    total = 0
+    for t in range(40):
+        total += len(f"{t}") + len(str(t + 95))
+    return total
+
+
+def sizes_a_tile(x):
+    size = 0
+    for _ in range(20):
+        size += 1
+    return x[:size].sum()
+
+
+def counts_from_the_end(x):
+    total = 0
+    for t in range(-40, 0):
+        total += x[t] * t
+    return total
+
+
+@pytest.mark.parametrize("body", [looks_up, collects, starts_from_none, formats, sizes_a_tile, counts_from_the_end])
+def test_a_long_loop_is_unrolled_if_python_needs_that(body):
+    helper = zl.function(body)
+
+    @zl.kernel
+    def run(x):
+        out = zl.empty(())
+        for _ in zl.grid(1):
+            out[()] = helper(x)
+        return out
+
+    x = small_integers(50)
+    assert run.interpret(x) == body(x)
+
+
+def test_only_the_loop_that_needs_it_is_unrolled_and_only_so_far():
+    @zl.kernel
+    def nested(x, *, count):
+        for _ in zl.grid(1):
+            for t in range(100):
+                for j in range(count):
+                    x[t] += WEIGHTS[j]
+
+    assert nested.ir(data(100), count=20).count("scatter") == 20
+    with pytest.raises(zl.CompileError, match=r"(?s)more than 4096 steps.*WEIGHTS\[j\]"):
+        nested(data(100), count=10**9)
+
+
+@either_way
+@pytest.mark.parametrize(
+    ("dtype", "value", "length"), [(ml_dtypes.bfloat16, 1, 1000), (np.int8, 100, 3), (np.int32, 2**30, 9), (bool, 1, 3)]
+)
+def test_sums_widen(steps, dtype, value, length):
+    @zl.kernel
+    def sums(x):
+        out = zl.empty(6, zl.float64)
+        for _ in zl.grid(1):
+            total, spelt, listed = 0, 1, [0]
+            for i in range(steps(len(x))):
+                total += x[i]
+                spelt = x[i] + spelt
+                listed = [each + x[i] for each in listed]
+            out[0], out[1], out[2] = total, spelt - 1, listed[0]
+            out[3], out[4], out[5] = x[:].sum(), x[:].cumsum().max(), x[:].sum() * 2**20 / 2**20
+        return out
+
+    check(sums, (np.full(length, value, dtype),), [length * value] * 6, 0)
+
+
+@pytest.mark.parametrize(("name", "x"), [("exp", [1, 100, -200]), ("log", [1 + 1e-9, 1e-60]), ("sin", [1, 1e8 + 1])])
+def test_float64_maths_is_float64(name, x):
+    @zl.kernel
+    def apply(x):
+        out = zl.empty(x.shape, x.dtype)
+        for r in zl.grid(len(x)):
+            out[r] = getattr(zl, name)(x[r]) * (1 / r.size) * zl.log(len(x)) * (r.start + 0.1)
+        return out
+
+    x = np.float64(x)
+    np.testing.assert_allclose(apply(x), getattr(np, name)(x) / len(x) * np.log(len(x)) * 0.1, rtol=1e-13)
+
+
+def run_loops():
+    test_a_filter(zl.static, 20)
+    test_slices_that_cross_an_edge_lose_nothing_of_a_carried_tile(lambda n: n)
+    test_sums_widen(zl.static, np.int32, 2**30, 9)
+
+
+def test_the_loops_hold_on_the_emulator():
+    on_emulator(run_loops)
