@@ -6,9 +6,6 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN zellige ${binding_sources})
 compile_by_folder(_core)
-# All the others see only the public headers.
-set_source_files_properties(bindings/language.cpp PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/src
-                                                             SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_definitions(_core PRIVATE ZELLIGE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE zellige)
 # Only the entry point is exported, so that our LLVM never meets the one in JAX or Triton.

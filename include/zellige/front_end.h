@@ -1,6 +1,8 @@
 // What a front end in another language needs of the tile language, beyond language.h. Python's is one.
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,5 +20,29 @@ std::vector<std::string> op_names();
 
 // A cast, except that a plain number becomes a capture if a function is being traced.
 Expr coerce(const Expr& x, DType dtype);
+
+// What is known of an array only once a kernel's body has run.
+struct ArrayUse {
+  Ref array;  // a parameter; or scratch, which then becomes a result, after all the parameters
+  std::string name;
+  std::vector<int64_t> shape;  // its pinned sizes, and kAnySize
+  bool is_written = false;
+};
+Kernel trace_kernel_by_uses(const std::string& name, const std::function<std::vector<ArrayUse>()>& body);
+
+// One side of a `when`. It can be traced ahead, for when what it hands on depends on what the other side does.
+class Branch {
+ public:
+  Branch();
+  void extend(const std::function<void()>& body);
+  void splice();  // its ops, into the block that is being traced
+
+ private:
+  struct Data;
+  std::shared_ptr<Data> data_;
+};
+
+int value_id(const Expr& x);  // equal for one value of the IR
+void set_line(int line);      // of the source, for the ops to come
 
 }  // namespace zellige::lang

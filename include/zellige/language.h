@@ -153,6 +153,9 @@ void grid(const std::vector<Tiling>& axes, const std::function<void(const std::v
 // In order. Where a step updates a Var from itself and a shorter tile, the elements that it misses keep their values.
 void loop(const Expr& begin, const Expr& end, const std::function<void(const Expr&)>& body);
 void loop(const Tiling& axis, const std::function<void(const TileRange&)>& body);
+// As `loop(0, steps, body)`, but it ends once the bool scalar `is_done` holds.
+void loop_until(const Var& is_done, const Expr& steps, const std::function<void(const Expr&)>& body);
+void loop_while(const std::function<Expr()>& condition, const std::function<void()>& body);
 void unrolled_loop(int begin, int end, const std::function<void(int)>& body);
 void when(const Expr& condition, const std::function<void()>& then, const std::function<void()>& otherwise = {});
 
@@ -180,7 +183,7 @@ Expr reshape(const Expr& tile, int rows, int cols);
 Expr to_scalar(const Expr& tile);
 
 // a * b, or a * b + accumulator, in float32. On a GPU a product runs from where it is written until its first use, so
-// what is written in between overlaps with it.
+// what is written in between overlaps with it. Float64 gives float64, and integers int32 or, if they need it, int64.
 Expr dot(const Expr& a, const Expr& b);
 Expr dot(const Expr& a, const Expr& b, const Expr& accumulator);
 

@@ -52,10 +52,12 @@ class Tiling {
 
   const Expr& steps() const { return steps_; }
   TileRange operator[](const Expr& step) const;
+  Tiling reversed() const;  // the same ranges, from the last on
 
  private:
   Expr begin_, end_, length_, steps_;
   int tile_, line_;
+  bool is_reversed_ = false;
 };
 
 inline Tiling tiled(const Expr& size, int tile) { return {0, size, tile}; }

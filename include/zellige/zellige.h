@@ -1,5 +1,6 @@
 #pragma once
 
+#include "zellige/algorithms.h"
 #include "zellige/analysis.h"
 #include "zellige/array.h"
 #include "zellige/attention.h"
@@ -17,6 +18,7 @@
 #include "zellige/plan.h"
 #include "zellige/precision.h"
 #include "zellige/sharding.h"
+#include "zellige/signature.h"
 #include "zellige/stats.h"
 #include "zellige/target.h"
 #include "zellige/visits.h"

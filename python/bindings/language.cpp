@@ -3,51 +3,32 @@
 
 #include <nanobind/stl/tuple.h>
 
-#include <algorithm>
 #include <deque>
-#include <iterator>
 #include <tuple>
 
 #include "bindings.h"
-#include "ir/text.h"
-#include "ir/views.h"
-#include "language/tracer.h"
-#include "passes/passes.h"
-#include "passes/sink_loads.h"
-#include "runtime/kernel_access.h"
-#include "runtime/memory.h"
+#include "zellige/algorithms.h"
+#include "zellige/front_end.h"
+#include "zellige/memory.h"
 
 namespace zellige::python {
 namespace {
 
+using lang::Branch;
 using lang::Expr;
 using lang::Ref;
-using lang::Tracer;
-using runtime::KernelAccess;
 using Exprs = std::vector<Expr>;
 using Bound = std::optional<Expr>;
 
-// An array, its name, its pinned sizes, and whether it is written. In Python these are known only once the body has
-// run.
-using ArrayUse = std::tuple<Ref, std::string, std::vector<int64_t>, bool>;
-
-// `body` returns the uses of its arguments and results. A result starts as scratch, and becomes a further parameter.
+// `body` returns the fields of an ArrayUse for each argument and result.
 Kernel trace_kernel(const std::string& name, nb::handle body) {
-  const Tracer tracer(name, Tracer::Mode::Kernel);
-  const auto uses = nb::cast<std::vector<ArrayUse>>(call_python(body));
-  ir::Program program = tracer.program();
-  for (const auto& [array, array_name, shape, is_written] : uses) {
-    const ir::Value value = tracer.value_of(array);
-    std::vector<ir::Value>& parameters = program.body.arguments;
-    const bool is_result =
-        std::erase_if(program.body.ops, [&](const ir::Op& op) { return op.results == std::vector{value}; }) > 0;
-    if (is_result) parameters.push_back(value);
-    program.signature.resize(parameters.size());
-    program.signature[std::ranges::find(parameters, value) - parameters.begin()] = {array_name, is_result};
-    program.types[value.id] = ir::Type::array(array.dtype(), shape, is_written);
-  }
-  ir::retype_views(program);
-  return Kernel(passes::sink_loads(passes::remove_dead_code(program)));
+  using Fields = std::tuple<Ref, std::string, std::vector<int64_t>, bool>;
+  return lang::trace_kernel_by_uses(name, [&] {
+    std::vector<lang::ArrayUse> uses;
+    for (const auto& [array, array_name, shape, is_written] : nb::cast<std::vector<Fields>>(call_python(body)))
+      uses.push_back({array, array_name, shape, is_written});
+    return uses;
+  });
 }
 
 void grid(const std::vector<lang::Tiling>& axes, nb::handle body, bool dynamic, int warpgroups, int stages) {
@@ -61,6 +42,7 @@ class Vars {
     for (const Expr& value : initial) vars_.emplace_back(value);
   }
   Exprs read() const { return {vars_.begin(), vars_.end()}; }
+  const lang::Var& operator[](size_t i) const { return vars_.at(i); }
   void write(const Exprs& values) {
     for (size_t i = 0; i < vars_.size(); ++i) vars_[i] = values.at(i);
   }
@@ -69,37 +51,15 @@ class Vars {
   std::deque<lang::Var> vars_;
 };
 
-// `body(counter, carried)` returns the next step's values.
-Exprs loop(const Expr& begin, const Expr& end, const Exprs& initial, nb::handle body) {
+// `body(counter, carried)` returns the next step's values. `stop` is the place of the one that ends the loop, or -1.
+Exprs loop(const Expr& steps, const Exprs& initial, nb::handle body, int stop) {
   Vars vars(initial);
-  lang::loop(begin, end,
-             [&](const Expr& counter) { vars.write(nb::cast<Exprs>(call_python(body, Expr(counter), vars.read()))); });
+  const auto step = [&](const Expr& counter) {
+    vars.write(nb::cast<Exprs>(call_python(body, Expr(counter), vars.read())));
+  };
+  stop < 0 ? lang::loop(0, steps, step) : lang::loop_until(vars[stop], steps, step);
   return vars.read();
 }
-
-// One side of a branch. It is traced ahead, since what it hands on depends on what the other side binds.
-struct Branch {
-  std::vector<ir::Op> ops;
-
-  void extend(nb::handle body) {
-    ir::Block block = Tracer::current().block({}, [&] {
-      call_python(body);
-      return std::vector<ir::Value>();
-    });
-    std::ranges::move(block.ops, std::back_inserter(ops));
-  }
-
-  void splice() {
-    Tracer& tracer = Tracer::current();
-    const int line = tracer.line;
-    for (ir::Op& op : ops) {
-      tracer.line = op.line;
-      tracer.append(std::move(op));
-    }
-    tracer.line = line;
-    ops.clear();
-  }
-};
 
 Exprs when(const Expr& condition, Branch& then, const Exprs& if_true, Branch& otherwise, const Exprs& if_false) {
   Vars vars(if_true);  // both sides assign them all, so nothing reads these
@@ -132,20 +92,20 @@ void run_on_copies(const Kernel& kernel, const HeldArguments& held) {
   std::vector<std::pair<Array, ArrayView>> copies;
   for (Argument& argument : arguments) {
     auto* array = std::get_if<ArrayView>(&argument);
-    if (array != nullptr) *array = copies.emplace_back(runtime::copy_to_gpu(*array, Device::cuda(), {}), *array).first;
+    if (array != nullptr) *array = copies.emplace_back(copy_to_gpu(*array, Device::cuda(), {}), *array).first;
   }
   kernel(arguments);
-  for (const auto& [copy, host] : copies) runtime::copy_back(copy, host, {});
+  for (const auto& [copy, host] : copies) copy_back(copy, host, {});
 }
 
 // The same for any calls, which `body(copies)` makes. It gives a program with no framework a way onto the GPU.
 void call_on_copies(const std::vector<Array>& arrays, nb::handle body) {
   std::vector<Array> copies;
   copies.reserve(arrays.size());
-  for (const Array& array : arrays) copies.push_back(runtime::copy_to_gpu(array, Device::cuda(), {}));
+  for (const Array& array : arrays) copies.push_back(copy_to_gpu(array, Device::cuda(), {}));
   call_python(body, std::vector<Array>(copies));
   const ReleasedGil released;
-  for (size_t i = 0; i < arrays.size(); ++i) runtime::copy_back(copies[i], arrays[i], {});
+  for (size_t i = 0; i < arrays.size(); ++i) copy_back(copies[i], arrays[i], {});
 }
 
 // `observer(name, dtype, shape, bytes)` gets a dense copy of each observed value.
@@ -169,13 +129,9 @@ void bind_kernel(nb::module_& module) {
       .def("__call__", launch, nb::arg(), nb::arg().none())
       .def("run_on_copies", run_on_copies, released)
       .def("interpret", interpret)
-      .def_prop_ro("text", KernelAccess::text_of)
-      .def("loadable_parameters",
-           [](const Kernel& kernel) { return passes::loadable_parameters(KernelAccess::program_of(kernel)); })
-      .def("load_parameters",
-           [](const Kernel& kernel, const std::vector<int>& numbers) {
-             return Kernel(passes::load_parameters(KernelAccess::program_of(kernel), numbers));
-           })
+      .def_prop_ro("text", &Kernel::text)
+      .def("loadable_parameters", &Kernel::loadable_parameters)
+      .def("load_parameters", &Kernel::load_parameters)
       .def(
           "ir", [](const Kernel& kernel, const HeldArguments& held) { return kernel.ir(borrow(held)); }, released)
       .def(
@@ -191,7 +147,7 @@ void bind_kernel(nb::module_& module) {
           },
           released);
   module.def("trace_kernel", trace_kernel);
-  module.def("parse_kernel", [](const std::string& text) { return Kernel(ir::parse(text)); });
+  module.def("parse_kernel", [](const std::string& text) { return Kernel::parse(text); });
   module.def("call_on_copies", call_on_copies);
 }
 
@@ -256,7 +212,7 @@ void bind_memory(nb::module_& module) {
   // Any argument may turn out to be written.
   module.def("array_parameter",
              [](DType dtype, int rank) { return lang::output(dtype, std::vector<int64_t>(rank, lang::kAnySize)); });
-  module.def("scalar_parameter", lang::parameter);
+  module.def("scalar_parameter", [](DType dtype) { return lang::parameter(dtype); });
   module.def("scratch", lang::scratch);
 }
 
@@ -277,7 +233,33 @@ void bind_tiles(nb::module_& module) {
   module.def("argmax", lang::argmax);
   module.def("cumsum", lang::cumsum, nb::arg(), nb::arg(), nb::arg("dtype").none() = nb::none());
   module.def("observe", lang::observe);
-  module.def("value_id", [](const Expr& x) { return Tracer::current().value_of(x).id; });
+  module.def("value_id", lang::value_id);
+}
+
+void bind_algorithms(nb::module_& module) {
+  const auto as_operator = [](nb::handle combine) {
+    return
+        [combine](const Exprs& a, const Exprs& b) { return nb::cast<Exprs>(call_python(combine, Exprs(a), Exprs(b))); };
+  };
+  const auto as_pair = [](const lang::Sorted& sorted) { return Exprs{sorted.values, sorted.places}; };
+  module.def("slice_tile", lang::slice);
+  module.def("pick_tile", lang::pick);
+  module.def("gather_tile", lang::gather);
+  module.def("concatenate", lang::concatenate);
+  module.def("interleave", lang::interleave);
+  module.def("scan", [=](const Exprs& tiles, int axis, nb::handle combine, bool reverse) {
+    return lang::scan(tiles, axis, as_operator(combine), reverse);
+  });
+  module.def("reduce", [=](const Exprs& tiles, int axis, nb::handle combine) {
+    return lang::reduce(tiles, axis, as_operator(combine));
+  });
+  module.def("sort",
+             [=](const Expr& tile, int axis, bool descending) { return as_pair(sort(tile, axis, descending)); });
+  module.def("top_k", [=](const Expr& tile, int axis, int k) { return as_pair(top_k(tile, axis, k)); });
+  module.def("random_bits", lang::random_bits);
+  module.def("random_uniform", lang::random_uniform);
+  module.def("random_normal", lang::random_normal);
+  module.def("constant_array", [](const Array& values) { return lang::constant_array(values); });
 }
 
 }  // namespace
@@ -287,11 +269,14 @@ void bind_language(nb::module_& module) {
   bind_ranges(module);
   bind_memory(module);
   bind_tiles(module);
-  nb::class_<Branch>(module, "Branch").def(nb::init<>()).def("extend", &Branch::extend);
+  bind_algorithms(module);
+  nb::class_<Branch>(module, "Branch").def(nb::init<>()).def("extend", [](Branch& branch, nb::handle body) {
+    branch.extend([&] { call_python(body); });
+  });
   module.def("grid", grid);
   module.def("loop", loop);
   module.def("when", when);
-  module.def("set_line", [](int line) { Tracer::current().line = line; });
+  module.def("set_line", lang::set_line);
 }
 
 }  // namespace zellige::python

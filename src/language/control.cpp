@@ -307,6 +307,24 @@ void loop(const Expr& begin, const Expr& end, const std::function<void(const Exp
   state.write(values);
 }
 
+// The IR's loops cannot be left, so the steps run in rounds, each as long as all before it times three, and a round
+// after the end has none. The steps that idle are thus at most three times those that run.
+void loop_until(const Var& is_done, const Expr& steps, const std::function<void(const Expr&)>& body) {
+  constexpr int kRounds = 31;
+  if (!is_done.is_scalar() || is_done.dtype() != DType::Bool) fail<CompileError>("`loop_until` needs a bool scalar");
+  loop(0, kRounds, [&](const Expr& round) {
+    const Expr end = 4 << (2 * round);
+    const Expr begin = where(round == 0, 0, end >> 2);
+    loop(maximum(begin, 0), where(is_done, 0, minimum(end, steps)),
+         [&](const Expr& step) { when(!is_done, [&] { body(step); }); });
+  });
+}
+
+void loop_while(const std::function<Expr()>& condition, const std::function<void()>& body) {
+  Var is_done(false);
+  loop_until(is_done, INT64_MAX, [&](const Expr&) { when(condition(), body, [&] { is_done = true; }); });
+}
+
 void unrolled_loop(int begin, int end, const std::function<void(int)>& body) {
   const std::vector<Var*> vars = Tracer::current().vars;
   std::vector<UnrolledTile> tiles(vars.size());

@@ -18,14 +18,6 @@ Bound tighter(const Bound& a, const Bound& b, Expr (*choose)(const Expr&, const 
   return !a ? b : !b || is_same_bound(a, b) ? a : choose(*a, *b);
 }
 
-Extent meet(const Extent& a, const Extent& b, int side) {
-  Extent both{
-      tighter(a.first, b.first, maximum), tighter(a.end, b.end, minimum), {}, common_axis(a.axis, b.axis, side)};
-  const bool ends_are_lengths = is_same_bound(a.end, a.length) && is_same_bound(b.end, b.length);
-  both.length = ends_are_lengths ? both.end : tighter(a.length, b.length, minimum);
-  return both;
-}
-
 std::string on_line(int line) { return line > 0 ? concat(" on line ", line) : ""; }
 
 void require_as_long(const Tracer::LoopAxis& loop, int side) {
@@ -77,6 +69,14 @@ int common_axis(int a, int b, int side) {
                      are_apart ? on_line(loops[a].line) : "",
                      "; check the order of the indices, and for a missing or stray transpose, `[:, None]` or "
                      "`keepdims=True`");
+}
+
+Extent meet(const Extent& a, const Extent& b, int side) {
+  Extent both{
+      tighter(a.first, b.first, maximum), tighter(a.end, b.end, minimum), {}, common_axis(a.axis, b.axis, side)};
+  const bool ends_are_lengths = is_same_bound(a.end, a.length) && is_same_bound(b.end, b.length);
+  both.length = ends_are_lengths ? both.end : tighter(a.length, b.length, minimum);
+  return both;
 }
 
 Expr inherit_extents(Expr result, const std::vector<Expr>& operands) {

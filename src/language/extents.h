@@ -17,6 +17,9 @@ namespace zellige::lang {
 // Refuses two axes that do not belong together, and otherwise gives the one that stands for both.
 int common_axis(int a, int b, int side);
 
+// The least of two extents of an axis of this side.
+Extent meet(const Extent& a, const Extent& b, int side);
+
 // Gives `result` the least extents of those operands that are not broadcast.
 Expr inherit_extents(Expr result, const std::vector<Expr>& operands);
 

@@ -157,6 +157,7 @@ Expr Ref::size(int axis) const {
   Tracer& tracer = Tracer::current();
   const Value size = tracer.emit(OpKind::Size, {tracer.value_of(*this)}, ir::Type::scalar(DType::I32), {.axis = axis});
   const int64_t pinned = tracer.program().type(tracer.value_of(*this)).shape[axis];
+  if (const std::optional<Expr> stated = tracer.stated_size(*this, axis)) return *stated;
   return pinned == ir::kDynamic ? cast(tracer.expr_of(size), DType::I64) : tracer.integer(pinned);
 }
 

@@ -37,6 +37,7 @@ Tiling::Tiling(const Expr& begin, const Expr& end, int tile)
 TileRange Tiling::operator[](const Expr& step) const {
   Tracer& tracer = Tracer::current();
   Expr start = as_bound(step, "a step's number");
+  if (is_reversed_) start = maximum(steps_ - 1 - start, 0);
   if (tile_ > 1) start = start * tile_;
   if (tracer.known(begin_) != 0) start = start + begin_;
   if (tile_ == 1) return {start, 1, {}, end_};
@@ -46,6 +47,12 @@ TileRange Tiling::operator[](const Expr& step) const {
   extent.axis = static_cast<int>(tracer.loop_axes.size());
   tracer.loop_axes.push_back({length_, line_});
   return {start, tile_, extent, end_};
+}
+
+Tiling Tiling::reversed() const {
+  Tiling other = *this;
+  other.is_reversed_ = !is_reversed_;
+  return other;
 }
 
 Index rows(const TileRange& range) { return range_index(rows(range.start, range.capacity, range.extent.end), range); }

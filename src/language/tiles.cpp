@@ -1,8 +1,11 @@
 // The ops on whole tiles. Reductions and products are where padding is masked.
+#include <algorithm>
 #include <cmath>
 
 #include "ir/evaluate.h"
+#include "language/arithmetic.h"
 #include "language/extents.h"
+#include "language/rearrange.h"
 #include "language/tracer.h"
 #include "support/check.h"
 
@@ -27,10 +30,6 @@ Expr fill_with_zero(const Expr& tile, int axis) {
   return Tracer::is_zero_padded(tile) ? tile : fill_padding(tile, axis, 0);
 }
 
-void require_axis(std::string_view what, const Expr& tile, int axis) {
-  if (tile.is_scalar() || (axis != 0 && axis != 1)) fail<CompileError>(what, " needs a tile, and axis 0 or 1");
-}
-
 DType widened(DType dtype) { return is_float(dtype) ? ir::computed_as(dtype) : DType::I64; }
 
 // In the cheapest dtype that gives the sums of this one.
@@ -41,9 +40,9 @@ Expr as_terms(const Expr& tile, int axis, DType sums) {
   return fits_int32 ? cast(tile, DType::I32) : cast(cast(tile, sums), ir::computed_as(sums));
 }
 
-Expr reduce(Reduction reduction, const Expr& tile, int axis, DType dtype) {
+Expr reduce_by(Reduction reduction, const Expr& tile, int axis, DType dtype) {
   Tracer& tracer = Tracer::current();
-  require_axis("a reduction", tile, axis);
+  require_tile_and_axis("a reduction", tile, axis);
   Expr source = reduction == Reduction::Sum ? as_terms(tile, axis, dtype)
                                             : cast(tile, dtype == DType::Bool ? DType::I32 : ir::computed_as(dtype));
   if (reduction == Reduction::Sum) {
@@ -60,20 +59,48 @@ Expr reduce(Reduction reduction, const Expr& tile, int axis, DType dtype) {
 }
 
 Expr place_of_extreme(Reduction reduction, const Expr& tile, int axis) {
-  const Expr is_extreme = (tile == reduce(reduction, tile, axis, tile.dtype())) | isnan(tile);
+  const Expr is_extreme = (tile == reduce_by(reduction, tile, axis, tile.dtype())) | isnan(tile);
   const int size = tile.side(axis);
   return min(where(is_extreme, cast(indices(size, axis), DType::I32), size), axis);
+}
+
+// Bytes are exact in bfloat16, and their sums of products in float32 while those stay within 2^24.
+bool is_exact_in_floats(const Expr& a, const Expr& b) {
+  const auto size = [](const Expr& x) { return std::max(-ir::lowest(x.dtype()), ir::highest(x.dtype())); };
+  return bytes_of(a.dtype()) == 1 && bytes_of(b.dtype()) == 1 && size(a) * size(b) * a.cols() <= 1 << 24;
+}
+
+// For the dtypes that no instruction multiplies.
+Expr product_by_steps(const Expr& a, const Expr& b, DType dtype) {
+  const Spilled left(cast(a, dtype)), right(cast(b, dtype));
+  Var total(full(a.rows(), b.cols(), constant(0, dtype)));
+  loop(0, a.cols(), [&](const Expr& k) { total += left.run(1, k, 1) * right.run(0, k, 1); });
+  return total;
 }
 
 Expr product(const Expr& a, const Expr& b, const Expr* accumulator) {
   Tracer& tracer = Tracer::current();
   if (a.is_scalar() || b.is_scalar()) fail<CompileError>("dot needs tiles; to scale one, use `*`");
-  if (a.cols() == b.rows()) common_axis(extent_of(a, 1).axis, extent_of(b, 0).axis, a.cols());
+  if (a.cols() != b.rows())
+    fail<CompileError>("dot of ", a.rows(), " x ", a.cols(), " and ", b.rows(), " x ", b.cols(),
+                       " contracts axes of different sizes");
+  common_axis(extent_of(a, 1).axis, extent_of(b, 0).axis, a.cols());
+  const auto with_sides = [&](const Expr& tile) { return with_extents(tile, 0, extent_of(a, 0), extent_of(b, 1)); };
+  const bool are_integers = is_integer(a.dtype()) && is_integer(b.dtype());
+  if (are_integers && is_exact_in_floats(a, b)) {
+    const Expr exact = cast(product(cast(a, DType::BF16), cast(b, DType::BF16), nullptr), DType::I32);
+    return accumulator != nullptr ? *accumulator + exact : exact;
+  }
   std::vector<Expr> operands{fill_with_zero(a, 1), fill_with_zero(b, 0)};
+  if (const DType common = common_dtype({a, b}); are_integers || common == DType::F64) {
+    const DType dtype = bytes_of(common) < 4 ? DType::I32 : ir::computed_as(common);
+    const Expr plain = with_sides(product_by_steps(operands[0], operands[1], dtype));
+    return accumulator != nullptr ? *accumulator + plain : plain;
+  }
   if (accumulator != nullptr) operands.push_back(full(a.rows(), b.cols(), cast(*accumulator, DType::F32)));
-  Expr result =
-      tracer.expr_of(tracer.emit(OpKind::Dot, tracer.values_of(operands), Type::tile(DType::F32, a.rows(), b.cols())));
-  result = with_extent(with_extent(result, 0, extent_of(a, 0)), 1, extent_of(b, 1));
+  const ir::Value value =
+      tracer.emit(OpKind::Dot, tracer.values_of(operands), Type::tile(DType::F32, a.rows(), b.cols()));
+  const Expr result = with_sides(tracer.expr_of(value));
   return accumulator != nullptr ? inherit_extents(result, {*accumulator}) : result;
 }
 
@@ -128,12 +155,12 @@ Expr dot(const Expr& a, const Expr& b) { return product(a, b, nullptr); }
 Expr dot(const Expr& a, const Expr& b, const Expr& accumulator) { return product(a, b, &accumulator); }
 
 Expr sum(const Expr& tile, int axis, std::optional<DType> dtype) {
-  return reduce(Reduction::Sum, tile, axis, dtype.value_or(widened(tile.dtype())));
+  return reduce_by(Reduction::Sum, tile, axis, dtype.value_or(widened(tile.dtype())));
 }
 
-Expr min(const Expr& tile, int axis) { return reduce(Reduction::Min, tile, axis, tile.dtype()); }
-Expr max(const Expr& tile, int axis) { return reduce(Reduction::Max, tile, axis, tile.dtype()); }
-Expr nan_max(const Expr& tile, int axis) { return reduce(Reduction::NanMax, tile, axis, tile.dtype()); }
+Expr min(const Expr& tile, int axis) { return reduce_by(Reduction::Min, tile, axis, tile.dtype()); }
+Expr max(const Expr& tile, int axis) { return reduce_by(Reduction::Max, tile, axis, tile.dtype()); }
+Expr nan_max(const Expr& tile, int axis) { return reduce_by(Reduction::NanMax, tile, axis, tile.dtype()); }
 Expr argmin(const Expr& tile, int axis) { return place_of_extreme(Reduction::Min, tile, axis); }
 Expr argmax(const Expr& tile, int axis) { return place_of_extreme(Reduction::Max, tile, axis); }
 
@@ -144,7 +171,7 @@ Expr mean(const Expr& tile, int axis) {
 
 Expr cumsum(const Expr& tile, int axis, std::optional<DType> dtype) {
   Tracer& tracer = Tracer::current();
-  require_axis("cumsum", tile, axis);
+  require_tile_and_axis("cumsum", tile, axis);
   const DType wanted = dtype.value_or(widened(tile.dtype()));
   // Padding at the end reaches no valid sum.
   const Expr terms = fill_outside(as_terms(tile, axis, wanted), axis, {extent_of(tile, axis).first}, 0);
@@ -170,7 +197,7 @@ Expr pack_bits(const Expr& tile) {
 Expr whole(const Expr& tile) { return Tracer::without_extents(tile); }
 
 Expr limit(const Expr& tile, int axis, const Expr& count) {
-  require_axis("limit", tile, axis);
+  require_tile_and_axis("limit", tile, axis);
   if (!count.is_scalar() || !is_integer(count.dtype()))
     fail<CompileError>("limit needs an integer scalar as its count");
   const Expr most = minimum(count, tile.side(axis));
@@ -178,7 +205,7 @@ Expr limit(const Expr& tile, int axis, const Expr& count) {
 }
 
 Expr valid_count(const Expr& tile, int axis) {
-  require_axis("valid_count", tile, axis);
+  require_tile_and_axis("valid_count", tile, axis);
   return extent_of(tile, axis).count(tile.side(axis));
 }
 

@@ -128,6 +128,20 @@ Value Tracer::add_parameter(ir::Type type) { return program_.body.arguments.empl
 Expr Tracer::add_scalar(DType dtype) { return expr_of(add_parameter(ir::Type::scalar(dtype))); }
 Ref Tracer::add_array(ir::Type type) { return ref_of(add_parameter(std::move(type))); }
 
+void Tracer::describe_last_parameter(ir::Parameter parameter) {
+  if (parameter.name.empty() || std::ranges::count(program_.signature, parameter.name, &ir::Parameter::name) > 0)
+    fail<CompileError>("each parameter needs a name of its own, unlike `", parameter.name, "`");
+  program_.signature.resize(program_.body.arguments.size());
+  program_.signature.back() = std::move(parameter);
+}
+
+std::optional<Expr> Tracer::stated_size(const Ref& array, int axis) const {
+  for (size_t i = 0; i < program_.signature.size(); ++i)
+    if (program_.signature[i].is_result && program_.body.arguments[i] == value_of(array))
+      return expr_of(program_.signature[i].shape[axis]);
+  return {};
+}
+
 Expr Tracer::capture(const Argument& number, DType dtype) {
   if (captures_.size() >= kMaxCapturedNumbers) {
     const auto* real = std::get_if<double>(&number);

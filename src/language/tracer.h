@@ -53,6 +53,9 @@ class Tracer {
   // Parameters.
   Expr add_scalar(DType dtype);
   Ref add_array(ir::Type type);
+  void describe_last_parameter(ir::Parameter parameter);
+  // The size that `result` was given for this axis, if the array is one.
+  std::optional<Expr> stated_size(const Ref& array, int axis) const;
   Expr capture(const Argument& number, DType dtype);
   Ref capture(const Array& table);
   void require_top_level_of_kernel(std::string_view what) const;

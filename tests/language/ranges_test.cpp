@@ -63,6 +63,23 @@ TEST(Grids, TakeSeveralAxesWhichMustLineUp) {
   EXPECT_REFUSED(CompileError, "do not line up", product(true));
 }
 
+TEST(Loops, RunBackwardsAndWhileAConditionHolds) {
+  const Kernel kernel = single([](const Ref& x, const Ref& y) {
+    Var digits(0.0), value(x.at({0, 4})), halvings(0);
+    loop(tiled(x.size(1), 2).reversed(), [&](const TileRange& r) {
+      digits = 10 * digits + to_scalar(sum(x.load({0, cols(r)}), 1));
+    });
+    loop_while([&] { return value > 0.01; },
+               [&] {
+                 value = value / 2;
+                 halvings += 1;
+               });
+    y.set({0, 0}, digits);
+    y.set({0, 1}, halvings);
+  });
+  EXPECT_THAT(run(kernel, {from_one(1, 5)}, F32, {1, 2}), ElementsAre(573, 9));
+}
+
 TEST(Sums, WidenUnlessGivenADtype) {
   const Kernel kernel = trace_kernel("sums", [] {
     const Ref x = input(I32, {4}), y = output(I64, {2});

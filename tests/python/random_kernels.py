@@ -39,6 +39,13 @@ AS_NUMPY = {
         **{name: getattr(np, name) for name in ("where", "maximum", "floor", "arange", "float32", "int32")},
         kernel=lambda function: function,
         static=int,
+        sort=np.sort,
+        argsort=lambda x, axis: np.argsort(x, axis, stable=True),
+        concatenate=np.concatenate,
+        interleave=lambda tiles, axis: np.concatenate(tiles, axis),  # which is all the same to a reduction
+        associative_scan=lambda combine, x, axis: combine.accumulate(x, axis),
+        reduce=lambda combine, x, axis: combine.reduce(x, axis),
+        take_along_axis=np.take_along_axis,
         grid=_spans,
         tiles=_spans,
         full=_filled,
@@ -105,13 +112,17 @@ class Generator:
                 self.line(indent, f"{name} = ({name} + {self.value(self.names[name], 3)}) % 7")
             elif choice < 0.85 and "depth" not in self.axes:
                 self.axes.append("depth")
-                self.block(indent, f"for depth in zl.tiles(k, tile={self.tile()}):")
+                steps = self.dice.choice(["{}", "{}", "reversed({})"]).format(f"zl.tiles(k, tile={self.tile()})")
+                self.block(indent, f"for depth in {steps}:")
                 self.axes.pop()
             elif choice < 0.88:
                 self.counters.append(f"j{indent}")
                 self.block(indent, f"for j{indent} in range({self.dice.choice([2, 3, 18, 'k % 4'])}):")
                 self.counters.pop()
-            elif choice < 0.92:
+            elif choice < 0.9:
+                self.line(indent, f"left{indent} = {self.value((), 1)}")
+                self.block(indent, f"while (left{indent} := left{indent} - 2) > 0:")
+            elif choice < 0.93:
                 self.block(indent, f"for _ in range({self.value((), 1)}.astype(zl.int32) % 3):")
             else:
                 self.block(indent, f"if {self.value((), 2)} > 2:")
@@ -125,6 +136,9 @@ class Generator:
         outer = dict(self.names)
         self.line(indent, head)
         self.statements(indent + 1, self.dice.randint(0, 2))
+        if head.startswith("for") and self.dice.random() < 0.3:
+            self.line(indent + 1, f"if {self.value((), 2)} > 4:")
+            self.line(indent + 2, self.dice.choice(["break", "continue"]))
         name = self.dice.choice(list(outer))
         self.line(indent + 1, f"{name} = ({name} + {self.value(outer[name], 3)}) % 7")
         self.names = outer
@@ -165,7 +179,12 @@ class Generator:
             return f"({self.value((axes[0], inner), fuel)} @ {self.value((inner, *axes[1:]), fuel)} % 7)"
         a = self.value(axes, fuel)
         if choice < 0.62 and axes:
-            return f"({a}.cumsum(axis={self.dice.randrange(len(axes))}) % 7)"
+            axis = self.dice.randrange(len(axes))
+            return self.dice.choice([
+                f"({a}.cumsum(axis={axis}) % 7)", f"({a}.cumsum(axis={axis}) % 7)", f"zl.sort({a}, {axis})",
+                f"zl.associative_scan(zl.maximum, {a}, {axis})",
+                f"zl.take_along_axis({self.leaf(axes)}, zl.argsort({a}, {axis}), {axis})",
+            ])  # fmt: skip
         if choice < 0.68 and len(axes) == 2:
             return f"{self.value(axes[::-1], fuel)}.T"
         b = self.operand(axes, fuel)
@@ -180,6 +199,9 @@ class Generator:
         if not axes and len(others) > 1 and self.dice.random() < 0.3:
             whole, axis = tuple(self.dice.sample(others, 2)), None
         a = self.value(whole, fuel)
+        if axis is not None and self.dice.random() < 0.15:
+            joined = f"zl.{self.dice.choice(['concatenate', 'interleave'])}([{a}, {self.leaf(whole)}], {axis})"
+            return self.dice.choice([f"({joined}.sum(axis={axis}) % 7)", f"zl.reduce(zl.maximum, {joined}, {axis})"])
         return self.dice.choice([
             f"({a}.sum(axis={axis}) % 7)", f"{a}.max(axis={axis})", f"{a}.min(axis={axis})",
             f"zl.floor({a}.mean(axis={axis}) + 0.01234)", f"({a}.argmax(axis={axis}) % 7).astype(zl.float32)",

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from zellige import _core
-from zellige._core import CompileError, DType, Expr, Extent
+from zellige._core import CompileError, Expr, Extent
 from zellige._language import launch, trace
 from zellige._language.counters import Counter
 from zellige._language.ranges import TileRange
@@ -16,14 +16,16 @@ from zellige._language.values import (
     ROW,
     Value,
     broadcast,
+    counts_from_end,
     expr_of,
     falls,
     formula_of,
+    index_of,
     integer,
-    is_float,
     operand,
     scalar_of,
     shared_forms,
+    wrapped,
 )
 
 if TYPE_CHECKING:
@@ -126,32 +128,17 @@ def distance(start: Any, stop: Any) -> int | Length | None:
     return constant + sum(int(x) * factor for x, factor in left) if all(x.known for x, _ in left) else None
 
 
-def _counts_from_end(index: Any) -> bool:
-    return isinstance(index, int) and index < 0 and (falls(index) or not isinstance(index, Counter))
-
-
-def from_end_if_falling(index: Any, length: Any) -> Any:
-    """Of the positions that come from a loop's index, only those such as `-1 - j` count from the end."""
-    if not falls(index):
-        return index
-    return (
-        Tile.record("where", [index < 0, index + length, index])
-        if isinstance(index, Value)
-        else index + length * (index < 0)
-    )
-
-
 def _run_of_slice(part: slice, length: Any, where: str) -> Run:
     if isinstance(length, Length) and is_whole(part):
         return Run(0, length.capacity, length.extent, ends_with_array=True, site=length.site)
     start, stop, step = (x if x is None else integer(x, "a slice's bound") for x in (part.start, part.stop, part.step))
     step = 1 if step is None else operator.index(step)
     is_traced = not (is_known(start) and is_known(stop))
-    counts_from_end = stop is None or any(map(_counts_from_end, (start, stop)))
+    needs_length = stop is None or any(map(counts_from_end, (start, stop)))
     is_traced |= any(isinstance(bound, Counter) and bound < 0 and not falls(bound) for bound in (start, stop))
-    if is_traced and (counts_from_end or step != 1):
+    if is_traced and (needs_length or step != 1):
         size = None
-    elif counts_from_end or step != 1 or (isinstance(length, int) and not is_traced and not isinstance(start, Value)):
+    elif needs_length or step != 1 or (isinstance(length, int) and not is_traced and not isinstance(start, Value)):
         if not is_known(length):
             raise CompileError(f"the size of {where} is known only inside the grid, so it cannot be pinned")
         span = range(operator.index(length))[start:stop:step]
@@ -167,7 +154,7 @@ def _run_of_slice(part: slice, length: Any, where: str) -> Run:
             f"the length of this slice of {where} must be known when it is compiled; write `start : start + 64`, or "
             "loop over `zl.tiles(start, stop)`"
         )
-    start = from_end_if_falling(start, length)
+    start = wrapped(start, length)
     if isinstance(size, Length):
         return Run(start, size.capacity, Extent(end=size.expr), may_be_cut=True)
     return _nonempty(Run(start, size, may_be_cut=True), where)
@@ -181,18 +168,11 @@ def _nonempty(run: Run, where: str) -> Run:
 
 def position(index: Any, length: Any, where: str) -> Any:
     """A scalar, or a tile of positions."""
-    index = operand(index)
-    if isinstance(index, Value) and index.ndim:
-        if is_float(index) or index.expr.dtype is DType.bool:
-            raise CompileError(f"an index must hold integers, not {index.dtype}; to mask, use `zl.where`")
-        return index
-    index = integer(index, "an index")
-    if isinstance(index, int) and not isinstance(index, Counter):
-        # Under a traced `if`, the access may never run.
-        if is_known(length) and not trace.current().open_branches:
-            require(_is_index, index, length, f"index {{}} is outside {where}, which has size {{}}")
-        return index if index >= 0 else length + index
-    return from_end_if_falling(index, length)
+    index = index_of(index, "an index")
+    # Under a traced `if`, the access may never run.
+    if type(index) is int and is_known(length) and not trace.current().open_branches:
+        require(_is_index, index, length, f"index {{}} is outside {where}, which has size {{}}")
+    return wrapped(index, length)
 
 
 def _is_gather(index: Any) -> bool:

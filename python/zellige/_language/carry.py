@@ -53,6 +53,11 @@ def same_structure(a: Any, b: Any) -> bool:
     return all(map(same_structure, _items(a), _items(b)))
 
 
+def stand_in_for(value: Any) -> Any:
+    """Something that grows into it. A function's result is that until the function returns."""
+    return rebuild(value, (False if isinstance(leaf, Tile) or is_number(leaf) else leaf for leaf in leaves(value)))
+
+
 def is_number(x: Any) -> bool:
     return isinstance(x, int | float | np.number | np.bool_)
 

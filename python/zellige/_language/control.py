@@ -7,13 +7,14 @@ cells. A name that cannot be carried is unbound, so that only a use of it is an 
 import collections
 import contextlib
 import dataclasses
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from zellige import _core
 from zellige._core import CompileError, DType, Expr, Extent
-from zellige._language import carry, ranges, trace
+from zellige._language import carry, exits, ranges, trace
 from zellige._language.array import Array
 from zellige._language.carry import Form
 from zellige._language.counters import MOST_UNROLLED, Counter
@@ -23,6 +24,7 @@ from zellige._language.values import Value, is_python_number, operand, scalar_of
 
 Body = Callable[..., Any]
 MOST_PASSES = 16
+FOREVER, UNSET = object(), object()  # what a `while` runs over; the result of a function that has not yet returned
 
 
 class _Names:
@@ -45,7 +47,8 @@ class _Names:
         if is_firm:
             self._state.firm_reasons.add(name)
         if is_firm or name not in self._state.firm_reasons:
-            self._state.unbound[name] = f"`{name}` has no value here: " + reason.replace("{}", self._construct)
+            subject = "the function's result" if name == exits.RESULT else f"`{name}`"
+            self._state.unbound[name] = f"{subject} has no value here: " + reason.replace("{}", self._construct)
 
     def run(self, body: Body, *arguments: Any) -> Any:
         snapshot = Snapshot(body, ignored=list(self._cells.values()))
@@ -75,8 +78,8 @@ class _Slot:
 class _Steps:
     """Traces a loop's body until what it assumed of the carried values holds. Usually the first pass does."""
 
-    def __init__(self, loop: ranges.Loop, body: Body, names: _Names, targets: Sequence[str]) -> None:
-        self.loop, self.body, self.names = loop, body, names
+    def __init__(self, loop: ranges.Loop, body: Body, names: _Names, targets: Sequence[str], stop: str) -> None:
+        self.loop, self.body, self.names, self.stop = loop, body, names, stop
         self.before = {name: value for name, value in names.read().items() if name not in targets}
         self.slots = {name: [self._slot(leaf) for leaf in carry.leaves(value)] for name, value in self.before.items()}
         self.initial: list[Tile] = []
@@ -97,6 +100,11 @@ class _Steps:
         )
         return [part for tile in bare for part in carry.parts(tile)]
 
+    def _place_of_stop(self) -> int:
+        places = itertools.accumulate((1 + (tile.ndim == 1) for tile in self.initial), initial=0)
+        stop = self.slots[self.stop][0] if self.stop else None
+        return next((place for place, (slot, _) in zip(places, self._carried(), strict=False) if slot is stop), -1)
+
     def _bind(self, exprs: Sequence[Expr], is_last: bool = False) -> dict[str, Any]:
         parts, initial = iter(exprs), iter(self.initial)
 
@@ -113,7 +121,9 @@ class _Steps:
         return values
 
     def _step(self, number: Any, exprs: Sequence[Expr] = ()) -> list[Expr]:
-        self._bind(exprs)
+        values = self._bind(exprs)
+        if self.stop:  # the core runs no step once it holds
+            self.names.write(values | {self.stop: False})
         self.names.run(self.body, self.loop.item(number))
         after, holds = self.names.read(), True
         for name in list(self.slots):
@@ -135,6 +145,11 @@ class _Steps:
     def _review(self, name: str, after: Any) -> bool:
         """Whether the pass assumed the right thing of this name. If not, the next pass will."""
         before, holds = self.before[name], True
+        if before is UNSET and after is not UNSET and after is not MISSING:
+            self.before[name] = carry.stand_in_for(after)
+            self.slots[name] = [self._slot(leaf) for leaf in carry.leaves(self.before[name])]
+            self._review(name, after)
+            return False
         if after is MISSING or not carry.same_structure(before, after):
             return self._give_up(name, before, after)
         for slot, leaf in zip(self.slots[name], carry.leaves(after), strict=True):
@@ -169,7 +184,8 @@ class _Steps:
                     self._bind([])
                     return
                 self.initial = [carry.conform(slot.initial, form) for slot, form in self._carried()]
-                self._bind(_core.loop(Expr(0), self.loop.steps, self._parts(self.initial), self._step), is_last=True)
+                parts = _core.loop(self.loop.steps, self._parts(self.initial), self._step, self._place_of_stop())
+                self._bind(parts, is_last=True)
                 return
         raise CompileError(
             "the values that this loop carries change their dtypes at every step; start them with `zl.full`"
@@ -199,20 +215,37 @@ def run_grid(loop: ranges.Loop, body: Body) -> None:
     _run_grid(loop, lambda spans: body(loop.item(spans)))
 
 
-def loop(iterable: Any, body: Body, bound: Sequence[str], targets: Sequence[str]) -> None:
+def loop(iterable: Any, body: Body, bound: Sequence[str], targets: Sequence[str], stop: str) -> None:
+    """`stop` is the name of the flag that ends it, if it has one."""
     state = trace.active.get()
     if isinstance(iterable, ranges.Loop):
-        _roll(iterable, body, bound, targets)
+        _roll(iterable, body, bound, targets, stop)
     elif state is None or not state.in_grid:
-        for item in iterable:
+        for item in _until(stop, body, iterable):
             body(item)
     elif type(iterable) is range and iterable:
-        _count(state, iterable, body, bound, targets)
+        _count(state, iterable, body, bound, targets, stop)
     else:
-        _unroll(iterable, body, bound)
+        _unroll(_until(stop, body, iterable), body, bound)
+        if iterable is FOREVER and _flag(stop, body) is not True:
+            _roll(ranges.Loop(Expr(2**63 - 1), lambda _: None), body, bound, targets, stop)
 
 
-def _count(state: trace.Trace, span: range, body: Body, bound: Sequence[str], targets: Sequence[str]) -> None:
+def _flag(name: str, body: Body) -> Any:
+    return dict(zip(body.__code__.co_freevars, body.__closure__ or (), strict=True))[name].cell_contents
+
+
+def _until(stop: str, body: Body, items: Any) -> Iterator[Any]:
+    """A `while` is unrolled for as long as Python can decide whether it goes on."""
+    for item in itertools.repeat(None) if items is FOREVER else items:
+        yield item
+        if stop and ((flag := _flag(stop, body)) is True or (items is FOREVER and flag is not False)):
+            return
+
+
+def _count(
+    state: trace.Trace, span: range, body: Body, bound: Sequence[str], targets: Sequence[str], stop: str
+) -> None:
     """A loop with constant bounds. If all its indices are negative, they count from an array's end."""
     rolling, sign = state.rolling, -1 if max(span[0], span[-1]) < 0 else 1
     span, site, copies = range(sign * span.start, sign * span.stop, sign * span.step), body.__code__, rolling.copies
@@ -220,14 +253,14 @@ def _count(state: trace.Trace, span: range, body: Body, bound: Sequence[str], ta
     if not rolling.stays_rolled(site, length):
         rolling.copies *= length
         try:
-            _unroll((Counter(index) * sign for index in span), body, bound)
+            _unroll(_until(stop, body, (Counter(index) * sign for index in span)), body, bound)
         finally:
             rolling.copies = copies
         return
     steps = ranges.steps([span.start, span.stop, span.step])
     rolling.depth += 1
     try:
-        _roll(ranges.Loop(steps.steps, lambda number: steps.item(number) * sign), body, bound, targets)
+        _roll(ranges.Loop(steps.steps, lambda number: steps.item(number) * sign), body, bound, targets, stop)
     except Exception as error:
         rolling.culprit = rolling.culprit or site
         if length > MOST_UNROLLED and isinstance(error, CompileError):
@@ -270,9 +303,13 @@ def _unroll(items: Iterable[Any], body: Body, bound: Sequence[str]) -> None:
     revise(values, after_loop)
 
 
-def _roll(iterable: ranges.Loop, body: Body, bound: Sequence[str], targets: Sequence[str]) -> None:
+def _roll(iterable: ranges.Loop, body: Body, bound: Sequence[str], targets: Sequence[str], stop: str) -> None:
+    if stop and iterable.hints is not None:
+        raise CompileError(
+            "a grid's steps run in parallel, so it cannot hold `break` or `return`; `continue` ends a step"
+        )
     names = _Names(body, bound, "the loop" if iterable.hints is None else "the grid")
-    steps = _Steps(iterable, body, names, targets)
+    steps = _Steps(iterable, body, names, targets, stop)
     for name in bound:
         if name not in steps.before:
             names.explain(name, "it is bound only inside {}, for one step; give it a value before the loop", False)
@@ -286,6 +323,15 @@ def call_range(function: Any, *bounds: Any) -> Any:
     return function(*bounds)
 
 
+def call_reversed(function: Any, items: Any) -> Any:
+    return items[::-1] if function is reversed and type(items) is range else function(items)
+
+
+def decided(test: Any) -> Any:
+    """The condition of an exit. If it tests sizes, each outcome has its own trace."""
+    return bool(test) if isinstance(test, Value) and test.known else test
+
+
 def call_len(function: Any, x: Any) -> Any:
     """Python's own would need an int, and so pin the size."""
     if function is len and isinstance(x, ranges.TileRange):
@@ -296,7 +342,8 @@ def call_len(function: Any, x: Any) -> Any:
 def untraced_loop(iterable: Any, statement: str) -> Any:
     if isinstance(iterable, ranges.Loop):
         raise CompileError(
-            f"a traced loop cannot hold `{statement}`; put the rest of its body under an `if`, or compute its bounds"
+            f"a traced loop cannot hold `{statement}` in a function that yields, that leaves a `try` or a `match`, or "
+            "that has a `while` with an `else`"
         )
     return iterable
 
@@ -327,6 +374,9 @@ def _merge(
     lose: Callable[[str, Any, Any], None],
 ) -> dict[str, Any]:
     """Ends a branch. Gives the names that both sides leave with values of one form."""
+    for own, other in (outcomes, outcomes[::-1]):
+        if own.get(exits.RESULT) is UNSET and exits.RESULT in other:
+            own[exits.RESULT] = carry.stand_in_for(other[exits.RESULT])
     plans: dict[str, list[Form | None]] = {}  # None for a leaf that is the same on both sides
     for name in {**outcomes[0], **outcomes[1]}:
         a, b = (outcome.get(name, MISSING) for outcome in outcomes)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from zellige import _core
+from zellige import _arrays, _core, _dtypes
 from zellige._core import CompileError, DType, Extent
 from zellige._language import control, launch, ranges, trace
 from zellige._language.array import Array, Storage
-from zellige._language.tile import Length, Tile, filled, may_be_short, positions, side_of
-from zellige._language.values import Value, expr_of, falls, integer, is_float, operand, scalar_of
+from zellige._language.tile import Length, Tile, filled, positions, side_of
+from zellige._language.values import Value, expr_of, integer, is_float, operand, scalar_of
 from zellige._scalar import unknowns
 
 bool_, int8, uint8, int16, uint16 = map(np.dtype, ("bool", "int8", "uint8", "int16", "uint16"))
@@ -117,6 +117,16 @@ def _fill(array: Array, scalar: Tile) -> None:
     defaults.has_matrices = had_matrices
 
 
+def constant(values: Any, dtype: Any = None) -> Array:
+    """Outside a grid, an array of up to 4,096 elements that are compiled in. Python's floats give float32."""
+    state = trace.current("`zl.constant`")
+    table = np.array(values, None if dtype is None else _dtypes.numpy_dtype(unknowns.dtype_code(dtype)))
+    if dtype is None and table.dtype == float64 and not isinstance(values, np.ndarray):
+        table = table.astype(float32)
+    name = f"the constant made on line {state.mark_line()}"
+    return Array(_core.constant_array(_arrays.view(table, name)), table.shape, Storage(name))
+
+
 def arange(start: Any, stop: Any = None, step: int = 1, dtype: Any = int64) -> Tile:
     """A vector of evenly spaced integers. Its length must be known when the kernel is compiled."""
     trace.inside_grid("`zl.arange`")
@@ -140,42 +150,6 @@ def atomic_add(place: Any, value: Any) -> None:
     if access.array.ref.dtype not in (DType.float32, DType.int32):
         raise CompileError(f"`zl.atomic_add` adds to float32 or int32 arrays, not {access.array.dtype}")
     access.write(value, adds=True)
-
-
-def _count_before(bound: _core.Expr | None, span: range) -> _core.Expr | None:
-    return bound and ((Tile(bound) - span.start + span.step - 1) // span.step).clip(max=len(span)).expr
-
-
-def _part_of(tile: Tile, keys: Sequence[Any]) -> Tile:
-    """`tile[keys]`, by way of scratch."""
-    lengths = iter(zip(tile.sides, tile.extents(), strict=True))
-    extents = []
-    for key in keys:
-        side, extent = (1, Extent()) if key is None else next(lengths)
-        if isinstance(key, slice):
-            span = range(side)[key]
-            if may_be_short(extent) and (
-                span.step < 0 or builtins.min(operator.index(key.start or 0), operator.index(key.stop or 0)) < 0
-            ):
-                raise CompileError("this axis of the tile may be short, so a slice of it cannot count from the end")
-            bounds = (_count_before(bound, span) for bound in (extent.first, extent.end, extent.length))
-            extents.append(extent if span == range(side) else Extent(*bounds))  # type: ignore[arg-type]
-        elif key is None:
-            extents.append(extent)
-        elif may_be_short(extent) and (
-            falls(key) or (isinstance(index := integer(key, "a tile's index"), int) and index < 0)
-        ):
-            raise CompileError("this axis of the tile may be short; its last element is at `shape[axis] - 1`")
-        else:
-            integer(key, "a tile's index")
-    buffer = scratch(tile.sides, tile.dtype)
-    buffer[...] = tile
-    part: Tile = buffer[tuple(keys)]
-    part.place = None
-    return part.with_extents(extents)
-
-
-Tile._part = _part_of
 
 
 def _observe(action: str, name: str, value: Any) -> None:

@@ -67,6 +67,11 @@ class Loop:
     item: Callable[[Any], Any]  # from the step's number; or from a grid's ranges
     hints: tuple[bool, int, int] | None = None  # only a grid has them
 
+    def __reversed__(self) -> "Loop":
+        if self.hints is not None:
+            raise CompileError("a grid's steps run in parallel, so it cannot be reversed")
+        return Loop(self.steps, lambda step: self.item(_apply("subtract", _apply("subtract", self.steps, 1), step)))
+
     def __iter__(self) -> Iterator[Any]:
         raise CompileError(
             "a tile loop must be the whole iterable of a `for` statement, in a `@zl.kernel` or a `@zl.function` whose "

@@ -4,7 +4,7 @@
         acc += a[depth] @ b[depth]          nonlocal acc, depth
                                             depth = _zl_item
                                             acc = _zl.add_product_in_place(acc, a[depth], b[depth])
-                                        _zl.loop(zl.tiles(k), _zl_body, ("acc", "depth"), ("depth",))
+                                        _zl.loop(zl.tiles(k), _zl_body, ("acc", "depth"), ("depth",), "")
 
 Every node keeps its place in the user's file, so tracebacks do too.
 """
@@ -20,11 +20,11 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from zellige._language import control
+from zellige._language import control, exits
+from zellige._language.exits import SCOPES
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _EXITS = {ast.Return: "return", ast.Yield: "yield", ast.YieldFrom: "yield from", ast.Await: "await"}
 _LOOP_EXITS = {ast.Break: "break", ast.Continue: "continue"}
 
@@ -34,7 +34,7 @@ def _in_scope(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
         yield node
         if isinstance(node, ast.comprehension):
             yield from _in_scope([node.iter, *node.ifs])
-        elif not isinstance(node, _SCOPES):
+        elif not isinstance(node, SCOPES):
             yield from _in_scope(list(ast.iter_child_nodes(node)))
 
 
@@ -57,7 +57,7 @@ def _exit(nodes: Sequence[ast.AST], exits: dict[Any, str] = _EXITS | _LOOP_EXITS
             found = _exit(node.body, _EXITS) or _exit(node.orelse, exits)
         else:
             found = exits.get(type(node))
-            found = found or (None if isinstance(node, _SCOPES) else _exit(list(ast.iter_child_nodes(node)), exits))
+            found = found or (None if isinstance(node, SCOPES) else _exit(list(ast.iter_child_nodes(node)), exits))
         if found:
             return found
     return None
@@ -96,10 +96,20 @@ def _is_product(node: ast.expr) -> bool:
     return isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult)
 
 
+def _traceable(iterable: ast.expr) -> ast.expr:
+    if not isinstance(iterable, ast.Call) or iterable.keywords:
+        return iterable
+    name = getattr(iterable.func, "id", "")
+    if name == "reversed" and len(iterable.args) == 1:
+        return _call("call_reversed", iterable, iterable.func, _traceable(iterable.args[0]))
+    return _call("call_range", iterable, iterable.func, *iterable.args) if name == "range" else iterable
+
+
 class _Rewriter(ast.NodeTransformer):
     """Of one function's own scope."""
 
     def __init__(self, function: ast.FunctionDef) -> None:
+        exits.lower(function)
         nodes = list(_in_scope(function.body))
         self._globals = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
         self._outer = {name for node in nodes if isinstance(node, ast.Nonlocal) for name in node.names}
@@ -144,10 +154,7 @@ class _Rewriter(ast.NodeTransformer):
         return ast.copy_location(self.visit(ast.Assign([node.target], node.value)) if node.value else ast.Pass(), node)
 
     def visit_For(self, node: ast.For) -> Any:
-        iterable = self.visit(node.iter)
-        is_range = isinstance(iterable, ast.Call) and getattr(iterable.func, "id", "") == "range"
-        if is_range and not iterable.keywords:
-            iterable = _call("call_range", iterable, iterable.func, *iterable.args)
+        iterable = _traceable(self.visit(node.iter))
         if statement := _exit(node.body):
             node.iter = _call("untraced_loop", node.iter, iterable, _constant(statement))
             node.body, node.orelse = self._block(node.body), self._block(node.orelse)
@@ -155,7 +162,8 @@ class _Rewriter(ast.NodeTransformer):
         names, targets = _bound([node.target, *node.body]), _bound([node.target])
         first = ast.copy_location(ast.Assign([node.target], _name("_zl_item")), node.target)
         body = self._body("_zl_body", names, [first, *node.body], "_zl_item")
-        call = _call("loop", node.iter, iterable, _name("_zl_body"), self._names(names), self._names(targets))
+        stop = _constant(getattr(node, "stop", ""))
+        call = _call("loop", node.iter, iterable, _name("_zl_body"), self._names(names), self._names(targets), stop)
         return [ast.copy_location(each, node.iter) for each in (body, ast.Expr(call))] + self._block(node.orelse)
 
     def visit_If(self, node: ast.If) -> Any:

@@ -3,13 +3,25 @@
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 from zellige import _core
 from zellige._core import CompileError, DType, Expr, Extent
 from zellige._language import trace
 from zellige._language.counters import Trend
-from zellige._language.values import COLUMN, ROW, Value, expr_of, operand
+from zellige._language.values import (
+    COLUMN,
+    ROW,
+    Value,
+    counts_from_end,
+    expr_of,
+    falls,
+    index_of,
+    is_float,
+    operand,
+    scalar_of,
+    wrapped,
+)
 from zellige._scalar import functions
 
 
@@ -17,7 +29,6 @@ class Tile(Value):
     """A scalar, a vector or a matrix inside a kernel. It never changes: `t += 1` binds `t` to a new one."""
 
     __slots__ = ()
-    _part: ClassVar[Callable[["Tile", Sequence[Any]], "Tile"]]  # it needs arrays, so functions.py supplies it
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -56,10 +67,37 @@ class Tile(Value):
 
     def __getitem__(self, key: Any) -> "Tile":
         keys = spelled_out(key, self.ndim, f"a tile of shape {self.sides}")
-        if all(index is None or is_whole(index) for index in keys):
-            sides = iter(self.sides)
-            return self.reshape([1 if index is None else next(sides) for index in keys])
-        return self._part(keys)
+        given = [index for index in keys if index is not None]
+        part = self if all(map(is_whole, given)) else self._part(given)
+        if len(given) == len(keys):
+            return part
+        if any(isinstance(index, Tile) and index.ndim for index in given):
+            raise CompileError("a tile takes a tile of indices or a new axis, not both at once")
+        sides = iter(part.sides)
+        return part.reshape([1 if x is None else next(sides) for x in keys if x is None or isinstance(x, slice)])
+
+    def positions(self, axis: int) -> "Tile":
+        return positions(self.sides[axis]).with_extents([self.extents()[axis]])
+
+    def _part(self, keys: Sequence[Any]) -> "Tile":
+        trace.inside_grid("indexing a tile")
+        axes = (0, 1) if self.ndim == 2 else (ROW if ROW in self.forms else COLUMN,)
+        expr, indices = self.expr, {}
+        for axis, key, side, extent in zip(axes, keys, self.sides, self.extents(), strict=True):
+            if isinstance(key, slice):
+                expr = _core.slice_tile(expr, axis, *_span_of(key, side, may_be_short(extent)))
+            else:
+                indices[axis] = _position_in(key, side, may_be_short(extent))
+        if any(getattr(index, "ndim", 0) for index in indices.values()):
+            if self.ndim == 2 and len(indices) == 1:
+                ((axis, index),) = indices.items()
+                across = Tile(expr, 2).positions(1 - axis)
+                indices = {0: index[:, None], 1: across} if axis == 0 else {0: across[:, None], 1: index}
+            return Tile.combine([indices.get(0, 0), indices.get(1, 0)], lambda at: _core.gather_tile(expr, *at))
+        for axis, index in indices.items():
+            expr = _core.pick_tile(expr, axis, scalar_of(index))
+        left = [axis for axis in axes if axis not in indices]
+        return Tile.vector({left[0]: expr}) if len(left) == 1 else Tile(expr, len(left))
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise CompileError(
@@ -111,14 +149,14 @@ class Tile(Value):
 
     def cumsum(self, axis: int | None = None) -> "Tile":
         trace.inside_grid("`cumsum`")
-        axes = self._axes(axis)
+        axes = self.axes_named(axis)
         if len(axes) != 1:
             raise CompileError(f"`cumsum` of a tile of shape {self.sides} needs one axis")
         if self.ndim == 2:
             return Tile(_core.cumsum(self.expr, axes[0]), 2)
         return Tile.vector({along: _core.cumsum(form, along) for along, form in self.forms.items()})
 
-    def _axes(self, axis: int | Sequence[int] | None) -> list[int]:
+    def axes_named(self, axis: int | Sequence[int] | None) -> list[int]:
         given = range(self.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
         if not all(-self.ndim <= operator.index(each) < self.ndim for each in given):
             raise CompileError(f"a tile of shape {self.sides} has no axis {axis}")
@@ -126,7 +164,7 @@ class Tile(Value):
 
     def _reduce(self, reduce: Callable[[Expr, int], Expr], axis: int | None, keepdims: bool) -> "Tile":
         trace.inside_grid("a reduction")
-        axes = self._axes(axis)
+        axes = self.axes_named(axis)
         if not axes:
             return self
         if self.ndim == 1:
@@ -140,7 +178,7 @@ class Tile(Value):
     def _locate(
         self, locate: Callable[[Expr, int], Expr], extreme: Callable[..., "Tile"], axis: int | None, keepdims: bool
     ) -> "Tile":
-        axes = self._axes(axis)
+        axes = self.axes_named(axis)
         if not axes:
             raise CompileError("a scalar has no place of an extreme")
         if len(axes) == 1:
@@ -169,6 +207,24 @@ class Length(Tile):
 
 def may_be_short(extent: Extent) -> bool:
     return extent.end is not None or extent.first is not None
+
+
+def _span_of(key: slice, side: int, is_short: bool) -> tuple[int, int, int]:
+    span = range(side)[key]
+    if not span:
+        raise CompileError("this slice of the tile is empty, and a tile cannot be")
+    if is_short and (span.step < 0 or min(operator.index(key.start or 0), operator.index(key.stop or 0)) < 0):
+        raise CompileError("this axis of the tile may be short, so a slice of it cannot count from the end")
+    return span.start, len(span), span.step
+
+
+def _position_in(key: Any, side: int, is_short: bool) -> Any:
+    index = index_of(key, "a tile's index")
+    if is_short and (falls(index) or counts_from_end(index)):
+        raise CompileError("this axis of the tile may be short; its last element is at `shape[axis] - 1`")
+    if type(index) is int and not -side <= index < side and not trace.current().open_branches:
+        raise CompileError(f"index {index} is outside an axis of a tile, which has size {side}")
+    return wrapped(index, side)
 
 
 def spelled_out(key: Any, ndim: int, what: str) -> list[Any]:
@@ -212,14 +268,18 @@ def filled(sides: Sequence[int], value: Any) -> Tile:
 
 
 def dot(a: Any, b: Any, acc: Any = None) -> Tile:
-    """`a @ b`, or `acc + a @ b` as one operation. The result is float32."""
+    """`a @ b`, or `acc + a @ b` as one operation. The result is float32, unless they are float64 or integers."""
     a, b = operand(a), operand(b)
     trace.inside_grid("`@`").default_tiles.has_products = True
     for x in (a, b):
         if not isinstance(x, Tile) or x.ndim == 0:
             raise CompileError("`@` needs tiles; to scale one, use `*`")
-        if x.expr.dtype not in (DType.float32, DType.bfloat16, DType.float16):
-            raise CompileError(f"`@` takes float32, bfloat16 or float16, not {x.dtype}; convert it with `.astype`")
+    for x, other in ((a, b), (b, a)):
+        if x.expr.dtype.name.startswith(("bool", "float8")) or is_float(x) < is_float(other):
+            raise CompileError(
+                f"`@` takes float32, bfloat16 or float16, not {x.dtype}, or else float64 or two tiles of integers; "
+                "convert it with `.astype`"
+            )
     if a.sides[-1] != b.sides[0]:
         raise CompileError(f"`@` cannot multiply tiles of shapes {a.sides} and {b.sides}: the inner sizes differ")
     left, right = a.along(ROW), b.along(COLUMN)

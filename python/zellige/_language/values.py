@@ -20,8 +20,8 @@ COLUMN, ROW = 0, 1  # the IR's axis along which a vector runs
 
 NEEDS_A_VALUE = (
     "Python needs this value now, but it is known only when the kernel runs. A `@zl.kernel` or `@zl.function` may use "
-    "it in `if`, `and`, `or`, `not` and `range`. In place of `while`, write a `for` with an `if`; in place of `min` "
-    "and `max`, `zl.minimum` and `zl.maximum`; and in place of the `math` module, `zl.exp` and the like"
+    "it in `if`, `while`, `and`, `or`, `not` and `range`. In place of `min` and `max`, write `zl.minimum` and "
+    "`zl.maximum`; and in place of the `math` module, `zl.exp` and the like"
 )
 
 
@@ -221,6 +221,27 @@ def is_python_number(x: Any) -> bool:
 
 def falls(x: Any) -> bool:
     return isinstance(x, Value | Counter) and x.trend is Trend.FALLS
+
+
+def counts_from_end(index: Any) -> bool:
+    return isinstance(index, int) and index < 0 and (falls(index) or not isinstance(index, Counter))
+
+
+def wrapped(index: Any, length: Any) -> Any:
+    """Of the positions that come from a loop's index, only those such as `-1 - j` count from the end."""
+    if isinstance(index, Value) and falls(index):
+        return index.record("where", [index < 0, index + length, index])
+    return length + index if counts_from_end(index) else index
+
+
+def index_of(x: Any, what: str) -> Any:
+    """An int, an integer scalar, or a tile of integers."""
+    index = operand(x)
+    if not isinstance(index, Value) or not index.ndim:
+        return integer(index, what)
+    if is_float(index) or index.expr.dtype is DType.bool:
+        raise CompileError(f"{what} must hold integers, not {index.dtype}; to mask, use `zl.where`")
+    return index
 
 
 def widened(x: Any) -> Any:

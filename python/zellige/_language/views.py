@@ -10,7 +10,7 @@ from zellige._core import CompileError, DType, Extent
 from zellige._language import access, trace
 from zellige._language.ranges import TileRange
 from zellige._language.tile import Length, Tile, is_whole
-from zellige._language.values import Value, formula_of, integer, scalar_of
+from zellige._language.values import Value, formula_of, integer, scalar_of, wrapped
 
 if TYPE_CHECKING:
     from zellige._language.array import Array
@@ -93,7 +93,7 @@ def _span(part: slice, length: Any) -> tuple[Any, Any, int]:
         return start, _length(count, capacity) if capacity else count, step
 
     start, stop = (x + length if isinstance(x, int) and x < 0 else x for x in (start, stop))
-    given, start = start, first if start is None else access.from_end_if_falling(start, length)
+    given, start = start, first if start is None else wrapped(start, length)
     room = _count(end - start, step)
     if stop is None:
         return start, room, step

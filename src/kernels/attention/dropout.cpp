@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "zellige/algorithms.h"
+
 namespace zellige::attend {
 namespace {
 
@@ -17,11 +19,7 @@ Expr fold(const Expr& x, int shift) {
 
 Expr times(const Expr& x, uint64_t factor) { return x * constant(factor, x.dtype()); }
 
-// The finalisers of SplitMix64 and of MurmurHash3: bijections in which each bit flips half of the others.
-Expr mix64(const Expr& x) {
-  return fold(times(fold(times(fold(x + 0x1E3779B97F4A7C15, 30), 0xBF58476D1CE4E5B9), 27), 0x94D049BB133111EB), 31);
-}
-Expr mix32(const Expr& x) { return fold(times(fold(times(fold(x, 16), 0x85EBCA6B), 13), 0xC2B2AE35), 16); }
+Expr mix64(const Expr& x) { return mix_bits(x + 0x1E3779B97F4A7C15); }
 
 }  // namespace
 
@@ -56,7 +54,9 @@ Expr Dropout::keeps(const Expr& b, const Expr& h, const Expr& i, const Expr& j) 
   // A call on a shard has its first query, key, sample and head after the seed. A shorter array reads zero.
   const auto moved = [&](const Expr& key, int word) { return array_ ? key + cast(array_->at({word}), I64) : key; };
   const Expr sample = mix64(moved(mix64(seed()), 4) + cast(b, I64)), head = mix64(moved(sample, 5) + cast(h, I64));
-  const auto hash = [](const Expr& position, const Expr& key) { return mix32(cast(position, I32) + cast(key, I32)); };
+  const auto hash = [](const Expr& position, const Expr& key) {
+    return mix_bits(cast(position, I32) + cast(key, I32));
+  };
   const Expr first = fold(times(hash(i, moved(head, 2)) ^ hash(j, moved(sample, 3)), 0x85EBCA6B), 15);
   return times(first ^ hash(i, moved(head >> 32, 2)), 0xC2B2AE35) >= threshold_;
 }

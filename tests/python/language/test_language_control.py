@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+from emulator import on_emulator
 from tile_reference import check, data
 
 import zellige as zl
@@ -102,9 +103,78 @@ def bounds_come_from_data(x, n):
     return total
 
 
+def breaks_and_continues(x, n):
+    total, i = 0.0, -1
+    for i in range(n):
+        if x[i] < -0.5:
+            continue
+        for j in range(3):
+            if x[j] > x[i]:
+                break
+            total += j
+        else:
+            total += 100
+        if total > 150:
+            break
+        total += x[i]
+    return total + i * 1000
+
+
+def takes_collatz_steps(x, n):
+    value, count = n * 3, 0
+    while value > 1:
+        value = value // 2 if value % 2 == 0 else 3 * value + 1
+        count += 1
+    return count
+
+
+def searches(x, n):
+    low, high = 0, n
+    while True:
+        if low >= high:
+            return -low
+        middle = (low + high) // 2
+        if abs(x[middle]) < 0.3:
+            return middle
+        if x[middle] > 0:
+            high = middle
+        else:
+            low = middle + 1
+
+
+def returns_from_inner_loops(x, n):
+    def first_rise():
+        for i in range(n):
+            for j in range(i + 1, n):
+                if x[j] > x[i] + 1:
+                    return i, x[j]
+        return -1, 0.5
+
+    if n == 3:
+        return 7
+    place, value = first_rise()
+    return place * 10 + value
+
+
+def runs_backwards(x, n):
+    total = 0
+    for i in reversed(range(1, n, 2)):
+        total = total * 0.5 + x[i]
+    for j in reversed(range(30)):
+        if j < n:
+            break
+        total = total * 0.9 + j
+    return total
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        breaks_and_continues,
+        takes_collatz_steps,
+        searches,
+        returns_from_inner_loops,
+        runs_backwards,
         counts_and_sums,
         passes_values_along,
         steps,
@@ -129,6 +199,69 @@ def test_scalar_code_means_what_it_does_in_python(function):
     expected = [function(x, n) for n in range(10)]
     assert [helper(x, n) for n in range(10)] == expected
     check(for_each_length, (x,), expected)
+
+
+def test_loops_over_tiles_run_backwards_and_end_early():
+    @zl.kernel
+    def run(x, limit):
+        sums, roots = zl.zeros(x.shape), zl.zeros(x.shape)
+        for i in zl.grid(len(x), tile=None):
+            if i == 1:
+                continue
+            total = 0
+            for part in reversed(zl.tiles(x.shape[1], tile=4)):
+                total += x[i, part].sum()
+                if total > limit:
+                    break
+                sums[i, part] = total
+            for part in zl.tiles(x.shape[1], tile=4):
+                root = x[i, part]
+                while abs(root * root - x[i, part]).max() > 1e-4:
+                    root = (root + x[i, part] / root) / 2
+                roots[i, part] = root
+        return sums, roots
+
+    x = np.arange(1, 31, dtype=np.float32).reshape(3, 10)
+    sums = [[55] * 4 + [45] * 4 + [19] * 2, [0] * 10, [0] * 8 + [59] * 2]
+    check(run, (x, 100), (sums, np.sqrt(x) * [[1], [0], [1]]))
+
+
+def test_a_loop_that_ends_early_does_not_idle_through_its_steps():
+    @zl.kernel
+    def first_positive(x):
+        out = zl.empty((), zl.int64)
+        for _ in zl.grid(1):
+            for i in range(2**60):
+                if x[i] > 0:
+                    out[()] = i
+                    break
+        return out
+
+    check(first_positive, (np.arange(100.0) - 70,), 71, 0)
+
+
+def test_a_while_on_sizes_is_unrolled():
+    @zl.kernel
+    def padded(x):
+        out = zl.empty(())
+        for _ in zl.grid(1):
+            size = 1
+            while size < len(x):
+                size *= 2
+            out[()] = zl.full(size, 1.0).sum()
+        return out
+
+    assert [padded(data(n)) for n in (5, 9)] == [8, 16]
+
+
+def run_exits():
+    for function in (breaks_and_continues, searches):
+        test_scalar_code_means_what_it_does_in_python(function)
+    test_loops_over_tiles_run_backwards_and_end_early()
+
+
+def test_the_exits_hold_on_the_emulator():
+    on_emulator(run_exits)
 
 
 def test_numbers_grow_into_tiles_and_indices_widen():

@@ -140,29 +140,34 @@ def test_control_flow_that_cannot_be_traced():
         for i, rows in enumerate(zl.grid(10)):  # here
             pass
 
-    @refused("a traced loop cannot hold `break`")
+    @refused("a traced loop cannot hold `break` in a function that .* leaves a `try`")
     def breaks(x):
         for _ in zl.grid(1):
             for i in range(x.shape[0]):  # here
-                break
+                try:
+                    break
+                finally:
+                    pass
 
-    @refused("a traced loop cannot hold `return`")
+    @refused("cannot hold `break` or `return`; `continue` ends a step")
     def returns(x):
         for rows in zl.grid(10):  # here
             return x
 
-    @refused("cannot decide on `continue`")
-    def continues(x):
-        for _ in zl.grid(1):
-            for i in range(3):
-                if x[i, 0] > 0:  # here
-                    continue
+    @refused("the function's result has no value here: the `if` on line .* makes it 1 on one side and None")
+    def falls_off_the_end(x):
+        def sign(value):
+            if value > 0:  # here
+                return 1
 
-    @refused("In place of `while`")
-    def waits(x):
         for _ in zl.grid(1):
-            while x[0, 0] > 0:  # here
-                pass
+            sign(x[0, 0])
+
+    @refused("cannot decide on `raise`")
+    def raises(x):
+        for _ in zl.grid(1):
+            if x[0, 0] > 0:  # here
+                raise ValueError
 
     @refused("a tile of shape .6,. is no condition.*zl.where")
     def asks_a_tile(x):

@@ -1,0 +1,184 @@
+// Slices, gathers and joins of tiles, and constant arrays.
+#include "language/rearrange.h"
+
+#include <algorithm>
+
+#include "ir/evaluate.h"
+#include "language/arithmetic.h"
+#include "language/extents.h"
+#include "language/tracer.h"
+#include "support/check.h"
+#include "zellige/algorithms.h"
+
+namespace zellige::lang {
+namespace {
+
+Extent with_each_bound(const Extent& extent, const std::function<Expr(const Expr&)>& change) {
+  const auto changed = [&](const std::optional<Expr>& bound) { return bound ? std::optional(change(*bound)) : bound; };
+  Extent result{changed(extent.first), changed(extent.end)};
+  const bool is_plain = extent.has_bounds_of({extent.first, extent.end, extent.end});
+  result.length = is_plain ? result.end : changed(extent.length);
+  return result;
+}
+
+Expr zero_padded(const Expr& tile) {
+  if (Tracer::is_zero_padded(tile)) return whole(tile);
+  return fill_outside(fill_outside(tile, 0, extent_of(tile, 0), 0), 1, extent_of(tile, 1), 0);
+}
+
+// A tile of `count` positions along the axis, and as long as `like` across it.
+Spilled room_for(const Expr& like, DType dtype, int axis, int64_t count) {
+  if (count > ir::kMaxTileElements) fail<CompileError>("a tile may have at most ", ir::kMaxTileElements, " elements");
+  const int size = static_cast<int>(count);
+  return axis == 0 ? Spilled(dtype, size, like.cols()) : Spilled(dtype, like.rows(), size);
+}
+
+std::vector<Index> block_at(int axis, const Expr& start, int rows_count, int cols_count) {
+  return {rows(axis == 0 ? start : 0, rows_count), cols(axis == 1 ? start : 0, cols_count)};
+}
+
+}  // namespace
+
+Spilled::Spilled(DType dtype, int rows, int cols) : array_(scratch(dtype, {rows, cols})), sides_{rows, cols} {}
+
+Spilled::Spilled(const Expr& tile) : Spilled(tile.dtype(), tile.rows(), tile.cols()) { store(tile); }
+
+void Spilled::store(const Expr& tile) const { array_.store(block_at(0, 0, sides_[0], sides_[1]), whole(tile)); }
+
+Expr Spilled::run(int axis, const Expr& start, int count) const {
+  return whole(array_.load(block_at(axis, start, axis == 0 ? count : sides_[0], axis == 1 ? count : sides_[1])));
+}
+
+Expr Spilled::at(int axis, const Expr& positions) const {
+  const Expr across = positions_along(1 - axis, sides_[1 - axis]);
+  return whole(axis == 0 ? array_.at({positions, across}) : array_.at({across, positions}));
+}
+
+Expr positions_along(int axis, int count) {
+  return cast(axis == 0 ? row_indices(count) : col_indices(count), DType::I32);
+}
+
+void require_tile_and_axis(std::string_view what, const Expr& tile, int axis) {
+  if (tile.is_scalar() || (axis != 0 && axis != 1)) fail<CompileError>(what, " needs a tile, and axis 0 or 1");
+}
+
+Expr with_extents(const Expr& tile, int axis, const Extent& along, const Extent& across) {
+  return with_extent(with_extent(tile, axis, along), 1 - axis, across);
+}
+
+std::vector<Expr> aligned(std::string_view what, const std::vector<Expr>& tiles, int axis) {
+  if (tiles.empty()) fail<CompileError>(what, " needs at least one tile");
+  int height = 1, width = 1;
+  for (const Expr& tile : tiles) {
+    require_tile_and_axis(what, tile, axis);
+    height = std::max(height, tile.rows());
+    width = std::max(width, tile.cols());
+  }
+  std::vector<Expr> result;
+  result.reserve(tiles.size());
+  const Expr first = inherit_extents(full(height, width, tiles[0]), tiles);
+  for (const Expr& tile : tiles)
+    result.push_back(with_extents(full(height, width, tile), 0, extent_of(first, 0), extent_of(first, 1)));
+  return result;
+}
+
+Expr slice(const Expr& tile, int axis, int start, int count, int step) {
+  require_tile_and_axis("slice", tile, axis);
+  const int side = tile.side(axis);
+  const int64_t last = start + int64_t{count - 1} * step;
+  if (count < 1 || step == 0 || std::min<int64_t>(start, last) < 0 || std::max<int64_t>(start, last) >= side)
+    fail<CompileError>("a slice of a tile must have positions, all of them inside its ", side);
+  if (count == side && step == 1) return tile;
+  if (step < 0 && Tracer::has_padding(tile, axis))
+    fail<CompileError>("this axis of the tile may be short, so a slice of it cannot run backwards");
+  const Spilled spilled(tile);
+  const Expr part =
+      step == 1 ? spilled.run(axis, start, count) : spilled.at(axis, positions_along(axis, count) * step + start);
+  const Extent along = with_each_bound(
+      extent_of(tile, axis), [&](const Expr& bound) { return clamp(ceil_div(bound - start, step), 0, count); });
+  return Tracer::with_zero_padding(with_extents(part, axis, along, extent_of(tile, 1 - axis)),
+                                   Tracer::is_zero_padded(tile));
+}
+
+Expr pick(const Expr& tile, int axis, const Expr& position) {
+  require_tile_and_axis("pick", tile, axis);
+  const Expr line = Spilled(fill_outside(tile, axis, extent_of(tile, axis), 0)).run(axis, position, 1);
+  return with_extent(line, 1 - axis, extent_of(tile, 1 - axis));
+}
+
+Expr gather(const Expr& tile, const Expr& row, const Expr& col) {
+  require_tile_and_axis("gather", tile, 0);
+  return Spilled(zero_padded(tile)).array().at({row, col});
+}
+
+Expr concatenate(const std::vector<Expr>& tiles, int axis) {
+  if (tiles.empty()) fail<CompileError>("concatenate needs at least one tile");
+  int64_t side = 0;
+  for (const Expr& tile : tiles) {
+    require_tile_and_axis("concatenate", tile, axis);
+    if (tile.side(1 - axis) != tiles[0].side(1 - axis))
+      fail<CompileError>("tiles of ", tiles[0].side(1 - axis), " and ", tile.side(1 - axis),
+                         " positions across the axis cannot be concatenated");
+    side += tile.side(axis);
+  }
+  const DType dtype = common_dtype(tiles);
+  const Spilled joined = room_for(tiles[0], dtype, axis, side);
+  const auto is_short = [&](const Expr& tile) { return Tracer::has_padding(tile, axis); };
+  if (std::ranges::any_of(tiles, is_short)) joined.store(constant(0, dtype));
+
+  Expr end = constant(0, DType::I64), across = whole(tiles[0]);
+  for (const Expr& tile : tiles) {
+    const Extent own = extent_of(tile, axis);
+    const Expr moved = own.first ? Spilled(tile).run(axis, *own.first, tile.side(axis)) : whole(tile);
+    const Expr count = own.count(tile.side(axis));
+    std::vector<Index> place = block_at(axis, end, tile.rows(), tile.cols());
+    place[axis].valid = count;
+    joined.array().store(place, cast(moved, dtype));
+    end = end + count;
+    across = with_extent(across, 1 - axis,
+                         meet(extent_of(across, 1 - axis), extent_of(tile, 1 - axis), tile.side(1 - axis)));
+  }
+  return with_extents(joined.run(axis, 0, static_cast<int>(side)), axis, Extent::of_length(end),
+                      extent_of(across, 1 - axis));
+}
+
+Expr interleave(const std::vector<Expr>& tiles, int axis) {
+  const std::vector<Expr> parts = aligned("interleave", tiles, axis);
+  const int count = static_cast<int>(parts.size()), side = parts[0].side(axis);
+  const DType dtype = common_dtype(parts);
+  const Spilled joined = room_for(parts[0], dtype, axis, int64_t{count} * side);
+  for (int i = 0; i < count; ++i)
+    joined.array().store(block_at(axis, i * side, parts[i].rows(), parts[i].cols()), cast(whole(parts[i]), dtype));
+  const Expr position = positions_along(axis, count * side);
+  const Extent along = with_each_bound(extent_of(parts[0], axis), [&](const Expr& bound) { return bound * count; });
+  return with_extents(joined.at(axis, position % count * side + floor_div(position, count)), axis, along,
+                      extent_of(parts[0], 1 - axis));
+}
+
+Ref constant_array(const ArrayView& values) {
+  Tracer& tracer = Tracer::current();
+  tracer.require_top_level_of_kernel("a constant array");
+  if (!values.device.is_cpu())
+    fail<CompileError>("a constant array must be on the host, not ", to_string(values.device));
+  if (values.size() > kMaxConstantElements)
+    fail<CompileError>("a constant array may have at most ", kMaxConstantElements, " elements, not ", values.size(),
+                       "; pass it as an argument");
+  const Ref array = scratch(values.dtype, std::vector<Expr>(values.shape.begin(), values.shape.begin() + values.rank));
+  const auto fill = [&](const Expr&) {
+    for (int64_t number = 0; number < values.size(); ++number) {
+      std::vector<Expr> position(values.rank, 0);
+      int64_t offset = 0, rest = number;
+      for (int axis = values.rank; axis-- > 0; rest /= values.shape[axis]) {
+        position[axis] = rest % values.shape[axis];
+        offset += rest % values.shape[axis] * values.strides[axis];
+      }
+      const ir::Scalar value =
+          ir::read_element(static_cast<const char*>(values.data) + offset * bytes_of(values.dtype), values.dtype);
+      array.set(position, tracer.constant(value, ir::computed_as(values.dtype)));
+    }
+  };
+  grid(1, fill);
+  return array;
+}
+
+}  // namespace zellige::lang
