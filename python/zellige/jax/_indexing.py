@@ -153,8 +153,8 @@ def _gather(shape: Any, x: Any, starts: Any, *, dimension_numbers: Any, slice_si
     numbers = dimension_numbers
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     kept = [axis for axis in range(len(x.shape)) if axis not in dropped]
-    fills = params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
-    is_subscript = params["mode"] == jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS
+    is_subscript = params["is_subscript"]
+    fills = params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP and not is_subscript
 
     def element(index: Index) -> Any:
         batch = [position for axis, position in enumerate(index) if axis not in numbers.offset_dims]

@@ -139,7 +139,6 @@ class _Importer:
         self._differentiable = differentiable
         self._depth = 0
         self._is_taken: Any = True  # whether JAX would run the branch that is being imported
-        self._fills_unasked = False  # inside a `jnp.take` that names no mode
 
     def run(self, jaxpr: Any, consts: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
         values = {var: _known(x, var.aval, self._widths) for var, x in zip(jaxpr.constvars, consts, strict=True)}
@@ -204,10 +203,7 @@ class _Importer:
             is_on_bits = params.get("name") in _elementwise.ON_BITS and _function_of(params["jaxpr"])[1]
             if is_on_bits and any(isinstance(x, Lazy) for x in operands) and _is_float(operands[0].dtype):
                 return [self._elementwise(params["name"], self._results(equation)[0], operands, {})]
-            outer, self._fills_unasked = self._fills_unasked, self._fills_unasked or _modes.fills_unasked(equation)
-            results = self._inline(params.get("jaxpr") or params["call_jaxpr"], operands)
-            self._fills_unasked = outer
-            return results
+            return self._inline(params.get("jaxpr") or params["call_jaxpr"], operands)
         is_read = equation.primitive is _tables.read_p
         if not any(isinstance(operand, Lazy) for operand in operands):
             if is_read and equation.outvars[0].aval.size != 1:
@@ -243,10 +239,8 @@ class _Importer:
             return [Lazy(x.shape, x.dtype, _indexing.PARTS[name](n, *operands, **params)) for n, x in enumerate(avals)]
         if name not in _indexing.RULES:
             raise UnsupportedPrimitive("compute that part beforehand, and index the result")
-        if name == "dynamic_slice":
-            params = params | {"is_subscript": _modes.clamps_unasked(equation)}
-        if name == "gather" and self._fills_unasked and params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
-            params = params | {"mode": jax.lax.GatherScatterMode.PROMISE_IN_BOUNDS}
+        if name in ("dynamic_slice", "gather"):
+            params = params | {"is_subscript": _modes.is_subscript(equation)}
         element = _indexing.RULES[name](avals[0].shape, *operands, **params)
 
         def typed(index: _indexing.Index) -> Any:

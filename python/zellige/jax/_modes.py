@@ -1,68 +1,65 @@
 """Whether a function asked for what JAX does with an index out of range, or only got it by default.
 
-`x[i]`, `x.at[i].get()`, `x.at[i].get(mode="clip")` and `lax.dynamic_slice` all give the same equation, and `jnp.take`
-gives one equation with and without `mode="fill"`. So the answer comes from the call in the equation's traceback.
+`x[i]`, `x.at[i].get(mode="clip")` and `lax.dynamic_slice` all give the same equation. They differ in the functions that
+its traceback went through, once a `get` that is given a mode goes through one more.
 """
 
-import dis
 import functools
-import itertools
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import source_info_util
+from jax.lax import GatherScatterMode
 
 JAX_FOLDER = f"{Path(jax.__file__).parent}/"
 
-_CLIPS, _FILLS = {"clip", "CLIP"}, {"fill", "fill_value", "FILL_OR_DROP"}
 
-
-def clamps_unasked(equation: Any) -> bool:
-    """Of a `dynamic_slice`."""
-    functions, caller = _call_of(equation)
-    return "rewriting_take" in functions and not (functions[-1] == "get" and _CLIPS & _words_of_call(*caller))
-
-
-def fills_unasked(equation: Any) -> bool:
-    """Of a call of one of JAX's functions."""
-    if equation.params.get("name") not in ("_take", "take_along_axis"):
+def is_subscript(equation: Any) -> bool:
+    """Whether the indices of a `gather` or a `dynamic_slice` must be in range."""
+    mode, functions = equation.params.get("mode"), set(_library_functions(equation))
+    if _get_as_asked.__name__ in functions:
         return False
-    caller = _call_of(equation)[1]
-    return caller is not None and not _FILLS & _words_of_call(*caller)
+    if mode == GatherScatterMode.FILL_OR_DROP:
+        return _is_default_filler(equation.params["fill_value"], equation.outvars[0].aval.dtype)
+    return mode == GatherScatterMode.PROMISE_IN_BOUNDS or "rewriting_take" in functions
 
 
-def _call_of(equation: Any) -> tuple[list[str], Any]:
-    """The functions of JAX's that led to it, innermost first, and the code and offset that called the last."""
-    traceback, functions = equation.source_info.traceback, list[str]()
-    for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
-        if not code.co_filename.startswith(JAX_FOLDER):
-            return functions, (code, offset)
-        functions.append(code.co_name)
-    return [], None
+def _is_default_filler(value: Any, dtype: Any) -> bool:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return bool(value == (jnp.iinfo(dtype).min or jnp.iinfo(dtype).max))
+    return bool(value if dtype == np.bool_ else value != value)
 
 
-@functools.lru_cache(256)
-def _words_of_call(code: CodeType, offset: int) -> frozenset[str]:
-    """The strings, keywords and capitalised attributes in the call's own arguments."""
-    whole = dis.Positions(*next(itertools.islice(code.co_positions(), offset // 2, None)))
-    parts = [each for each in dis.get_instructions(code) if _is_within(each.positions, whole)]
-    inner = [each.positions for each in parts if each.opname.startswith("CALL") and each.positions != whole]
-    words: set[Any] = set()
-    for each in parts:
-        if any(_is_within(each.positions, call) for call in inner):
-            continue
-        if each.opcode in dis.hasconst:
-            constant = code.co_consts[each.arg or 0]
-            words.update(constant if isinstance(constant, tuple) else (constant,))
-        elif each.opname == "LOAD_ATTR" and each.argval.isupper():
-            words.add(each.argval)
-    return frozenset(word for word in words if isinstance(word, str))
+def _library_functions(equation: Any) -> Iterator[str]:
+    """Those between the equation and the user's call."""
+    traceback = equation.source_info.traceback
+    for code in traceback.raw_frames()[0] if traceback else ():
+        if not code.co_filename.startswith((JAX_FOLDER, __file__)):
+            return
+        yield code.co_name
 
 
-def _is_within(part: Any, whole: Any) -> bool:
-    def span(positions: Any) -> list[tuple[int, int]]:
-        ends = (positions.lineno, positions.col_offset), (positions.end_lineno, positions.end_col_offset)
-        return [(line or 0, column or 0) for line, column in ends]
+def _get_as_asked(get: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    return get(*args, **options)
 
-    return span(whole)[0] <= span(part)[0] and span(part)[1] <= span(whole)[1]
+
+def _mark_modes(x: Any) -> None:
+    """It changes no result. It stays, since JAX keeps the traces of helpers that are under `jit`."""
+    place = type(x.at[()])
+    plain = place.get
+
+    @functools.wraps(plain)
+    def get(*args: Any, **options: Any) -> Any:
+        if options.get("mode") in (None, "promise_in_bounds", GatherScatterMode.PROMISE_IN_BOUNDS):
+            return plain(*args, **options)
+        return _get_as_asked(plain, *args, **options)
+
+    place.get = get
+
+
+source_info_util.register_exclusion(__file__)  # so that JAX still names the user's line
+jax.eval_shape(_mark_modes, jax.ShapeDtypeStruct((), np.int32))

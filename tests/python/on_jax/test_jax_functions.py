@@ -71,10 +71,14 @@ def test_indexing_is_jaxs():
     assert_same_integers(
         [
             lambda x, y: row[x // 2],
-            lambda x, y: jnp.take(row, x, mode="fill") + jnp.take(row, y, mode="wrap") + row.at[x].get(mode="clip"),
+            lambda x, y: jnp.take(row, x, fill_value=0) + jnp.take(row, y, mode="wrap") + row.at[x].get(mode="clip"),
             lambda x, y: row.take(x, fill_value=3) + row.at[y].get(mode=lax.GatherScatterMode.CLIP),
-            lambda x, y: row.at[x // 2].get() + jnp.take(row, y // 2) + jnp.take(row, x, None, None, "fill"),
-            lambda x, y: jnp.take_along_axis(row, y[None], axis=0, mode="fill") + row.take(x, mode="clip"),
+            lambda x, y: row.at[x // 2].get() + jnp.take(row, y // 2) + row.at[x].get(mode="fill"),
+            lambda x, y: jnp.take_along_axis(row, y[None], axis=0, fill_value=-1) + row.take(x, mode="clip"),
+            lambda x, y: sum(row.at[x].get(mode=mode) for mode in ("clip", "fill")) + row.at[y].get(mode="clip"),
+            lambda x, y: jax.vmap(jax.jit(lambda r: r.at[x].get(mode="clip") + lax.dynamic_slice(r, [y], [1])))(grid)[
+                2
+            ],
             lambda x, y: grid[x // 4, y // 3],
             lambda x, y: grid[x // 4][y // 3] + grid[:, y // 3][2] + grid.T[x // 3, 1],
             lambda x, y: grid.at[x, y].get(mode="fill", fill_value=99),
@@ -101,6 +105,15 @@ READS = {
     "get around a clip": lambda row, j: row.at[j + 0 * row.at[j].get(mode="clip")].get(),
     "get beside a clip": lambda row, j: 0 * row.at[j].get(mode="clip") + row.at[j].get(),
     "get under jit": lambda row, j: jax.jit(lambda x, n: x.at[n].get())(row, j),
+    "get with no mode after all": lambda row, j: row.at[j].get(mode="clip" if row.ndim > 1 else None),
+    "get with a filler that JAX ignores": lambda row, j: row.at[j].get(fill_value=0),
+    "vmap over arrays": lambda row, j: jax.vmap(lambda x: x[j])(jnp.stack([row, row]))[1],
+    "vmap over indices": lambda row, j: jax.vmap(lambda n: row[n])(j + jnp.zeros(2, j.dtype))[1],
+    "vmap over jit": lambda row, j: jax.vmap(jax.jit(lambda x: x[j]))(jnp.stack([row, row]))[1],
+    "take with no filler after all": lambda row, j: jnp.take(row, j, fill_value=None),
+    "take of floats": lambda row, j: jnp.take(row / 2, j),
+    "take of bools": lambda row, j: jnp.take(row > 0, j),
+    "take of unsigned integers": lambda row, j: jnp.take((row > 0).astype(np.uint8), j),
     "take": lambda row, j: jnp.take(row, j),
     "take as a method": lambda row, j: row.take(j),
     "take_along_axis": lambda row, j: jnp.take_along_axis(row, j[None], axis=0)[0],
