@@ -21,23 +21,20 @@ Shape = tuple[int, int, int, int]  # batch, heads, queries and keys
 def from_lists(lists: Sequence[Any], columns: int) -> tuple[Any, Any]:
     """`[B, H, rows, columns]`, from the counts and indices of the partly visible blocks, and those of the full ones.
 
-    On the host, a list that is out of range is refused. Elsewhere its row is hidden, and true in the second result,
-    which is `[B, H, rows]`.
+    On the host, a list that is out of range or repeats a block is refused. Elsewhere its row is hidden, and true in the
+    second result, which is `[B, H, rows]`.
     """
+    lists = lists[:2] if lists[3] is None else lists
+    faults = (torch.ops.zellige.faulty_lists if _arrays.is_traced_by_torch() else _faulty_lists)(lists, columns)
     states = lists[1].new_full((*lists[1].shape[:-1], columns + 1), HIDDEN, dtype=torch.int8)
-    faults = None
-    for counts, indices, state in zip(lists[::2], lists[1::2], (PARTIAL, FULL), strict=True):
-        if indices is not None:
-            check = torch.ops.zellige.faulty_lists if _arrays.is_traced_by_torch() else _faulty_lists
-            own = check(counts, indices, max(columns, indices.shape[-1]))
-            faults = own if faults is None else faults | own
-            # The last column takes whatever is not listed, or lies past the keys.
-            is_used = _is_listed(counts, indices) & (indices < columns) & ~faults[..., None]
-            states = states.scatter(-1, torch.where(is_used, indices.long(), columns), state)
+    for counts, indices, state in zip(lists[::2], lists[1::2], (PARTIAL, FULL), strict=False):
+        # The last column takes whatever is not listed, or lies past the keys.
+        is_used = _is_listed(counts, indices) & (indices < columns) & ~faults[..., None]
+        states = states.scatter(-1, torch.where(is_used, indices.long(), columns), state)
     leading = (None,) * (4 - states.ndim)
-    if faults is None or _can_raise(faults):
+    if _can_raise(faults):
         return states[leading][..., :columns], None
-    return states[leading][..., :columns].masked_fill(faults[..., None], HIDDEN), faults[leading]
+    return states[leading][..., :columns], faults[leading]
 
 
 def _can_raise(tensor: Any) -> bool:
@@ -48,19 +45,29 @@ def _is_listed(counts: Any, indices: Any) -> Any:
     return torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
 
 
-def _faulty_lists(counts: Any, indices: Any, blocks: int) -> Any:
-    room = indices.shape[-1]
-    bad_counts = (counts < 0) | (counts > room)
-    bad_indices = _is_listed(counts, indices) & ((indices < 0) | (indices >= blocks))
-    if _can_raise(indices) and bad_counts.any():
-        raise ValueError(f"[flex_attention] a BlockMask counts {int(counts[bad_counts][0])} blocks in a list of {room}")
-    if _can_raise(indices) and bad_indices.any():
-        raise ValueError(f"[flex_attention] a BlockMask lists block {int(indices[bad_indices][0])} of {blocks}")
-    return (bad_counts | bad_indices.any(-1)).contiguous()
+def _faulty_lists(lists: Sequence[Any], columns: int) -> Any:
+    faults = _no_faults(lists, columns)
+    times_listed = faults.new_zeros((*faults.shape, columns), dtype=torch.int32)
+
+    def note(is_bad: Any, numbers: Any, message: str) -> None:
+        if _can_raise(is_bad) and is_bad.any():
+            number = int(numbers.expand_as(is_bad)[is_bad][0])
+            raise ValueError(f"[flex_attention] a BlockMask {message.format(number)}")
+        faults.logical_or_(is_bad.any(-1))
+
+    for counts, indices in zip(lists[::2], lists[1::2], strict=True):
+        room, blocks, is_listed = indices.shape[-1], max(columns, indices.shape[-1]), _is_listed(counts, indices)
+        note(((counts < 0) | (counts > room))[..., None], counts[..., None], f"counts {{}} blocks in a list of {room}")
+        note(is_listed & ((indices < 0) | (indices >= blocks)), indices, f"lists block {{}} of {blocks}")
+        if columns:
+            times_listed.scatter_add_(-1, indices.long().clamp(0, columns - 1), (is_listed & (indices < columns)).int())
+    # Compiled FlexAttention would count its keys twice, which no mask can say.
+    note(times_listed > 1, torch.arange(columns, device=faults.device), "lists block {} twice for the same queries")
+    return faults
 
 
-def _no_faults(counts: Any, indices: Any, blocks: int) -> Any:
-    return counts.new_zeros(torch.broadcast_shapes(counts.shape, indices.shape[:-1]), dtype=torch.bool)
+def _no_faults(lists: Sequence[Any], columns: int) -> Any:
+    return lists[1].new_zeros(lists[1].shape[:-1], dtype=torch.bool)
 
 
 def listed(states: Any, state: int) -> tuple[Any, Any]:
@@ -133,6 +140,6 @@ _library.define(
 )
 _library.impl("block_states", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("zellige::block_states", _all_partial, lib=_library)
-_library.define("faulty_lists(Tensor counts, Tensor indices, SymInt blocks) -> Tensor")
+_library.define("faulty_lists(Tensor[] lists, SymInt columns) -> Tensor")
 _library.impl("faulty_lists", _faulty_lists, "CompositeExplicitAutograd")
 torch.library.register_fake("zellige::faulty_lists", _no_faults, lib=_library)

@@ -57,7 +57,8 @@ def test_a_block_masks_faulty_lists_give_nan_rows(place, case, monkeypatch):
     assert np.isfinite(expected).all()
     blocks.kv_indices[0, 0, 1, 0], blocks.kv_indices[0, 1, 2, 0], blocks.full_kv_num_blocks[0, 1, 4] = 5, -1, 6
     blocks.kv_indices[0, 0, 0, 4] = 99  # which is not listed
-    expected[0, 0, 64:128] = expected[0, 1, 128:192] = expected[0, 1, 256:] = np.nan
+    blocks.kv_num_blocks[0, 1, 0], blocks.kv_indices[0, 1, 0, :2] = 2, 0
+    expected[0, 1, :64] = expected[0, 0, 64:128] = expected[0, 1, 128:192] = expected[0, 1, 256:] = np.nan
     np.testing.assert_array_equal(place.take(call(q)).astype(np.float32), expected.astype(np.float32))
 
 

@@ -339,7 +339,7 @@ def test_every_form_of_a_jax_subscript_is_judged(read):
 
 
 @pytest.mark.parametrize(
-    ("count", "index", "message"), [(2, 7, "block 7 of 2"), (2, -1, "block -1"), (9, 1, "counts 9")]
+    ("count", "index", "message"), [(2, 7, "block 7 of 2"), (2, -1, "block -1"), (9, 1, "counts 9"), (2, 0, "0 twice")]
 )
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_block_masks_lists_are_checked(count, index, message, is_compiled):
@@ -351,6 +351,13 @@ def test_a_block_masks_lists_are_checked(count, index, message, is_compiled):
     attend = torch.compile(flex_attention, fullgraph=True, backend="aot_eager") if is_compiled else flex_attention
     with pytest.raises(ValueError, match=message):
         attend(q, q, q, block_mask=mask)
+
+
+def test_a_block_that_is_listed_as_both_partial_and_full_is_refused():
+    mask, q = create_block_mask(lambda b, h, i, j: j <= i, 1, 1, 128, 128, BLOCK_SIZE=64), torch.ones(1, 1, 128, 16)
+    mask.full_kv_indices[0, 0, 1, 0] = 1
+    with pytest.raises(ValueError, match="lists block 1 twice"):
+        flex_attention(q, q, q, block_mask=mask)
 
 
 def test_compiled_code_sees_lists_that_were_first_changed_after_it_ran():
