@@ -11,8 +11,9 @@ import zellige as zl
 from zellige import _arrays
 from zellige._ops import attention, masking
 from zellige.torch import _block_mask, _sdpa
-from zellige.transformers import _models, _packing
-from zellige.transformers._masks import OP, PlannedMask, holds_plan
+from zellige.transformers import _models, _packing, _restarts
+from zellige.transformers._masks import PlannedMask, holds_plan
+from zellige.transformers._restarts import OP
 
 _BIDIRECTIONAL = "create_bidirectional_mask", "create_bidirectional_sliding_window_mask", "bidirectional_mask_function"
 _KEYS_AT_ONCE = 128  # whose weights one call gives
@@ -74,15 +75,21 @@ def attend(
             bias, mask = mask, ~(mask <= torch.finfo(mask.dtype).min)  # which is how transformers hides a key
             biases += [] if _sdpa.only_hides(bias, mask) else [bias]
 
-    fits = None
+    fits, step = None, getattr(attention_mask, "zellige_step", None)
+    is_faulty = False if step is None else step.is_faulty
     if is_packed:
         is_causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
         kind = q.device, is_causal, attention_mask is not None, attention_mask is None and mask is not None
         mask, fits = _packed(mask, attention_mask, pairs, _packing.within_bounds, cu_seq_lens_q, cu_seq_lens_k, *kind)
     elif seq_idx is not None:
         mask, fits = _packed(mask, attention_mask, pairs, _packing.within_ids, seq_idx)
-    elif position_ids is not None and (first_key := getattr(attention_mask, "zellige_first_key", None)) is not None:
-        mask, fits = _packed(mask, attention_mask, pairs, _packing.within_restarts, position_ids, first_key)
+    elif position_ids is not None and pairs[2] > 1 and _models.ignores_positions(module):
+        mask, fits = _packed(mask, attention_mask, pairs, _packing.never_packed, position_ids)
+    elif position_ids is not None and step is not None and step.awaits_positions:
+        mixing = _models.mixing_layers(module)
+        mask, fits = _packed(mask, attention_mask, pairs, _packing.within_restarts, position_ids, step, mixing)
+    elif step is not None and step.is_packed is not False:
+        is_faulty = _restarts.refuse_mixing(step.is_packed, _models.mixing_layers(module))
     if indices is not None:
         mask = _both(mask, _selected(indices, pairs))
 
@@ -97,8 +104,9 @@ def attend(
     if output_attentions and dropout:
         options["seed"] = attention.draw_seed("attention", q)
     out = _weighted_sum(q, k, v, mask, sinks, options)
-    if fits is not None:  # there is no raising from a GPU or a graph
-        out = torch.where(fits, out, torch.nan)
+    is_faulty = _restarts.either(is_faulty, fits is not None and ~fits)
+    if is_faulty is not False:  # there is no raising from a GPU or a graph
+        out = torch.where(is_faulty, torch.nan, out)
     return out, _weights(q, k, v, mask, sinks, options) if output_attentions else None
 
 

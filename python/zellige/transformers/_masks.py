@@ -13,8 +13,7 @@ import zellige as zl
 from zellige import _arrays
 from zellige.torch import _program
 from zellige.transformers import _restarts
-
-OP = '[attn_implementation="zellige"]'
+from zellige.transformers._restarts import OP
 
 # Their layers take any mask for a bool one, so the eager implementation's float mask shows just what it should hide.
 _NEGATE_THEIR_MASK = ("nemotron_asr_streaming_encoder",)
@@ -28,7 +27,7 @@ class PlannedMask(torch.Tensor):  # type: ignore[misc]
 
     zellige_plan: zl.Plan | None  # None if every key is visible
     make_dense: Callable[[], torch.Tensor]
-    zellige_first_key: Any = None  # the first query's own key, if a layer's positions may yet show packed sequences
+    zellige_step: _restarts.Step | None = None
     packed: Any = None  # the packed sequences that a layer last gave, and the plan with them
 
     __torch_function__ = torch._C._disabled_torch_function_impl
@@ -75,14 +74,10 @@ def make_mask(
     if isinstance(q_offset, torch.Tensor):
         q_offset = q_offset.reshape(()).clone()  # a static cache advances it in place, during the step
     sizes = batch_size, q_length, kv_length, q_offset, kv_offset
-    (positions, cache), first_key = _restarts.take_noted(), None
-    if attention_mask is None and positions is not None:
-        found = _restarts.find(positions, batch_size, q_length, kv_length, q_offset - kv_offset, cache)
-        if found is not None:
-            has_chunks = options.get("local_size", 0) == getattr(options.get("config"), "attention_chunk_size", None)
-            mask_function = found.confine(mask_function, q_offset, kv_offset, has_chunks)
-    elif attention_mask is None and options.get("allow_is_causal_skip") and q_length > 1:
-        first_key = q_offset - kv_offset  # some models give their positions only to the layers
+    step, positions = _restarts.begin_step(sizes, attention_mask is not None, bool(options.get("allow_is_causal_skip")))
+    if step is not None and positions is not None:
+        has_chunks = options.get("local_size", 0) == getattr(options.get("config"), "attention_chunk_size", None)
+        mask_function = _restarts.confined(mask_function, positions, step.is_packed, batch_size, has_chunks)
     if getattr(options.get("config"), "model_type", None) in _NEGATE_THEIR_MASK:
         return masking_utils.sdpa_mask(
             *sizes, mask_function, attention_mask, **options | {"allow_is_causal_skip": False}
@@ -104,8 +99,10 @@ def make_mask(
 
     if torch.compiler.is_compiling():
         dense = make_dense()  # the compiler drops it, unless the model computes with it
+        if step is not None and step.is_faulty is not False:
+            dense = torch.where(step.is_faulty, torch.nan, dense)
         dense.zellige_plan = zl.plan(visible, q_length, kv_length, batch_size)
-        dense.zellige_first_key = first_key
+        dense.zellige_step = step
         return dense
 
     is_plain = mask_function is masking_utils.causal_mask_function and padding is None and isinstance(q_offset, int)
@@ -117,7 +114,7 @@ def make_mask(
     if plan is not None and options.get("use_vmap"):  # torch.vmap fails inside __torch_dispatch__
         make_dense = functools.partial(_dense_from, plan, dtype, device)
     mask = PlannedMask.of((batch_size, 1, q_length, kv_length), dtype, device, plan, make_dense)
-    mask.zellige_first_key = first_key
+    mask.zellige_step = step
     return mask
 
 

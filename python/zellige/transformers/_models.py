@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, PreTrainedModel
 
-from zellige.transformers._masks import OP
+from zellige.transformers._restarts import OP
 
 _LARGEST_HEAD = 512
 
@@ -21,6 +21,9 @@ _IDLE = frozenset((
     "num_items_in_batch", "offset_mapping", "past_key_values", "return_dict", "shift_labels",
     "special_tokens_mask", "token_type_ids", "use_cache",
 ))  # fmt: skip
+
+# In a configuration's names for its layers, these tell of tokens that are mixed outside attention.
+_MIXING = "compressed", "conv", "hybrid", "linear", "mamba", "recurrent"
 
 # For each class of layer, the inputs of the models that it was built into.
 _inputs_above: dict[type, set[str]] = {}
@@ -42,6 +45,25 @@ def _is_handed_on(layer: Any, keyword: str, is_setting: bool) -> bool:
     if any(keyword in _parameters(function) for function in (eager, *AttentionInterface().values()) if function):
         return False
     return keyword in _inputs_above[layer] or (is_setting and keyword not in _words(layer))
+
+
+def mixing_layers(layer: Any) -> str | None:
+    """The kind of layer in this one's model that would not keep sequences apart by their positions."""
+    config = getattr(layer, "config", None)
+    for kind in getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ():
+        if any(word in kind for word in _MIXING):
+            return str(kind)
+    return None
+
+
+def ignores_positions(layer: Any) -> bool:
+    """A decoder that takes no `position_ids` only hands on the caller's. An encoder may make its own, for an image."""
+    return bool(getattr(layer, "is_causal", False)) and not _takes_positions(type(layer))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _takes_positions(layer: Any) -> bool:
+    return layer not in _inputs_above or "position_ids" in _inputs_above[layer]
 
 
 @functools.cache

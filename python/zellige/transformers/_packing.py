@@ -10,7 +10,7 @@ import torch
 
 from zellige import _arrays
 from zellige.transformers import _restarts
-from zellige.transformers._masks import OP
+from zellige.transformers._restarts import OP
 
 Packing = tuple[Callable[..., Any] | None, Any]
 
@@ -55,9 +55,18 @@ def within_ids(pairs: tuple[int, ...], ids: Any) -> Packing:
     return (lambda b, h, i, j: ids[b, i] == ids[b, j]), None
 
 
-def within_restarts(pairs: tuple[int, ...], positions: Any, first_key: Any) -> Packing:
-    found = _restarts.find(positions, pairs[0], pairs[2], pairs[3], first_key)
-    return None if found is None else found.are_same, None
+def within_restarts(pairs: tuple[int, ...], positions: Any, step: _restarts.Step, mixing: str | None) -> Packing:
+    is_packed, is_faulty = step.read(positions)
+    is_faulty = _restarts.either(is_faulty, _restarts.refuse_mixing(is_packed, mixing))
+    fits = None if is_faulty is False else ~is_faulty
+    if is_packed is False or pairs[2] != pairs[3]:
+        return None, fits
+    return within_ids(pairs, _restarts.sequence_ids(positions, is_packed, pairs[0]))[0], fits
+
+
+def never_packed(pairs: tuple[int, ...], positions: Any) -> Packing:
+    is_faulty = _restarts.refuse_ignored(positions)
+    return None, None if is_faulty is False else ~is_faulty
 
 
 def _check_bounds(q_bounds: Any, k_bounds: Any) -> None:

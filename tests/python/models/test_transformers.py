@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import itertools
 import runpy
 import sys
 from pathlib import Path
@@ -303,9 +302,12 @@ def test_positions_that_only_skip_are_one_sequence():
     check(small("llama"), inputs)
 
 
-@pytest.mark.parametrize("positions", [torch.arange(20) // 2, torch.zeros(20), torch.arange(-5, 15).abs() % 9])
+@pytest.mark.parametrize("positions", [torch.arange(20) // 2, torch.arange(20) - torch.arange(-5, 15).clamp(0, 6)])
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_positions_that_repeat_are_one_sequence(positions):
-    check(small("llama"), {"input_ids": batch(length=20)["input_ids"], "position_ids": positions.long()[None]})
+    tokens, positions = batch(length=20)["input_ids"], positions[None]
+    check(small("llama"), {"input_ids": tokens, "position_ids": positions})
+    assert_near(*(in_calls(x, tokens, positions, [8, 9, 15], make_cache("dynamic", x)) for x in small("llama")))
 
 
 def test_a_packed_row_may_start_within_a_document():
@@ -344,50 +346,125 @@ PACKED = {
 }
 
 
-@pytest.mark.parametrize("kind", ["dynamic", "static"])
-@pytest.mark.parametrize("name", PACKED)
-@uses_a_cache
 @torch.no_grad()
-def test_packed_sequences_stay_apart_in_a_cache(name, kind):
+def in_calls(model, tokens, positions, cuts, cache):
+    parts = zip(tokens.tensor_split(cuts, 1), positions.tensor_split(cuts, 1), strict=True)
+    return torch.cat([model(x, position_ids=places, past_key_values=cache).logits for x, places in parts], 1)
+
+
+@pytest.mark.parametrize("name", PACKED)
+@torch.no_grad()
+def test_packed_sequences_stay_apart_with_the_default_cache(name):
     config = PACKED[name]()
     if config.model_type == "ctrl" and not transformers.CTRLModel._supports_attention_backend:
         pytest.skip("needs a CTRL that uses AttentionInterface")
     ours, eager = both(transformers.AutoModelForCausalLM, config)
     tokens, rows = batch()["input_ids"], [(13, 1, 26, 12, 18), (45, 25)]
-    positions, cache = pack(*rows), make_cache(kind, ours)
-    cuts = [0, 30, 35, 40, 60, 61, 62, 70]  # with a restart inside, at the start, or nowhere
-    steps = [
-        ours(tokens[:, start:end], position_ids=positions[:, start:end], past_key_values=cache).logits
-        for start, end in itertools.pairwise(cuts)
-    ]
-    assert_near(torch.cat(steps, 1), each_alone(eager, tokens, rows))
+    assert_near(ours(tokens, position_ids=pack(*rows)).logits, each_alone(eager, tokens, rows))
+
+
+@pytest.mark.parametrize("sizes", [(1, 19), (1, 1, 18), (19, 1), (9, 11), (1,) * 20])
+@pytest.mark.parametrize("padding", [[], [0] * 4, [1] * 4])
+@torch.no_grad()
+def test_packed_positions_mean_the_same_with_and_without_a_cache(sizes, padding):
+    (ours, eager), tokens = small("llama"), batch(length=20 + len(padding))["input_ids"]
+    positions = torch.cat([pack(sizes), torch.tensor([padding], dtype=torch.int64)], 1)
+    expected = each_alone(eager, tokens[:, :20], [sizes] * 2)
+    for use_cache in True, False:
+        assert_near(ours(tokens, position_ids=positions, use_cache=use_cache).logits[:, :20], expected)
+
+
+IN_A_CACHE = "which a cache cannot keep apart"
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
+@pytest.mark.parametrize("cuts", [[5], [9], [9, 10], [15], [19], range(1, 20)], ids=str)
+@uses_a_cache
+def test_packed_sequences_in_several_calls_are_refused(cuts, kind):
+    ours, tokens = small("gemma2")[0], batch(length=20)["input_ids"]
+    for positions in pack((9, 11)), pack((20,), (9, 11)) + torch.tensor([[0], [2]]):
+        with pytest.raises(ValueError, match=IN_A_CACHE):
+            in_calls(ours, tokens, positions, list(cuts), make_cache(kind, ours))
 
 
 @uses_a_cache
 @torch.no_grad()
-def test_a_cache_that_is_reset_forgets_that_it_was_packed():
+def test_nothing_goes_on_from_a_packed_cache_until_it_is_emptied():
     (ours, eager), tokens = small("llama"), batch(length=20)["input_ids"]
-    cache, positions = make_cache("static", ours), torch.arange(20)[None] // 2
-    ours(tokens, position_ids=pack((9, 11)), past_key_values=cache)
-    cache.reset()
-    ours(tokens[:, :19], position_ids=positions[:, :19], past_key_values=cache)
-    last = ours(tokens[:, 19:], position_ids=positions[:, 19:], past_key_values=cache).logits
-    assert_near(last, eager(tokens, position_ids=positions).logits[:, 19:])
+    cache = make_cache("dynamic", ours)
+    ours(tokens[:, :19], position_ids=pack((9, 10)), past_key_values=cache)
+    for options in {}, {"attention_mask": torch.ones_like(tokens)}:
+        with pytest.raises(ValueError, match=IN_A_CACHE):
+            ours(tokens[:, 19:], past_key_values=copy.deepcopy(cache), **options)
+    with pytest.raises(ValueError, match=IN_A_CACHE):
+        generate(ours, {"input_ids": tokens}, past_key_values=cache)
+    cache.crop(-19)
+    assert_near(in_calls(ours, tokens, pack((20,)), [9, 10], cache), eager(tokens).logits)
 
 
+@pytest.mark.parametrize("options", [{}, {"prefill_chunk_size": 9}, {"cache_implementation": "static"}], ids=str)
+def test_generate_refuses_a_packed_prompt_unless_a_mask_makes_it_one_sequence(options):
+    inputs = {**batch(length=20), "position_ids": pack((9, 11), (9, 11))}
+    check_generation(small("llama"), inputs, **options)
+    with pytest.raises(ValueError, match=IN_A_CACHE):
+        generate(small("llama")[0], inputs | {"attention_mask": None}, **options)
+
+
+@pytest.mark.parametrize("options", [{"prompt_lookup_num_tokens": 3}, {"num_beams": 2}], ids=str)
+def test_generation_that_crops_or_reorders_its_cache(options):
+    tokens = batch(length=6)["input_ids"][:1].repeat(1, 3)
+    for inputs in {"input_ids": tokens}, {"input_ids": tokens, "position_ids": pack((18,))}:
+        check_generation(small("llama"), inputs, **options)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
+@uses_a_cache
 @torch.no_grad()
-def test_compiled_code_keeps_packed_sequences_apart_in_a_static_cache():
-    (ours, eager), tokens, rows = compiled_models("eager"), batch()["input_ids"], [(30, 1, 39), (70,)]
-    logits = ours(tokens, position_ids=pack(*rows), past_key_values=make_cache("static", ours)).logits
-    assert_near(logits, each_alone(eager, tokens, rows))
+def test_compiled_code_gives_nan_for_packed_sequences_in_several_calls(kind):
+    (ours, eager), tokens = compiled_models("eager"), batch(length=20)["input_ids"]
+
+    def run(*sizes):
+        return in_calls(ours, tokens, pack(sizes), [10], make_cache(kind, ours))
+
+    assert_near(run(20), eager(tokens).logits)
+    assert run(10, 10)[:, 10:].isnan().all()
+    assert run(15, 5)[:, 10:].isnan().all()
+    if kind == "static":
+        assert run(4, 16)[:, :10].isnan().all()
+        return
+    assert_near(run(4, 16)[:, :10], each_alone(eager, tokens[:, :10], [(4, 6)] * 2))
+    assert run(4, 16)[:, 10:].isnan().all()
+    ours(tokens, position_ids=pack((4, 16)), past_key_values=(cache := make_cache(kind, ours)))
+    with pytest.raises(ValueError, match=IN_A_CACHE):
+        small("llama")[0](tokens[:, :1], past_key_values=cache)
 
 
-def test_positions_that_only_the_layers_get_keep_sequences_apart_in_a_static_cache():
-    model, (q, k, v) = small("llama")[0], torch.randn(3, 1, 2, LENGTH + 9, 16, generator=torch.manual_seed(0)) + 0.5
-    mask = masking_utils.create_causal_mask(model.config, q[:, 0, :20], None, make_cache("static", model))
-    out = ATTEND(None, q[:, :, :20], k, v, mask, position_ids=pack((9, 11)))[0].transpose(1, 2)
-    second = (x[:, :, 9:20].double() for x in (q, k, v))
+def test_positions_that_only_the_layers_get_are_treated_alike():
+    model, (q, k, v) = small("llama")[0], torch.randn(3, 1, 2, 20, 16, generator=torch.manual_seed(0)) + 0.5
+    cache = make_cache("dynamic", model)
+    mask = masking_utils.create_causal_mask(model.config, q[:, 0], None, cache)
+    out = ATTEND(None, q, k, v, mask, position_ids=pack((9, 11)))[0].transpose(1, 2)
+    second = (x[:, :, 9:].double() for x in (q, k, v))
     assert_near(out[:, :, 9:], torch.nn.functional.scaled_dot_product_attention(*second, is_causal=True))
+    cache.update(k, v, 0)
+    with pytest.raises(ValueError, match=IN_A_CACHE):
+        masking_utils.create_causal_mask(model.config, q[:, 0, :1], None, cache)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (transformers.Lfm2Config(**SMALL, layer_types=["conv", "full_attention"]), "conv layers would mix them"),
+        (transformers.BartConfig(vocab_size=VOCABULARY, d_model=32, decoder_layers=1), "ignores position_ids"),
+    ],
+    ids=["lfm2", "bart"],
+)
+def test_a_model_that_would_mix_packed_sequences_refuses_them(config, message, use_cache):
+    models, inputs = both(transformers.AutoModelForCausalLM, config), {"input_ids": batch(length=20)["input_ids"]}
+    assert_near(*(model(**inputs, position_ids=pack((20,)), use_cache=use_cache).logits for model in models))
+    with pytest.raises(ValueError, match=message):
+        models[0](**inputs, position_ids=pack((9, 11)), use_cache=use_cache)
 
 
 def test_a_flattened_batch_is_planned_once_for_all_layers():
