@@ -59,6 +59,7 @@ void paged_attention_into(const ArrayView& out, const std::optional<ArrayView>& 
 
 // Writes the new tokens' keys and values, each [T, Hkv, D] and divided by its scale, into their pages. An fp8 cache
 // saturates. The batch is the one that paged_attention then takes.
+// Tokens that go to one slot must be equal: the host refuses others, and a device stores NaN where they differ.
 void append_kv(const ArrayView& k, const ArrayView& v, const ArrayView& kv_pages, const PagedBatch& batch,
                const CacheScales& scales = {}, const Stream& stream = {});
 

@@ -45,6 +45,7 @@ class Visits {
 
   // Puts `filler` wherever the mask hides a pair of this queries x keys tile. A wholly visible block costs nothing.
   // Keys past the plan's length become padding.
+  // Where a device finds that the mask reads beyond a table, that block of queries has one visit, whose floats are NaN.
   Expr hide(const Visit& visit, const Expr& scores, const Expr& filler) const;
 
  private:
