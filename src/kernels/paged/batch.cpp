@@ -104,8 +104,8 @@ void Batch::count_work(int together, const std::function<std::vector<Expr>(const
     const std::vector<Expr> counts = count(sequence(number));
     for (int kind = 0; kind < kinds_; ++kind) {
       const Expr own = where(number < live, counts[kind], 0);
-      ends_.store({kind, cols(step * together, together)}, totals[kind] + cumsum(own, 1));
-      totals[kind] += sum(own, 1);
+      ends_.store({kind, cols(step * together, together)}, totals[kind] + cumsum(own, 1, DType::I32));
+      totals[kind] += sum(own, 1, DType::I32);
     }
   });
   live_.store({cols(0, 1)}, live);
