@@ -87,10 +87,10 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
 
 
 def _to(x: Any, target: Any = None, *, dtype: Any = None, device: Any = None) -> Any:
-    torch = sys.modules["torch"]
-    if isinstance(target, str):
+    torch = sys.modules.get("torch")
+    if torch and isinstance(target, str):
         torch.device(target)  # refuses a dtype's name, which would be ignored
-    is_dtype = isinstance(target, Traced | torch.dtype | type | np.dtype)
+    is_dtype = isinstance(target, Traced | type | np.dtype | (torch.dtype if torch else str))
     dtype = target if is_dtype else getattr(target, "dtype", dtype)
     return x if dtype is None else cast(x, dtype)
 

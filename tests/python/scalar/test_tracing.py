@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from reference import check, compiles, dense, random_qkv, to_numpy
 from torch.nn.attention.flex_attention import and_masks, create_mask, noop_mask, or_masks
 
 import zellige as zl
+from zellige._scalar import derived
 from zellige.torch.flex_attention import create_block_mask, flex_attention
 
 SHAPE = (2, 2, 70, 90)
@@ -262,3 +264,9 @@ def test_an_interrupt_passes_through_the_tracer():
     with pytest.raises(KeyboardInterrupt):
         planned(interrupted)
     assert planned(lambda b, h, i, j: i >= 0).all()
+
+
+def test_to_needs_no_pytorch(monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    plan = zl.plan(lambda b, h, i, j: derived.STEPS["to"](j / 2, np.int32) == 1, 1, 5)
+    assert plan.to_dense().ravel().tolist() == [False, False, True, True, False]
