@@ -1,5 +1,4 @@
 #include <cstdint>
-#include <vector>
 
 #include "bindings.h"
 #include "zellige/array.h"
@@ -32,15 +31,6 @@ Array from_numpy(nb::handle array, DType dtype) {
   const std::optional<ArrayView> view = borrow_numpy(array, dtype);
   if (!view) fail("a NumPy array is misaligned");
   return {*view, share(array)};
-}
-
-// `allocate(bytes)` returns an Array, which is kept as long as the stream is.
-Stream make_stream(uintptr_t handle, nb::handle allocate) {
-  return {reinterpret_cast<void*>(handle),
-          [allocate = share(allocate), kept = std::make_shared<std::vector<Array>>()](size_t bytes) {
-            const HeldGil gil;
-            return kept->emplace_back(nb::cast<Array>(call_python(allocate.get(), bytes))).data;
-          }};
 }
 
 // For dense arrays on the host.
@@ -105,7 +95,6 @@ void bind_arrays(nb::module_& module) {
     if (array.device.is_cpu()) ask_for_huge_pages(array.data, span_of(array).bytes);
   });
   nb::class_<Stream>(module, "Stream").def(nb::init<>());
-  module.def("make_stream", make_stream);
 }
 
 }  // namespace zellige::python

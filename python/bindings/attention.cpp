@@ -10,6 +10,7 @@
 #include "options.h"
 #include "zellige/memory.h"
 #include "zellige/plan.h"
+#include "zellige/precision.h"
 #include "zellige/support.h"
 
 namespace zellige::python {
@@ -150,17 +151,17 @@ void run_backward(const Arrays& gradients, const std::vector<std::pair<Array, Ar
 }
 
 // A whole call on ordinary arrays, which are NumPy's if their dtype is given and tensors otherwise. Between a model's
-// layers the caches are cold, and each step that Python takes costs microseconds. None if an array is not simply on the
-// CPU, for the op to take or refuse.
+// layers the caches are cold, and each step that Python takes costs microseconds. None if an array is unusual or on
+// another device, for the op to take or refuse.
 nb::object attend_directly(nb::handle q, nb::handle k, nb::handle v, std::optional<DType> numpy_dtype, const Mask* mask,
                            std::optional<double> scale, int64_t q_offset, bool is_bshd) {
   const auto borrow = [&](nb::handle array, bool is_new) {
-    return numpy_dtype ? borrow_numpy(array, *numpy_dtype) : borrow_floats_on_cpu(array, is_new);
+    return numpy_dtype ? borrow_numpy(array, *numpy_dtype) : borrow_floats(array, is_new);
   };
   std::array<ArrayView, 3> inputs;
   for (auto input = inputs.begin(); const nb::handle array : {q, k, v}) {
     const std::optional<ArrayView> view = borrow(array, false);
-    if (!view) return nb::none();
+    if (!view || (input != inputs.begin() && view->device != inputs[0].device)) return nb::none();
     *input++ = *view;
   }
   AttentionOptions options;
@@ -175,7 +176,13 @@ nb::object attend_directly(nb::handle q, nb::handle k, nb::handle v, std::option
   nb::object out = numpy_dtype ? empty(shape, q.attr(dtype)) : q.attr(new_empty)(*shape);
   const std::optional<ArrayView> view = borrow(out, true);
   if (!view) return nb::none();
-  if (!numpy_dtype) ask_for_huge_pages(view->data, span_of(*view).bytes);
+  std::optional<AllowTf32> precision;
+  if (view->device.is_cuda()) {
+    options.stream = torch_stream(view->device.index);
+    precision.emplace(torch_allows_tf32());
+  } else if (!numpy_dtype) {
+    ask_for_huge_pages(view->data, span_of(*view).bytes);
+  }
   {
     const ReleasedGil release;
     attention_into({*view}, inputs[0], inputs[1], inputs[2], options);

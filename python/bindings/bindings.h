@@ -25,9 +25,12 @@ std::optional<Array> from_tensor(nb::handle tensor, DType dtype);
 std::optional<ArrayView> borrow_numpy(nb::handle array, DType dtype);
 std::optional<ArrayView> borrow_tensor(nb::handle tensor, DType dtype, bool is_new);
 bool is_writable_numpy(nb::handle array);
-// Sooner, for an ordinary tensor that the caller keeps alive. None unless it holds 16-bit or 32-bit floats on the CPU
+// Sooner, for an ordinary tensor that the caller keeps alive. None unless it holds 16-bit or 32-bit floats
 // and can be read where it lies, as one that `is_new` can.
-std::optional<ArrayView> borrow_floats_on_cpu(nb::handle tensor, bool is_new = false);
+std::optional<ArrayView> borrow_floats(nb::handle tensor, bool is_new = false);
+// PyTorch's current stream on that GPU. Its scratch comes from PyTorch's allocator, and is kept as long as it is.
+Stream torch_stream(int index);
+bool torch_allows_tf32();
 int checked_rank(size_t rank);
 // Of Arrays, numbers and None: the numbers, and the arrays' dtypes and shapes. Their layout is their strides, and which
 // of them are the same view.
@@ -39,6 +42,7 @@ void bind_language(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_functions(nb::module_& module);
 void bind_direct(nb::module_& module);
+void bind_torch_gpu(nb::module_& module);
 void bind_sharding(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_paged(nb::module_& module);

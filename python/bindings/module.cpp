@@ -84,6 +84,7 @@ NB_MODULE(_core, module) {
   bind_attention(module);
   bind_functions(module);
   bind_direct(module);
+  bind_torch_gpu(module);
   bind_sharding(module);
   bind_linear(module);
   bind_paged(module);

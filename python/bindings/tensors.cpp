@@ -1,46 +1,32 @@
 // Views of PyTorch's tensors, without linking to PyTorch.
-#include <nanobind/ndarray.h>
-
 #include "bindings.h"
+#include "dlpack.h"
 
 namespace zellige::python {
 namespace {
 
-// The start of DLPack's table of C functions, in version 1. It describes a tensor ten times sooner than its attributes.
-struct Exchange {
-  uint32_t major_version, minor_version;
-  const Exchange* older;
-  void (*unused[3])();
-  int (*describe)(void* tensor, nb::dlpack::dltensor* description);  // borrows; 0 on success; may be null
-};
-
 nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 bool holds(const nb::object& answer) { return answer.ptr() == Py_True; }
 
-const Exchange* exchange_of(nb::handle tensor) {
-  const nb::object capsule = nb::getattr(tensor.type(), "__dlpack_c_exchange_api__", nb::none());
-  if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
-  const auto* exchange = static_cast<const Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  while (exchange != nullptr && exchange->major_version != 1) exchange = exchange->older;
-  return exchange != nullptr && exchange->describe != nullptr ? exchange : nullptr;
-}
-
-// None in an older PyTorch, on another device, or if PyTorch refuses.
-std::optional<nb::dlpack::dltensor> describe_on_cpu(nb::handle tensor) {
-  static const Exchange* const exchange = exchange_of(tensor);
-  nb::dlpack::dltensor description;
+// None in an older PyTorch, on another kind of device, or if PyTorch refuses.
+std::optional<Description> describe(nb::handle tensor) {
+  const Exchange* const exchange = torch_exchange();
+  Description description;
   if (exchange == nullptr) return {};
   if (exchange->describe(tensor.ptr(), &description) != 0) {
     PyErr_Clear();
     return {};
   }
-  const bool is_simple = description.device.device_type == nb::device::cpu::value && description.strides != nullptr;
-  return is_simple ? std::optional(description) : std::nullopt;
+  const int kind = description.device.device_type;
+  const bool is_known = kind == nb::device::cpu::value || kind == nb::device::cuda::value;
+  return is_known && description.strides != nullptr ? std::optional(description) : std::nullopt;
 }
 
-ArrayView view_of(const nb::dlpack::dltensor& description, DType dtype) {
+ArrayView view_of(const Description& description, DType dtype) {
   ArrayView view;
-  view.data = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(description.data) + description.byte_offset);
+  view.data = data_of(description);
+  if (description.device.device_type == nb::device::cuda::value)
+    view.device = Device::cuda(description.device.device_id);
   view.dtype = dtype;
   view.rank = checked_rank(description.ndim);
   std::copy_n(description.shape, view.rank, view.shape.begin());
@@ -90,6 +76,18 @@ std::optional<DType> attention_dtype(nb::dlpack::dtype dtype) {
 
 }  // namespace
 
+const Exchange* torch_exchange() {
+  static const Exchange* const found = []() -> const Exchange* {
+    const nb::object capsule =
+        nb::getattr(nb::module_::import_("torch").attr("Tensor"), "__dlpack_c_exchange_api__", nb::none());
+    if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
+    const auto* exchange = static_cast<const Exchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    while (exchange != nullptr && exchange->major_version != 1) exchange = exchange->older;
+    return exchange != nullptr && exchange->describe != nullptr ? exchange : nullptr;
+  }();
+  return found;
+}
+
 std::optional<Array> from_tensor(nb::handle tensor, DType dtype) {
   const std::optional<ArrayView> view = read_attributes(tensor, dtype);
   if (view && !has_storage(tensor, *view)) throw std::runtime_error("the tensor has no storage");
@@ -98,7 +96,7 @@ std::optional<Array> from_tensor(nb::handle tensor, DType dtype) {
 
 std::optional<ArrayView> borrow_tensor(nb::handle tensor, DType dtype, bool is_new) {
   try {
-    const std::optional<nb::dlpack::dltensor> description = describe_on_cpu(tensor);
+    const std::optional<Description> description = describe(tensor);
     const std::optional<ArrayView> view = description ? view_of(*description, dtype) : read_attributes(tensor, dtype);
     return view && (is_new || (has_storage(tensor, *view) && !needs_copy(tensor, *view))) ? view : std::nullopt;
   } catch (const nb::python_error& error) {
@@ -107,8 +105,8 @@ std::optional<ArrayView> borrow_tensor(nb::handle tensor, DType dtype, bool is_n
   }
 }
 
-std::optional<ArrayView> borrow_floats_on_cpu(nb::handle tensor, bool is_new) {
-  const std::optional<nb::dlpack::dltensor> description = describe_on_cpu(tensor);
+std::optional<ArrayView> borrow_floats(nb::handle tensor, bool is_new) {
+  const std::optional<Description> description = describe(tensor);
   const std::optional<DType> dtype = description ? attention_dtype(description->dtype) : std::nullopt;
   if (!dtype || description->ndim > kMaxRank) return {};
   const ArrayView view = view_of(*description, *dtype);

@@ -140,7 +140,7 @@ def to_numpy(array: _core.Array) -> np.ndarray:
 
 def stream_of(array: _core.Array) -> _core.Stream | None:
     """PyTorch's current stream on the array's GPU, if it is on one."""
-    return None if array.cuda_index < 0 else _frameworks.torch.current_stream(array.cuda_index)
+    return None if array.cuda_index < 0 else _core.torch_stream(array.cuda_index)
 
 
 def allows_tf32(array: Any) -> bool:
@@ -148,8 +148,7 @@ def allows_tf32(array: Any) -> bool:
     if is_jax(array):
         return bool(_frameworks.jax.allows_tf32())
     torch = sys.modules.get("torch")
-    # This setting also reflects `allow_tf32` and `set_float32_matmul_precision`, and reading those can raise.
-    return bool(torch and isinstance(array, torch.Tensor) and torch.backends.cuda.matmul.fp32_precision == "tf32")
+    return bool(torch and isinstance(array, torch.Tensor) and _core.torch_allows_tf32())
 
 
 def integer(value: Any, what: str) -> int:

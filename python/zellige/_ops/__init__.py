@@ -227,7 +227,11 @@ def gradients(
     for number, gradient in enumerate(op.backward(arguments, results, cotangents, wanted)):
         if not wanted[number] or not op.has_slope_in(number):
             continue
-        argument, label = arguments[number], op.label(number)
+        argument = arguments[number]
+        if type(gradient) is type(argument) and gradient.dtype == argument.dtype and gradient.shape == argument.shape:
+            checked[number] = gradient
+            continue
+        label = op.label(number)
         if gradient is None:
             raise NotImplementedError(
                 f"{label} is being differentiated, but the backward pass gives it no gradient; "
@@ -248,11 +252,11 @@ def _allocate(types: Sequence[Type], like: Any) -> list[Any]:
     return [np.empty(shape, _dtypes.numpy_dtype(dtype)) for shape, dtype in types]
 
 
-_on_numpy = _core.DirectCall((np.ndarray,), _dtypes.CODES, Type, _allocate, False)
+_on_numpy = _core.DirectCall((np.ndarray,), _dtypes.CODES, Type, _allocate, None)
 
 # By the class of the first argument. Each makes an ordinary call in C++, and gives None for any other.
 direct_calls: dict[type, Callable[[Op, tuple[Any, ...]], list[Any] | None]] = {
-    np.ndarray: lambda op, arguments: _on_numpy(op, arguments, HOST, False)
+    np.ndarray: lambda op, arguments: _on_numpy(op, arguments, False)
 }
 
 

@@ -18,6 +18,8 @@ _GIVEN = 6  # the arguments of the backward pass before those of the forward pas
 _FLOAT32 = _core.DType.float32
 _PLAIN = _core.Options()
 _LARGE = 2**26
+# Each backward call makes an op of its own, so these outlast it. They are by `AttentionBackward.others`.
+_known_gradients: dict[tuple[int, ...], dict[bytes, list[Type]]] = {}
 
 
 @stored_as("attention")
@@ -99,7 +101,7 @@ class Attention(_ops.Op):
         return _OnShard(self.functions, self.is_bshd, self.deterministic, self.return_lse, lasts), [*arguments, place]
 
     def backward(self, arguments: Any, results: Any, cotangents: Any, wanted: Sequence[bool]) -> list[Any]:
-        others = tuple(number for number in (_SINKS, *self.tables) if wanted[number])
+        others = tuple([number for number in (_SINKS, *self.tables) if wanted[number]]) if any(wanted[3:]) else ()
         d_lse = cotangents[1] if self.return_lse else None
         op = AttentionBackward(self, others)
         parts = _ops.call(op, cotangents[0], d_lse, *[*results, None][:3], self.deterministic, *arguments)
@@ -144,6 +146,7 @@ class AttentionBackward(_ops.Op):
         self.is_transient = self.forward.is_transient
         self.tables = [number for number in self.others if number != _SINKS]
         self.direct = 3 + len(self.others) - len(self.tables)  # how many results come before the tables'
+        self.known_results = _known_gradients.setdefault(self.others, {})
 
     def results(self, arguments: Sequence[Any]) -> list[Type]:
         given = arguments[_GIVEN:]

@@ -144,7 +144,7 @@ class _Matmul(_ops.Op):
     def backward(self, arguments: Any, results: Any, cotangents: Any, wanted: Sequence[bool]) -> list[Any]:
         a, b, acc = arguments
         factors = tuple(wanted[:2])
-        gradients = _ops.call(MatmulBackward(factors), a, b, cotangents[0]) if any(factors) else []
+        gradients = _ops.call(_matmul_backward(factors), a, b, cotangents[0]) if any(factors) else []
         return [*_spread(factors, gradients), sum_to(acc.shape, cotangents[0]) if wanted[2] else None]
 
 
@@ -212,7 +212,7 @@ class _Norm(_ops.Op):
         return _ops.Axes(given, [rows + ".", *[rows] * self.residuals])
 
     def backward(self, arguments: Any, results: Any, cotangents: Any, wanted: Sequence[bool]) -> list[Any]:
-        op = _NormBackward(tuple(wanted), f"{self.name}_backward", self.eps)
+        op = _norm_backward(tuple(wanted), f"{self.name}_backward", self.eps)
         return _spread(wanted, _ops.call(op, *arguments, cotangents[0], *results[1:]))
 
 
@@ -234,6 +234,8 @@ class _NormBackward(_Backward):
 
 
 _norm = functools.lru_cache(maxsize=64)(_Norm)
+_norm_backward = functools.lru_cache(maxsize=64)(_NormBackward)
+_matmul_backward = functools.cache(MatmulBackward)
 
 
 @functools.cache

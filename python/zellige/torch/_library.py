@@ -83,8 +83,8 @@ class _Torch:
         return not (q.is_meta or is_tracing() or torch._C._is_any_autocast_enabled())
 
     def needs_no_op(self, q: Any, k: Any, v: Any) -> bool:
-        """Of plain tensors: whether they are on the CPU, and autograd has no part in the call."""
-        return bool(q.is_cpu and forward_ad._current_level < 0 and not self.may_differentiate((q, k, v), False))
+        """Of plain tensors: whether autograd has no part in the call."""
+        return bool(forward_ad._current_level < 0 and not self.may_differentiate((q, k, v), False))
 
     def is_watched(self, q: Any, k: Any, v: Any) -> bool:
         return not (type(q) in ORDINARY and type(k) in ORDINARY and type(v) in ORDINARY) or q.is_meta or is_tracing()
@@ -131,12 +131,3 @@ def narrowed(tensor: Any) -> Any:
 def refuse_tangent(tensor: Any, what: str) -> None:
     if forward_ad.unpack_dual(tensor).tangent is not None:
         raise ValueError(f"{what} has a forward-mode gradient, which zellige cannot carry; pass its primal")
-
-
-def current_stream(index: int) -> _core.Stream:
-    def allocate(size: int) -> _core.Array:
-        # PyTorch's allocator reuses freed memory only in the order of this stream, so it may be dropped at once.
-        return TORCH.view_primal(torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", index)), "scratch")
-
-    # torch.cuda.current_stream() builds objects, which would take much of a small call's time.
-    return _core.make_stream(torch._C._cuda_getCurrentRawStream(index), allocate)

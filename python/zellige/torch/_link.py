@@ -15,7 +15,7 @@ from zellige._ring.link import Arrival, Body, Collective, Link
 from zellige._ring.products import ROWS
 from zellige._ring.schedule import Sends
 from zellige.torch import _run
-from zellige.torch._library import ORDINARY, TORCH, TORCH_DTYPES, current_stream, refuse_tangent
+from zellige.torch._library import ORDINARY, TORCH, TORCH_DTYPES, refuse_tangent
 
 _TAG = 0x7A6C  # keeps Gloo from matching these transfers with the caller's own
 _CALL_BYTES = 1024  # of the text that describes a call
@@ -179,7 +179,7 @@ class TorchLink(Link):
         return TORCH.view_primal(array, what)
 
     def stream(self) -> _core.Stream:
-        return _ops.HOST if self._device.type == "cpu" else current_stream(self._device.index)
+        return _ops.HOST if self._device.type == "cpu" else _core.torch_stream(self._device.index)
 
     def launcher(
         self, body: Body, results: Sequence[_ops.Type], captured: Sequence[Any], views: Sequence[_core.Array]

@@ -8,8 +8,8 @@ from torch.autograd import forward_ad
 
 from zellige import _arrays, _core, _ops
 from zellige.torch._dispatch import dispatch
-from zellige.torch._library import DTYPES, ORDINARY, TORCH, current_stream, is_tracing, narrowed
-from zellige.torch._run import Node, allocate, needs_gradient, run, run_directly
+from zellige.torch._library import DTYPES, ORDINARY, TORCH, is_tracing, narrowed
+from zellige.torch._run import Node, allocate, needs_gradient, record, run, run_directly
 
 R = TypeVar("R")
 
@@ -37,22 +37,15 @@ def call(op: _ops.Op, arguments: Sequence[Any], places: Sequence[int]) -> list[A
     return results + [arguments[number] for number in op.written] if op.written else results
 
 
-_direct = _core.DirectCall(ORDINARY, DTYPES, _ops.Type, allocate, True)
+_direct = _core.DirectCall(ORDINARY, DTYPES, _ops.Type, allocate, record)
 
 
 def _call_directly(op: _ops.Op, arguments: tuple[Any, ...]) -> list[Any] | None:
-    if op.prepare or is_tracing() or forward_ad._current_level >= 0 or _arrays.IS_REHEARSAL:
+    if is_tracing() or forward_ad._current_level >= 0 or _arrays.IS_REHEARSAL:
         return None
-    if op.autocast and torch._C._is_any_autocast_enabled():
+    if torch._C._is_any_autocast_enabled() and op.autocast:
         return None
-    first, is_recording = arguments[0], torch.is_grad_enabled()
-    if is_recording and first.requires_grad:
-        return None
-    if first.is_cuda:
-        stream = current_stream(first.get_device())
-        results = _core.with_tf32(_arrays.allows_tf32(first), _direct, op, arguments, stream, is_recording)
-    else:
-        results = _direct(op, arguments, _ops.HOST, is_recording)
+    results = _direct(op, arguments, torch.is_grad_enabled())
     for number in op.written if results else ():
         torch.autograd.graph.increment_version(arguments[number])
     return results

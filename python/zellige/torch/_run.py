@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from zellige import _arrays, _core, _ops
-from zellige.torch._library import TORCH, TORCH_DTYPES, current_stream, refuse_tangent
+from zellige.torch._library import TORCH, TORCH_DTYPES, refuse_tangent
 
 _MOST_LEVELS = 64
 Runner = Callable[[_ops.Op, Sequence[Any], Sequence[int]], Sequence[Any]]
@@ -46,7 +46,7 @@ def run(op: _ops.Op, results: Sequence[Any], arguments: Sequence[Any], places: S
     for output in outputs:
         _core.ask_for_huge_pages(output)
     index = views[places[0]].cuda_index
-    stream = _ops.HOST if index < 0 else current_stream(index)
+    stream = _ops.HOST if index < 0 else _core.torch_stream(index)
     if index >= 0 or _arrays.IS_REHEARSAL:
         _core.with_tf32(_arrays.allows_tf32(arguments[places[0]]), op.run, outputs, views, stream)
     else:
@@ -62,13 +62,19 @@ def run_directly(op: _ops.Op, arguments: Sequence[Any], places: Sequence[int]) -
 
 
 def remember(ctx: Any, op: _ops.Op, places: Sequence[int], arguments: Sequence[Any], results: Sequence[Any]) -> None:
+    numbers = list(arguments)
+    for number in places:
+        numbers[number] = None
     count = len(results) - op.residuals
-    ctx.op, ctx.places = op, places
-    ctx.numbers = _ops.with_arrays(arguments, places, [None] * len(places))
-    ctx.types = [(result.shape, result.dtype) for result in results[:count]]
+    types, constants = [], list(results[count:])
+    for result in results[:count]:
+        types.append((result.shape, dtype := result.dtype))
+        if not dtype.is_floating_point:
+            constants.append(result)
+    ctx.remembered = op, places, numbers, types
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*(x for n, x in enumerate(results) if n >= count or not x.is_floating_point()))
-    ctx.save_for_backward(*(arguments[number] for number in places), *_ops.kept(op, results))
+    ctx.mark_non_differentiable(*constants)
+    ctx.save_for_backward(*[arguments[number] for number in places], *_ops.kept(op, results))
 
 
 def _is_batched(tensor: Any) -> bool:
@@ -97,25 +103,38 @@ class Node(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        some = next((given for given in cotangents if given is not None), None)
+        some = None
+        for cotangent in cotangents:
+            if cotangent is not None:
+                some = cotangent
+                if _is_batched(cotangent):
+                    return _for_each_of_a_batch(functools.partial(Node.backward, ctx), cotangents)
         if some is None:
             return (None,) * len(ctx.needs_input_grad)
 
-        if any(map(_is_batched, cotangents)):
-            return _for_each_of_a_batch(functools.partial(Node.backward, ctx), cotangents)
-
-        def materialised(given: Any, shape: Any, dtype: Any) -> Any:
-            if given is None:
-                return some.new_zeros(shape, dtype=dtype) if dtype.is_floating_point else None
-            # The gradient of a sum has strides of 0, which would cost a compile and the fast loads.
-            return given.contiguous() if given.ndim and given.stride(-1) == 0 else given
-
+        op, places, numbers, types = ctx.remembered
+        given = list(cotangents[: len(types)])
+        for number, cotangent in enumerate(given):
+            if cotangent is None:
+                shape, dtype = types[number]
+                given[number] = some.new_zeros(shape, dtype=dtype) if dtype.is_floating_point else None
+            elif cotangent.stride()[-1:] == (0,):  # as for a sum. It would cost a compile and the fast loads
+                given[number] = cotangent.contiguous()
         # The function that torch.func.vjp returns finds these still wrapped.
         saved = [x if x is None else torch._C._functorch.unwrap_if_dead(x) for x in ctx.saved_tensors]
-        arguments = _ops.with_arrays(ctx.numbers, ctx.places, saved[: len(ctx.places)])
-        given = [materialised(cotangent, *kind) for cotangent, kind in zip(cotangents, ctx.types, strict=False)]
-        wanted = ctx.needs_input_grad[3:]
-        gradients = _ops.gradients(ctx.op, arguments, saved[len(ctx.places) :], given, wanted)
-        # A table on the host may serve a call on a GPU.
-        pairs = zip(gradients, arguments, strict=True)
-        return None, None, None, *(x if x is None or x.is_cpu == of.is_cpu else x.to(of.device) for x, of in pairs)
+        arguments = _ops.with_arrays(numbers, places, saved[: len(places)])
+        gradients = _ops.gradients(op, arguments, saved[len(places) :], given, ctx.needs_input_grad[3:])
+        for number in places:
+            # A table on the host may serve a call on a GPU.
+            if (gradient := gradients[number]) is not None and gradient.is_cpu != arguments[number].is_cpu:
+                gradients[number] = gradient.to(arguments[number].device)
+        return None, None, None, *gradients
+
+
+# What `Node.apply` comes to once it has looked for torch.func's transforms and wrappers.
+_apply_to_ordinary = vars(torch._C._FunctionBase)["apply"].__get__(None, Node)
+
+
+def record(op: _ops.Op, arguments: Sequence[Any], places: Sequence[int], results: Sequence[Any]) -> list[Any]:
+    """Makes a call on ordinary tensors, which has run, a node of the graph."""
+    return _ops.without_residuals(op, _apply_to_ordinary(op, places, lambda *unused: results, *arguments))

@@ -1,4 +1,4 @@
-"""Scratch that a framework lends through a Python callback, as PyTorch does."""
+"""Scratch that PyTorch lends."""
 
 import numpy as np
 import pytest
@@ -12,15 +12,21 @@ class OutOfMemoryError(RuntimeError):
 
 
 def attend_with_a_full_allocator():
+    import torch
+
     refusal = OutOfMemoryError("the framework's own words")
 
-    def allocate(size):
+    def allocate(*args, **kwargs):
         raise refusal
+
+    if torch.cuda.is_available():
+        torch.cuda.set_per_process_memory_fraction(0.0)
+    torch.empty, torch._C._cuda_getCurrentRawStream = allocate, lambda index: 0
 
     def attend(arrays):
         out, q, ids = arrays
         options = _core.Options()
-        options.mask, options.stream = _core.documents(ids), _core.make_stream(0, allocate)
+        options.mask, options.stream = _core.documents(ids), _core.torch_stream(0)
         with pytest.raises(OutOfMemoryError) as raised:
             _core.attention_into(out, None, None, q, q, q, options)
         assert raised.value is refusal
@@ -30,4 +36,5 @@ def attend_with_a_full_allocator():
 
 
 def test_the_allocators_own_error_comes_out():
+    pytest.importorskip("torch")
     on_emulator(attend_with_a_full_allocator)
