@@ -31,8 +31,6 @@ add_subdirectory(fuzz)
 add_test_folder(ir)
 add_test_folder(passes)
 add_test_folder(language)
-set_source_files_properties(language/architecture_test.cpp PROPERTIES
-                            COMPILE_DEFINITIONS ZELLIGE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 add_test_folder(runtime)
 add_test_folder(backend/cpu)
 add_test_folder(backend/cuda test_gpu)

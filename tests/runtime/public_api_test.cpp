@@ -149,7 +149,7 @@ TEST(Mask, IsRebuiltFromItsPartsOverOtherTables) {
   const Array ids = array_of(I32, {6}, [](const auto& at) { return at[0] / 2; });
   const Array others = array_of(I32, {6}, [](const auto& at) { return at[0] / 3; });
   const Mask rebuilt = Mask::from_parts(Plan(masks::documents(Table(ids)) & masks::causal(), 6, 6).parts());
-  const Array visible = Plan(rebuilt.with_tables([&](const Array&) { return others; }), 6, 6).to_dense();
+  const Array visible = Plan(rebuilt.with_tables([&](const Array&) { return Array(others); }), 6, 6).to_dense();
   for (int i = 0; i < 6; ++i)
     for (int j = 0; j < 6; ++j) EXPECT_EQ(get(visible, {0, 0, i, j}), i / 3 == j / 3 && j <= i);
   EXPECT_REFUSED(std::invalid_argument, "plan it first", Mask::on_host({[](const HostMask::Strip&) {}}).parts());
