@@ -59,6 +59,21 @@ struct Window {
     return ends_with_array ? Expr(sizes[side]) : counts[side];
   }
 
+  // Of a side that a range gives.
+  std::optional<Extent> extent(int side) const {
+    return axes[side] == ir::kNoAxis ? std::nullopt : indices[axes[side]].extent;
+  }
+
+  // A step's block may be written to a whole axis, and the other way round, unless it is just turned the wrong way.
+  void require_lined_up(const Expr& tile) const {
+    const auto loop_of = [&](int side) { return extent(side).value_or(Extent{}).axis; };
+    for (const int side : {0, 1}) {
+      const int own = loop_of(side), given = extent_of(tile, side).axis;
+      const bool is_turned = given == loop_of(1 - side) && given != extent_of(tile, 1 - side).axis;
+      if (given >= 0 && (own >= 0 || is_turned)) common_axis(own, given, sizes[side]);
+    }
+  }
+
   Expr with_extents(Expr tile) const {
     bool is_zero_padded = true;
     for (const int side : {0, 1}) {
@@ -88,13 +103,11 @@ void write_tile(OpKind kind, const Ref& array, const std::vector<Index>& indices
   Tracer& tracer = Tracer::current();
   Window window(array, indices);
   const Expr given = full(window.sizes[0], window.sizes[1], stored_as(array, value));
+  window.require_lined_up(given);
   Expr tile = given;
   for (const int side : {0, 1}) {
     const Extent extent = extent_of(given, side);
-    const std::optional<Extent> own =
-        window.axes[side] == ir::kNoAxis ? std::nullopt : indices[window.axes[side]].extent;
-    // A block of an array may be written to a whole axis of another, and the other way round.
-    if (own && own->axis >= 0 && extent.axis >= 0) common_axis(own->axis, extent.axis, window.sizes[side]);
+    const std::optional<Extent> own = window.extent(side);
     Expr limit = window.limit(side);
     const Facts& facts = tracer.facts();
     if (extent.length && !facts.is_at_least(tracer.value_of(*extent.length), tracer.value_of(window.counts[side]))) {

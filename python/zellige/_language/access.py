@@ -59,7 +59,7 @@ class Run:
         return Tile.record("add", [positions(self.size) * self.step, self.start]).with_extents([extent])
 
 
-def _axis_name(size: Any) -> str | None:
+def axis_name(size: Any) -> str | None:
     """If it is the size of an argument's axis."""
     if isinstance(size, launch.PinnedSize):
         return size.axis
@@ -86,10 +86,10 @@ def _is_index(index: int, length: int) -> bool:
 
 
 def run_of_range(span: TileRange, length: Any, where: str) -> Run:
-    end, name = span.end, _axis_name(span.end)
+    end, name = span.end, axis_name(span.end)
     is_all = end is length or (isinstance(end, int) and isinstance(length, int) and end == length)
     if not is_all and name and is_known(length):
-        is_all = _axis_name(length) is not None
+        is_all = axis_name(length) is not None
         problem = f"a range over {name}, which is {{}}, indexes {where}, which has size {{}}"
         if is_all:
             require(operator.eq, end, length, problem + "; they must be equal (`x.at[:n]` takes part of an array)")

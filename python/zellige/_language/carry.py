@@ -76,7 +76,7 @@ def _fits(x: Any, dtype: DType) -> bool:
 
 
 def common_form(a: Any, b: Any) -> Form | None:
-    """A form that both can take and lose nothing. A number adapts to a tile, and integers widen."""
+    """A form that both can take and lose nothing. A number adapts to a tile, which may widen to 64 bits."""
     a, b = (x.as_operand() if isinstance(x, Array) and not x.shape else x for x in (a, b))
     if not all(isinstance(x, Tile) or is_number(x) for x in (a, b)):
         return None
@@ -94,6 +94,8 @@ def common_form(a: Any, b: Any) -> Form | None:
         return None
     if dtype is firm[1].expr.dtype:
         return Form(tile.sides, dtype)
+    if _kind(tile) == _kind(firm[1]) == 2 and DType.float64 in (dtype, firm[1].expr.dtype):
+        return Form(tile.sides, DType.float64)
     return Form(tile.sides, DType.int64) if _kind(tile) == _kind(firm[1]) == 1 else None
 
 
@@ -120,6 +122,19 @@ def assemble(form: Form, exprs: Iterator[Expr], axes: Sequence[int] = BOTH) -> T
         return Tile(next(exprs), len(form.sides), weak=weak, trend=Trend.MIXED if form.is_number and not weak else None)
     both = {axis: next(exprs) for axis in BOTH}
     return Tile.vector({axis: both[axis] for axis in axes})
+
+
+def may_outgrow_int64(after: Any, before: Any) -> bool:
+    """Whether a step multiplies one of Python's integers into its own next value."""
+    work, seen = [(after, False)], set()
+    while work and is_python_number(after) and not is_float(after):
+        x, is_scaled = work.pop()
+        if x is before and is_scaled:
+            return True
+        if isinstance(x, Tile) and x.terms and (id(x), is_scaled) not in seen:
+            seen.add((id(x), is_scaled))
+            work += [(each, is_scaled or x.terms[0] in ("multiply", "left_shift")) for each in x.terms[1]]
+    return False
 
 
 def same_bounds(a: Tile, b: Tile) -> bool:

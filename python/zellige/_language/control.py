@@ -20,7 +20,7 @@ from zellige._language.carry import Form
 from zellige._language.counters import MOST_UNROLLED, Counter
 from zellige._language.snapshot import MISSING, Snapshot, cell_value, is_same
 from zellige._language.tile import Tile, dot
-from zellige._language.values import Value, is_python_number, operand, scalar_of, widened
+from zellige._language.values import NEEDS_A_VALUE, Value, is_python_number, operand, scalar_of, widened
 
 Body = Callable[..., Any]
 MOST_PASSES = 16
@@ -130,6 +130,10 @@ class _Steps:
             holds &= self._review(name, after.get(name, MISSING))
         if not holds:
             raise trace.Retrace
+        if self.loop.is_a_guess:
+            pairs = (zip(carry.leaves(after[x]), carry.leaves(values[x]), strict=True) for x in self.slots)
+            if any(isinstance(a, Tile) and carry.may_outgrow_int64(a, b) for a, b in itertools.chain(*pairs)):
+                raise CompileError("this loop needs Python's own integers")
         leaves = [
             pair for name, slots in self.slots.items() for pair in zip(slots, carry.leaves(after[name]), strict=True)
         ]
@@ -260,7 +264,8 @@ def _count(
     steps = ranges.steps([span.start, span.stop, span.step])
     rolling.depth += 1
     try:
-        _roll(ranges.Loop(steps.steps, lambda number: steps.item(number) * sign), body, bound, targets, stop)
+        rolled = ranges.Loop(steps.steps, lambda number: steps.item(number) * sign, is_a_guess=length <= MOST_UNROLLED)
+        _roll(rolled, body, bound, targets, stop)
     except Exception as error:
         rolling.culprit = rolling.culprit or site
         if length > MOST_UNROLLED and isinstance(error, CompileError):
@@ -321,6 +326,12 @@ def call_range(function: Any, *bounds: Any) -> Any:
     if function is range and state and state.in_grid and any(isinstance(bound, Value | Array) for bound in bounds):
         return ranges.steps(bounds)
     return function(*bounds)
+
+
+def call_isinstance(function: Any, x: Any, kinds: Any) -> Any:
+    if isinstance(x, Value) and x.trend and trace.current().rolling.depth:
+        raise CompileError(NEEDS_A_VALUE)
+    return function(x, kinds)
 
 
 def call_reversed(function: Any, items: Any) -> Any:

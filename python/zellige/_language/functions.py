@@ -9,7 +9,7 @@ import numpy as np
 
 from zellige import _arrays, _core, _dtypes
 from zellige._core import CompileError, DType, Extent
-from zellige._language import control, launch, ranges, trace
+from zellige._language import access, control, launch, ranges, trace
 from zellige._language.array import Array, Storage
 from zellige._language.tile import Length, Tile, filled, positions, side_of
 from zellige._language.values import Value, expr_of, integer, is_float, operand, scalar_of
@@ -96,11 +96,11 @@ def full(shape: Any, value: Any, dtype: Any = None) -> Any:
         raise CompileError(f"a tile has at most two axes and is not empty, so it cannot have shape {tuple(sides)}")
     state.default_tiles.note([(getattr(size, "site", None), side) for size, side in zip(sizes, sides, strict=True)])
     state.mark_line()
-    return (
-        filled(sides, scalar).with_extents([getattr(size, "extent", None) or Extent() for size in sizes])
-        if sides
-        else scalar
-    )
+    return filled(sides, scalar).with_extents([*map(_extent_of, sizes)]) if sides else scalar
+
+
+def _extent_of(size: Any) -> Extent:
+    return getattr(size, "extent", None) or (Extent(axis=Extent.WHOLE_AXIS) if access.axis_name(size) else Extent())
 
 
 def _fill(array: Array, scalar: Tile) -> None:
@@ -144,12 +144,12 @@ def arange(start: Any, stop: Any = None, step: int = 1, dtype: Any = int64) -> T
 def atomic_add(place: Any, value: Any) -> None:
     """`zl.atomic_add(out[rows, :], tile)` is `out[rows, :] += tile` where other steps may add to the same elements."""
     trace.inside_grid("`zl.atomic_add`")
-    access = (place[()] if isinstance(place, Array) else place).place if isinstance(place, Array | Tile) else None
-    if access is None:
+    target = (place[()] if isinstance(place, Array) else place).place if isinstance(place, Array | Tile) else None
+    if target is None:
         raise CompileError("`zl.atomic_add` adds to part of an array, as in `zl.atomic_add(out[rows, :], tile)`")
-    if access.array.ref.dtype not in (DType.float32, DType.int32):
-        raise CompileError(f"`zl.atomic_add` adds to float32 or int32 arrays, not {access.array.dtype}")
-    access.write(value, adds=True)
+    if target.array.ref.dtype not in (DType.float32, DType.int32):
+        raise CompileError(f"`zl.atomic_add` adds to float32 or int32 arrays, not {target.array.dtype}")
+    target.write(value, adds=True)
 
 
 def _observe(action: str, name: str, value: Any) -> None:

@@ -66,6 +66,7 @@ class Loop:
     steps: Any  # how many; or of a grid, the tiling of each axis
     item: Callable[[Any], Any]  # from the step's number; or from a grid's ranges
     hints: tuple[bool, int, int] | None = None  # only a grid has them
+    is_a_guess: bool = False  # it would be unrolled if it could not be rolled
 
     def __reversed__(self) -> "Loop":
         if self.hints is not None:

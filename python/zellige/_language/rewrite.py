@@ -179,8 +179,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
-        is_len = getattr(node.func, "id", "") == "len" and len(node.args) == 1 and not node.keywords
-        return _call("call_len", node, node.func, *node.args) if is_len else node
+        name = getattr(node.func, "id", "")
+        is_ours = {"len": 1, "isinstance": 2}.get(name) == len(node.args) and not node.keywords
+        return _call(f"call_{name}", node, node.func, *node.args) if is_ours else node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         self.generic_visit(node)

@@ -43,7 +43,7 @@ class Value(unknowns.Traced):
         self.weak = weak  # a Python float in all but name: it takes the dtype of what it meets
         self.trend = trend  # only of a Python int or bool in all but name, such as a loop's index
         self.forms: dict[int, Expr] = {}  # of a vector
-        self.terms: tuple[str, Sequence[Any]] | None = None  # how an integer scalar was computed
+        self.terms: tuple[str, Sequence[Any]] | None = None  # how a scalar was computed
         self.place: Any = None  # where it was just loaded from
 
     @classmethod
@@ -125,7 +125,7 @@ class Value(unknowns.Traced):
                 raise
             if are_numbers and result.expr.dtype is DType.float32:  # such as the logarithm of an integer
                 result = cls(_core.apply(op, [expr_of(_as_float64(x)) for x in operands]))
-        if result.ndim == 0 and op in ("add", "subtract", "multiply", "negative"):
+        if result.ndim == 0 and isinstance(op, str):
             result.terms = (str(op), given)
         if are_numbers:
             if all(x.known for x in values):

@@ -150,6 +150,29 @@ def test_a_range_lines_up_with_a_whole_axis_only_if_numpy_would_take_the_arrays(
     assert np.allclose(zl.kernel(lambda x, w: scale(x, w, key=np.s_[:4]))(data(8), w), data(8) * np.tile(w, 2))
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        lambda x, r: x[r, :] - x[r, :].sum(1),
+        lambda x, r: x[r, :].sum(1),
+        lambda x, r: x[r, :].T,
+        lambda x, r: zl.zeros((r, x.shape[1])) + x[r, 0],
+    ],
+)
+def test_a_tile_as_tall_as_it_is_wide_hides_no_mistake(value):
+    @zl.kernel
+    def write(x):
+        out = zl.empty(x.shape)
+        for r in zl.grid(len(x), tile=4):
+            out[r, :] = x[r, :] @ x[r, :].T  # a block of the diagonal
+            out[r, :] = value(x, r)
+        return out
+
+    assert write(data(4, 4)).shape == (4, 4)
+    with pytest.raises(ValueError, match="over 5 positions meets a whole axis of 4"):
+        write(data(5, 4))
+
+
 def test_an_index_that_numpy_and_pytorch_read_differently_is_refused():
     w, order = data(2, 4, 4), np.array([1, 0, 3, 2])
 

@@ -84,3 +84,17 @@ def test_a_compiled_graph_follows_such_state_or_refuses_it(monkeypatch, tmp_path
     assert graph(torch.ones(3))[0] == 2
     with pytest.raises(Exception, match="state that cannot be watched"):
         compiled("unseen: a file")[0](torch.ones(3))
+
+
+def test_to_works_without_pytorch(python):
+    program = python("""
+        import sys, numpy as np, zellige as zl
+        @zl.kernel
+        def cast(x):
+            out = zl.empty(x.shape)
+            for r in zl.grid(len(x)):
+                out[r] = x[r].to(zl.float32)
+            return out
+        print(cast(np.ones(3, np.float16)).sum(), "torch" in sys.modules)
+    """)
+    assert program.communicate() == ("3.0 False\n", "")

@@ -122,6 +122,21 @@ def sizes_a_tile(x):
     return x[:size].sum()
 
 
+def draws(x):
+    state, total = 1, 0
+    for t in range(40):
+        state = state * 25214903917 % (2**48 - 59)
+        total += x[t] * (state % 10)
+    return total
+
+
+def asks_for_its_type(x):
+    total = 0
+    for t in range(40):
+        total += x[t] if isinstance(t, int) else 0
+    return total
+
+
 def counts_from_the_end(x):
     total = 0
     for t in range(-40, 0):
@@ -129,7 +144,9 @@ def counts_from_the_end(x):
     return total
 
 
-@pytest.mark.parametrize("body", [looks_up, collects, starts_from_none, formats, sizes_a_tile, counts_from_the_end])
+@pytest.mark.parametrize(
+    "body", [looks_up, collects, starts_from_none, formats, sizes_a_tile, draws, asks_for_its_type, counts_from_the_end]
+)
 def test_a_long_loop_is_unrolled_if_python_needs_that(body):
     helper = zl.function(body)
 
@@ -189,6 +206,22 @@ def test_float64_maths_is_float64(name, x):
 
     x = np.float64(x)
     np.testing.assert_allclose(apply(x), getattr(np, name)(x) / len(x) * np.log(len(x)) * 0.1, rtol=1e-13)
+
+
+@either_way
+def test_a_float32_start_does_not_round_a_float64_sum(steps):
+    @zl.kernel
+    def column_sums(x):
+        out = zl.empty(x.shape[1], x.dtype)
+        for r in zl.grid(x.shape[1], tile=4):
+            acc = zl.zeros(r)
+            for i in range(steps(len(x))):
+                acc += x[i, r]
+            out[r] = acc
+        return out
+
+    x = data(3, 5, dtype=np.float64)
+    check(column_sums, (x,), x.sum(0), 1e-15)
 
 
 def run_loops():
