@@ -130,4 +130,11 @@ ContextScope::~ContextScope() {
   driver_.pop_context.attempt(&popped);
 }
 
+StreamKey key_of(const ContextScope& context, void* stream) {
+  const bool is_per_thread = reinterpret_cast<uintptr_t>(stream) == kStreamPerThread;
+  StreamKey key{0, is_per_thread ? std::this_thread::get_id() : std::thread::id()};
+  context->stream_id(stream, &key.first);
+  return key;
+}
+
 }  // namespace zellige::runtime::cuda

@@ -2,7 +2,10 @@
 // Nothing here is ever torn down, so no destructor at process exit can find it gone.
 #pragma once
 
+#include <cstdint>
 #include <string>
+#include <thread>
+#include <utility>
 
 #include "backend/cuda/module.h"
 #include "runtime/cuda/driver_api.h"
@@ -41,5 +44,10 @@ class ContextScope {
   const Driver& driver_;
   int capture_mode_ = kCaptureModeRelaxed;
 };
+
+// The driver reuses the handle of a stream that was destroyed, even while its work is pending, but never this. The
+// stream must not be in a capture.
+using StreamKey = std::pair<uint64_t, std::thread::id>;
+StreamKey key_of(const ContextScope& context, void* stream);
 
 }  // namespace zellige::runtime::cuda

@@ -216,8 +216,8 @@ void download(Device device, void* to, const void* from, size_t bytes, void* str
   context->synchronize_stream(stream);
 }
 
-// The device's freeing stream is made to wait for the filling and for each reading as they are enqueued. It outlives
-// the callers' streams, so the memory can be freed on it at any later time.
+// The device's freeing stream is made to wait for the filling and for each stream's last reading. It outlives the
+// callers' streams, so the memory can be freed on it at any later time.
 struct SharedBuffer::State {
   Device device;
   void* first_stream = nullptr;
@@ -225,12 +225,14 @@ struct SharedBuffer::State {
   void* data = nullptr;
   void* filled = nullptr;
   std::atomic<bool> known_filled = false;
-  std::mutex mutex;  // keeps each record of `read` together with its wait
+  std::mutex mutex;  // for the next two
   void* read = nullptr;
+  std::optional<StreamKey> reader;  // where `read` was last recorded. Nothing has waited for that yet
   std::optional<uint64_t> capture;  // that it was made in
 
   ~State() {
     release_quietly(device, [&](const ContextScope& context) {
+      if (reader) context->wait_for_event(last_stream, read, 0);
       if (data) context->free(data, last_stream);
       if (filled) context->destroy_event(filled);
       if (read) context->destroy_event(read);
@@ -294,9 +296,12 @@ void SharedBuffer::begin_reading(void* stream) {
 void SharedBuffer::end_reading(void* stream) {
   const ContextScope context(state_->device);
   if (Capture::of(context, stream)) return;
+  const StreamKey reader = key_of(context, stream);
   const std::lock_guard lock(state_->mutex);
+  // A later reading on the same stream stands for the earlier ones.
+  if (state_->reader && state_->reader != reader) context->wait_for_event(state_->last_stream, state_->read, 0);
   context->record_event(state_->read, stream);
-  context->wait_for_event(state_->last_stream, state_->read, 0);
+  state_->reader = reader;
 }
 
 }  // namespace zellige::runtime::cuda

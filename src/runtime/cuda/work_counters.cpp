@@ -3,7 +3,6 @@
 #include <deque>
 #include <map>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 #include "runtime/cuda/capture.h"
@@ -41,11 +40,8 @@ class WorkCounters {
     spare_.push_back(counter);
   }
 
-  // The driver reuses the handle of a stream that was destroyed, even while its work is pending, but never an id.
   void* of_stream(const ContextScope& context, Device device, void* stream) {
-    const bool is_per_thread = reinterpret_cast<uintptr_t>(stream) == kStreamPerThread;
-    StreamKey key{0, is_per_thread ? std::this_thread::get_id() : std::thread::id()};
-    context->stream_id(stream, &key.first);
+    const StreamKey key = key_of(context, stream);
     std::unique_lock lock(mutex_);
     if (const auto found = by_stream_.find(key); found != by_stream_.end()) return found->second;
     lock.unlock();
@@ -57,8 +53,6 @@ class WorkCounters {
   }
 
  private:
-  using StreamKey = std::pair<uint64_t, std::thread::id>;
-
   std::mutex mutex_;
   std::vector<void*> spare_;
   std::map<StreamKey, void*> by_stream_;
