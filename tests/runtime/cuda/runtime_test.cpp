@@ -168,6 +168,29 @@ TEST_F(Runtime, ASharedBufferIsFilledBeforeAndFreedAfterItsReaders) {
   EXPECT_EQ(emulator::allocated_bytes(), before);
 }
 
+TEST_F(Runtime, ASharedBufferOutlastsTheLastOfAStreamsReadings) {
+  const Stream reader = gpu->new_stream();
+  const std::shared_ptr<void> copies[] = {allocate(device, 8, reader.handle), allocate(device, 8, reader.handle)};
+  const size_t before = emulator::allocated_bytes();
+  {
+    SharedBuffer buffer(device, 8, stream);
+    const int values[] = {3, 4};
+    upload(device, buffer.data(), values, 8, stream);
+    buffer.mark_filled();
+    for (int i = 0; i < 2; ++i) {
+      buffer.begin_reading(reader.handle);
+      copy(device, copies[i].get(), buffer.data(), 8, reader.handle);
+      buffer.end_reading(reader.handle);
+      if (i == 0) {
+        EXPECT_THAT(read(copies[0].get(), 2, reader.handle), ElementsAre(3, 4));
+      }
+    }
+  }
+  EXPECT_EQ(emulator::allocated_bytes(), before + 8);
+  EXPECT_THAT(read(copies[1].get(), 2, reader.handle), ElementsAre(3, 4));
+  EXPECT_EQ(emulator::allocated_bytes(), before);
+}
+
 TEST_F(Runtime, AGraphKeepsItsUploadsAndResultsAndGivesThemBack) {
   drop_released_objects();
   const size_t before = emulator::allocated_bytes();
