@@ -27,31 +27,47 @@ Expr zero_padded(const Expr& tile) {
 }
 
 // A tile of `count` positions along the axis, and as long as `like` across it.
-Spilled room_for(const Expr& like, DType dtype, int axis, int64_t count) {
+Spilled room_for(const Expr& like, DType dtype, int axis, int64_t count, int gathered_axis) {
   if (count > ir::kMaxTileElements) fail<CompileError>("a tile may have at most ", ir::kMaxTileElements, " elements");
   const int size = static_cast<int>(count);
-  return axis == 0 ? Spilled(dtype, size, like.cols()) : Spilled(dtype, like.rows(), size);
-}
-
-std::vector<Index> block_at(int axis, const Expr& start, int rows_count, int cols_count) {
-  return {rows(axis == 0 ? start : 0, rows_count), cols(axis == 1 ? start : 0, cols_count)};
+  return {dtype, axis == 0 ? size : like.rows(), axis == 1 ? size : like.cols(), gathered_axis};
 }
 
 }  // namespace
 
-Spilled::Spilled(DType dtype, int rows, int cols) : array_(scratch(dtype, {rows, cols})), sides_{rows, cols} {}
+Spilled::Spilled(DType dtype, int rows, int cols, int gathered_axis)
+    : sides_{rows, cols},
+      is_turned_(gathered_axis == 1 && rows >= 8),
+      array_(is_turned_ ? scratch(dtype, {cols, rows | 1}) : scratch(dtype, {rows, cols})) {}
 
 Spilled::Spilled(const Expr& tile) : Spilled(tile.dtype(), tile.rows(), tile.cols()) { store(tile); }
 
-void Spilled::store(const Expr& tile) const { array_.store(block_at(0, 0, sides_[0], sides_[1]), whole(tile)); }
-
-Expr Spilled::run(int axis, const Expr& start, int count) const {
-  return whole(array_.load(block_at(axis, start, axis == 0 ? count : sides_[0], axis == 1 ? count : sides_[1])));
+Spilled Spilled::for_gathers(const Expr& tile, int axis) {
+  const Spilled spilled(tile.dtype(), tile.rows(), tile.cols(), axis);
+  spilled.store(tile);
+  return spilled;
 }
+
+std::vector<Index> Spilled::block(int axis, const Expr& start, int count, const std::optional<Expr>& valid) const {
+  std::vector<Index> indices{rows(0, sides_[0]), cols(0, sides_[1])};
+  indices[axis] = axis == 0 ? rows(start, count, valid) : cols(start, count, valid);
+  if (is_turned_) std::swap(indices[0], indices[1]);
+  return indices;
+}
+
+void Spilled::store(int axis, const Expr& start, const Expr& tile, const std::optional<Expr>& count) const {
+  array_.store(block(axis, start, tile.is_scalar() ? sides_[axis] : tile.side(axis), count), whole(tile));
+}
+
+Expr Spilled::run(int axis, const Expr& start, int count) const { return whole(array_.load(block(axis, start, count))); }
 
 Expr Spilled::at(int axis, const Expr& positions) const {
   const Expr across = positions_along(1 - axis, sides_[1 - axis]);
-  return whole(axis == 0 ? array_.at({positions, across}) : array_.at({across, positions}));
+  return whole(axis == 0 ? elements(positions, across) : elements(across, positions));
+}
+
+Expr Spilled::elements(const Expr& row, const Expr& col) const {
+  return is_turned_ ? array_.at({col, row}) : array_.at({row, col});
 }
 
 Expr positions_along(int axis, int count) {
@@ -91,7 +107,7 @@ Expr slice(const Expr& tile, int axis, int start, int count, int step) {
   if (count == side && step == 1) return tile;
   if (step < 0 && Tracer::has_padding(tile, axis))
     fail<CompileError>("this axis of the tile may be short, so a slice of it cannot run backwards");
-  const Spilled spilled(tile);
+  const Spilled spilled = step == 1 ? Spilled(tile) : Spilled::for_gathers(tile, axis);
   const Expr part =
       step == 1 ? spilled.run(axis, start, count) : spilled.at(axis, positions_along(axis, count) * step + start);
   const Extent along = with_each_bound(
@@ -108,7 +124,7 @@ Expr pick(const Expr& tile, int axis, const Expr& position) {
 
 Expr gather(const Expr& tile, const Expr& row, const Expr& col) {
   require_tile_and_axis("gather", tile, 0);
-  return Spilled(zero_padded(tile)).array().at({row, col});
+  return Spilled(zero_padded(tile)).elements(row, col);
 }
 
 Expr concatenate(const std::vector<Expr>& tiles, int axis) {
@@ -122,7 +138,7 @@ Expr concatenate(const std::vector<Expr>& tiles, int axis) {
     side += tile.side(axis);
   }
   const DType dtype = common_dtype(tiles);
-  const Spilled joined = room_for(tiles[0], dtype, axis, side);
+  const Spilled joined = room_for(tiles[0], dtype, axis, side, 0);
   const auto is_short = [&](const Expr& tile) { return Tracer::has_padding(tile, axis); };
   if (std::ranges::any_of(tiles, is_short)) joined.store(constant(0, dtype));
 
@@ -131,9 +147,7 @@ Expr concatenate(const std::vector<Expr>& tiles, int axis) {
     const Extent own = extent_of(tile, axis);
     const Expr moved = own.first ? Spilled(tile).run(axis, *own.first, tile.side(axis)) : whole(tile);
     const Expr count = own.count(tile.side(axis));
-    std::vector<Index> place = block_at(axis, end, tile.rows(), tile.cols());
-    place[axis].valid = count;
-    joined.array().store(place, cast(moved, dtype));
+    joined.store(axis, end, cast(moved, dtype), count);
     end = end + count;
     across = with_extent(across, 1 - axis,
                          meet(extent_of(across, 1 - axis), extent_of(tile, 1 - axis), tile.side(1 - axis)));
@@ -146,9 +160,8 @@ Expr interleave(const std::vector<Expr>& tiles, int axis) {
   const std::vector<Expr> parts = aligned("interleave", tiles, axis);
   const int count = static_cast<int>(parts.size()), side = parts[0].side(axis);
   const DType dtype = common_dtype(parts);
-  const Spilled joined = room_for(parts[0], dtype, axis, int64_t{count} * side);
-  for (int i = 0; i < count; ++i)
-    joined.array().store(block_at(axis, i * side, parts[i].rows(), parts[i].cols()), cast(whole(parts[i]), dtype));
+  const Spilled joined = room_for(parts[0], dtype, axis, int64_t{count} * side, axis);
+  for (int i = 0; i < count; ++i) joined.store(axis, i * side, cast(parts[i], dtype));
   const Expr position = positions_along(axis, count * side);
   const Extent along = with_each_bound(extent_of(parts[0], axis), [&](const Expr& bound) { return bound * count; });
   return with_extents(joined.at(axis, position % count * side + floor_div(position, count)), axis, along,

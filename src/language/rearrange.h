@@ -10,18 +10,24 @@ namespace zellige::lang {
 // A tile in a step's scratch, from where its elements can be loaded in another order. Outside it they read zero.
 class Spilled {
  public:
-  Spilled(DType dtype, int rows, int cols);
+  // For `at` along this axis. It then lies outermost in memory, so that a CPU gathers whole vectors across it.
+  static Spilled for_gathers(const Expr& tile, int axis);
+  Spilled(DType dtype, int rows, int cols, int gathered_axis = 0);
   explicit Spilled(const Expr& tile);  // with its padding as it is
 
-  void store(const Expr& tile) const;
+  void store(const Expr& tile) const { store(0, 0, tile); }
+  void store(int axis, const Expr& start, const Expr& tile, const std::optional<Expr>& count = {}) const;
   // These give tiles with no extents, which are as long as the spilled one across the axis.
   Expr run(int axis, const Expr& start, int count) const;
   Expr at(int axis, const Expr& positions) const;
-  const Ref& array() const { return array_; }
+  Expr elements(const Expr& row, const Expr& col) const;
 
  private:
-  Ref array_;
+  std::vector<Index> block(int axis, const Expr& start, int count, const std::optional<Expr>& valid = {}) const;
+
   int sides_[2];
+  bool is_turned_;
+  Ref array_;
 };
 
 // 0, 1, 2, ... along the axis, as int32.

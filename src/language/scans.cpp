@@ -73,7 +73,7 @@ Parts reduce(const Parts& tiles, int axis, const Combine& combine) {
     const Expr even = positions_along(axis, side) * 2;
     Parts left, right;
     for (const Expr& part : parts) {
-      const Spilled spilled(part);
+      const Spilled spilled = Spilled::for_gathers(part, axis);
       left.push_back(spilled.at(axis, even));
       right.push_back(spilled.at(axis, even + 1));
     }
@@ -97,7 +97,8 @@ Sorted sort(const Expr& tile, int axis, bool descending) {
   const Expr first = cast(clamp(own.first.value_or(0), 0, side), DType::I32);
   const Expr count = cast(own.count(side), DType::I32), position = positions_along(axis, side);
   const Expr keys = cast(tile, tile.dtype() == DType::Bool ? DType::I32 : ir::computed_as(tile.dtype()));
-  const Spilled values(keys), places(full(tile.rows(), tile.cols(), position + first));
+  const Spilled values = Spilled::for_gathers(keys, axis);
+  const Spilled places = Spilled::for_gathers(full(tile.rows(), tile.cols(), position + first), axis);
   if (own.first) values.store(values.run(axis, first, side));
 
   loop(1, std::bit_width(static_cast<unsigned>(side - 1)) + 1, [&](const Expr& level) {
