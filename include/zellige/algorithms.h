@@ -1,5 +1,5 @@
-// Operations that are written in the tile language itself, so that every target has them. All but the random numbers
-// move elements through a step's own scratch.
+// Operations that are written in the tile language itself, so that every target has them. Those that move elements do
+// so through a step's own scratch.
 #pragma once
 
 #include <functional>
@@ -35,6 +35,9 @@ struct Sorted {
 // Equal elements keep their order, NaN counts as the greatest, and padding stays at the end.
 Sorted sort(const Expr& tile, int axis, bool descending = false);
 Sorted top_k(const Expr& tile, int axis, int k);
+
+// The same bits as another dtype of that size. A NaN stays one, but may lose its payload.
+Expr bit_cast(const Expr& x, DType dtype);
 
 // A bijection of int32 or of int64, in which each bit flips half of the others.
 Expr mix_bits(const Expr& x);

@@ -188,6 +188,11 @@ Scalar evaluate(OpKind kind, DType from, DType to, std::span<const Scalar> opera
   const Scalar a = operands[0];
   const Scalar b = operands.size() > 1 ? operands[1] : Scalar{};
   if (kind == Cast) return convert(a, from, to);
+  if (kind == Bitcast) {
+    int64_t bits = 0;
+    write_element(&bits, from, a);
+    return read_element(&bits, to);
+  }
   if (kind == Select) return a.as_int() != 0 ? b : operands[2];
   if (is_comparison(kind)) {
     return Scalar::from_int(is_float(from) ? compare(kind, a.as_float(), b.as_float())

@@ -120,7 +120,8 @@ enum class OpKind : uint8_t {
   // Any dtype to any other. Floats round to nearest even, narrower ones by way of float32. Integers wrap; a float
   // becomes an integer by truncating and saturating, with NaN as 0; and anything but zero becomes true.
   Cast,
-  // 0
+  // Between int32 and float32, or int64 and float64. A signalling NaN may become quiet.
+  Bitcast,
   Neg,
   Abs,
   Not,    // bool or integer

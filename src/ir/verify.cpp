@@ -21,6 +21,11 @@ std::string print_types(const Program& program, std::span<const Value> values) {
   return text;
 }
 
+DType with_same_bits(DType dtype) {
+  using enum DType;
+  return dtype == I32 ? F32 : dtype == F32 ? I32 : dtype == I64 ? F64 : I64;
+}
+
 size_t arity(OpKind kind) {
   if (kind <= Erf) return 1;
   return kind >= Fma ? 3 : 2;
@@ -418,6 +423,7 @@ Type elementwise_type(const Program& program, OpKind kind, std::span<const Value
     if (program.type(operands[i]).dtype != expected || !accepts(kind, dtype))
       fail<CompileError>(name_of(kind), " does not take (", print_types(program, operands), ")");
   }
+  if (kind == Bitcast) return broadcast_type(program, operands, with_same_bits(dtype));
   return broadcast_type(program, operands, is_comparison(kind) ? DType::Bool : dtype);
 }
 

@@ -59,7 +59,9 @@ void Spilled::store(int axis, const Expr& start, const Expr& tile, const std::op
   array_.store(block(axis, start, tile.is_scalar() ? sides_[axis] : tile.side(axis), count), whole(tile));
 }
 
-Expr Spilled::run(int axis, const Expr& start, int count) const { return whole(array_.load(block(axis, start, count))); }
+Expr Spilled::run(int axis, const Expr& start, int count) const {
+  return whole(array_.load(block(axis, start, count)));
+}
 
 Expr Spilled::at(int axis, const Expr& positions) const {
   const Expr across = positions_along(1 - axis, sides_[1 - axis]);

@@ -112,6 +112,9 @@ ir::Value Generator::arithmetic(const Type& type) {
     return dice_.percent(20) ? elementwise(Not, {value(type)}) : binary(dice_.pick({And, Or, Xor, Eq, Ne}), Bool);
   }
   if (dice_.percent(15)) {
+    // Of a float that is no NaN and no negative zero, whose bits are not specified.
+    if (!is_float(dtype) && dice_.percent(25))
+      return elementwise(Bitcast, {cast(value(type), dtype == I32 ? F32 : F64)});
     return elementwise(is_float(dtype) ? dice_.pick({Neg, Abs, Floor, Sqrt}) : dice_.pick({Neg, Abs, Not}),
                        {value(type)});
   }

@@ -22,7 +22,7 @@ from zellige._language.values import (
     scalar_of,
     wrapped,
 )
-from zellige._scalar import functions
+from zellige._scalar import functions, unknowns
 
 
 class Tile(Value):
@@ -45,6 +45,11 @@ class Tile(Value):
     @property
     def T(self) -> "Tile":
         return Tile(_core.transpose(self.expr), 2) if self.ndim == 2 else self
+
+    def view(self, dtype: Any) -> "Tile":
+        """The same bits as another dtype of that size."""
+        trace.current().mark_line()
+        return Tile.combine([self], lambda exprs: _core.bit_cast(exprs[0], unknowns.dtype_code(dtype)))
 
     def reshape(self, *shape: Any) -> "Tile":
         trace.inside_grid("`reshape`").default_tiles.has_matrices = True

@@ -82,6 +82,7 @@ Expr emit_elementwise(const Target& target, OpKind kind, DType from, DType to, c
   switch (kind) {
     using enum OpKind;
     case Cast: return emit_cast(target, a, from, to);
+    case Bitcast: return builder.bit_cast(a, to);
     case Neg: return -a;
     case Abs: return emit_abs(a);
     case Not: return ~a;

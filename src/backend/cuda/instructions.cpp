@@ -44,6 +44,10 @@ DEVICE f32 op_exp2(f32 x) { f32 y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : 
 DEVICE f32 op_log2(f32 x) { return log2f(x); }
 DEVICE f32 reciprocal(f32 x) { f32 y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 DEVICE f32 op_erf(f32 x) { return erff(x); }
+DEVICE f32 op_bitcast(i32 x) { return bit_cast<f32>(x); }
+DEVICE i32 op_bitcast(f32 x) { return bit_cast<i32>(x); }
+DEVICE f64 op_bitcast(i64 x) { return bit_cast<f64>(x); }
+DEVICE i64 op_bitcast(f64 x) { return bit_cast<i64>(x); }
 DEVICE f32 op_floor(f32 x) { return floorf(x); }
 DEVICE f64 op_floor(f64 x) { return floor(x); }
 DEVICE f32 op_sqrt(f32 x) { return __fsqrt_rn(x); }

@@ -49,6 +49,10 @@ DEVICE f32 op_exp2(f32 x) { return x < -126.f ? 0.f : __builtin_exp2f(x); }
 DEVICE f32 op_log2(f32 x) { return __builtin_log2f(x); }
 DEVICE f32 reciprocal(f32 x) { return 1.f / x; }
 DEVICE f32 op_erf(f32 x) { return __builtin_erff(x); }
+DEVICE f32 op_bitcast(i32 x) { return bit_cast<f32>(x); }
+DEVICE i32 op_bitcast(f32 x) { return bit_cast<i32>(x); }
+DEVICE f64 op_bitcast(i64 x) { return bit_cast<f64>(x); }
+DEVICE i64 op_bitcast(f64 x) { return bit_cast<i64>(x); }
 DEVICE f32 op_floor(f32 x) { return __builtin_floorf(x); }
 DEVICE f64 op_floor(f64 x) { return __builtin_floor(x); }
 DEVICE f32 op_sqrt(f32 x) { return __builtin_sqrtf(x); }

@@ -157,6 +157,40 @@ def test_a_product_of_float64_is_float64():
     check(matmul, (a, b), a @ b, 1e-15, step=8)
 
 
+@zl.kernel
+def reinterpret(x, *, dtype):
+    out = zl.empty(x.shape, dtype)
+    for r in zl.grid(len(x), tile=256):
+        out[r] = x[r].view(dtype)
+    return out
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+def test_a_bit_cast_keeps_every_bit_of_a_number(dtype):
+    size = np.dtype(dtype).itemsize
+    bits = np.arange(2**16, dtype=np.uint16)
+    bits = (bits if size == 2 else np.random.default_rng(0).permutation(bits)).view(f"i{size}")
+    bits[:2] = 0, 1
+    with np.errstate(invalid="ignore"):
+        is_nan = np.isnan(bits.view(dtype))
+        for run in (reinterpret, reinterpret.interpret):
+            floats, back = run(bits, dtype=dtype), run(bits.view(dtype), dtype=bits.dtype)
+            for result in (floats.view(bits.dtype), back):
+                np.testing.assert_array_equal(result[~is_nan], bits[~is_nan])
+                assert np.isnan(result.view(dtype)[is_nan]).all()
+
+
+def test_a_small_int64_is_not_narrowed_before_its_bit_cast():
+    @zl.kernel
+    def tiny():
+        out = zl.empty(4, zl.float64)
+        for r in zl.grid(4, tile=4):
+            out[r] = r.indices.view(zl.float64)
+        return out
+
+    assert tiny().tolist() == np.arange(4).view(np.float64).tolist()
+
+
 def mixed(x):
     for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)]:
         x = (x ^ x >> shift) * factor % 2**64
@@ -222,6 +256,7 @@ def test_mistakes_are_named():
         "a k from 1 to 6, not 7": lambda t: zl.top_k(t, 7),
         "takes float32, but gives bool": lambda t: zl.reduce(lambda a, b: a < b, t),
         "elements of 2 parts, but gives 1": lambda t: zl.associative_scan(lambda a, b: a[0], (t, t)),
+        "one size, .* unlike float32 and int16": lambda t: t.view(zl.int16),
         "has no axis 2": lambda t: zl.sort(t, 2),
         "a counter must be an integer": lambda t: zl.random_uniform(0, t),
     }
@@ -242,6 +277,8 @@ def run_algorithms():
         test_an_algorithm_on_a_short_tile(name)
     test_products_of_integers_are_exact(np.uint8, 256, True)
     test_a_constant_table()
+    for dtype in (np.float16, np.float64):
+        test_a_bit_cast_keeps_every_bit_of_a_number(dtype)
     np.testing.assert_array_equal(draw(3, 9, 11, tile=8)[1], draw.interpret(3, 9, 11, tile=8)[1])
 
 
