@@ -35,9 +35,10 @@ Spilled room_for(const Expr& like, DType dtype, int axis, int64_t count, int gat
 
 }  // namespace
 
+// A turned tile's lines have an odd length, so that a GPU's threads meet different banks of shared memory.
 Spilled::Spilled(DType dtype, int rows, int cols, int gathered_axis)
     : sides_{rows, cols},
-      is_turned_(gathered_axis == 1 && rows >= 8),
+      is_turned_(gathered_axis == 1 && rows >= 8 && int64_t{rows | 1} * cols <= ir::kMaxTileElements),
       array_(is_turned_ ? scratch(dtype, {cols, rows | 1}) : scratch(dtype, {rows, cols})) {}
 
 Spilled::Spilled(const Expr& tile) : Spilled(tile.dtype(), tile.rows(), tile.cols()) { store(tile); }

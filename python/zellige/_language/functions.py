@@ -9,7 +9,7 @@ import numpy as np
 
 from zellige import _arrays, _core, _dtypes
 from zellige._core import CompileError, DType, Extent
-from zellige._language import access, control, launch, ranges, trace
+from zellige._language import access, launch, loops, ranges, trace
 from zellige._language.array import Array, Storage
 from zellige._language.tile import Length, Tile, filled, positions, side_of
 from zellige._language.values import Value, expr_of, integer, is_float, operand, scalar_of
@@ -113,7 +113,7 @@ def _fill(array: Array, scalar: Tile) -> None:
     # These tiles say nothing about the sizes that suit the user's loops.
     defaults = trace.current().default_tiles
     had_matrices = defaults.has_matrices
-    control.run_grid(ranges.grid(array.shape or (1,), tile=tile), store)
+    loops.run_grid(ranges.grid(array.shape or (1,), tile=tile), store)
     defaults.has_matrices = had_matrices
 
 

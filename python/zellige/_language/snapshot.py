@@ -106,8 +106,11 @@ def _progress(iterator: Any) -> Any:
 
 
 class Snapshot:
-    def __init__(self, function: Any, *others: Any, ignored: Sequence[types.CellType] = ()) -> None:
+    def __init__(
+        self, function: Any, *others: Any, ignored: Sequence[types.CellType] = (), enters_libraries: bool = True
+    ) -> None:
         self._package = package_of(function.__globals__.get("__name__"))
+        self._enters_libraries = enters_libraries
         self.reaches_libraries = False  # any that may have state
         self.is_volatile = False  # the function read state that cannot be watched
         self._watched: dict[Any, Any] = {}  # by the owner's id and the part
@@ -170,6 +173,10 @@ class Snapshot:
     def is_library(self, module: Any) -> bool:
         return (package := package_of(module)) != self._package and _is_installed(package)
 
+    def _is_stateful_library(self, value: Any) -> bool:
+        home = _home_of(value)
+        return isinstance(value, _WRAPPERS) or (package_of(home) not in STATELESS and self.is_library(home))
+
     def _watch(self, read: Callable[[], Any], label: str) -> Any:
         value = read()
         self._checks.append((read, value, label))
@@ -179,14 +186,12 @@ class Snapshot:
         if type(value) in _ATOMS or value is MISSING or id(value) in self._seen:
             return
         self._seen[id(value)] = value
-        home = _home_of(value)
-        is_library = self.is_library(home)
-        may_have_state = is_library and (package_of(home) not in STATELESS or isinstance(value, _WRAPPERS))
+        may_have_state = self._enters_libraries and self._is_stateful_library(value)
         self.reaches_libraries |= may_have_state
         if isinstance(value, types.FunctionType):
             self._visit_function(value, name)
         elif isinstance(value, types.ModuleType | type):
-            if not is_library or (may_have_state and isinstance(value, types.ModuleType)):
+            if not self.is_library(_home_of(value)) or (may_have_state and isinstance(value, types.ModuleType)):
                 self._owners.append((value, name, set()))
                 for base in getattr(value, "__bases__", ()):
                     self._visit(base, name)

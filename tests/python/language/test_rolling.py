@@ -84,6 +84,22 @@ def test_a_long_constant_loop_stays_rolled():
     assert recurrence.ir(a, length=4).count("exp2") == 3
 
 
+def test_a_long_while_on_sizes_is_rolled():
+    @zl.kernel
+    def total(x):
+        out = zl.empty(())
+        for _ in zl.grid(1):
+            so_far, i = 0, 0
+            while i < len(x):
+                so_far, i = so_far + x[i], i + 1
+            out[()] = so_far
+        return out
+
+    for x in map(small_integers, (3, 16, 17, 5000)):
+        check(total, (x,), x.sum(), 0)
+    assert total.ir(small_integers(5000)) == total.ir(small_integers(200))
+
+
 WEIGHTS = list(range(40, 80))
 
 
@@ -137,6 +153,20 @@ def asks_for_its_type(x):
     return total
 
 
+def walks_back(x):
+    total, place = 0, 3
+    for _ in range(40):
+        total, place = total + x[place] * place, place - 1
+    return total + x[place]
+
+
+def repeats(x):
+    total, t = 0, 0
+    while t < 40:
+        total, t = total + x[t] * WEIGHTS[t], t + 1
+    return total
+
+
 def counts_from_the_end(x):
     total = 0
     for t in range(-40, 0):
@@ -145,7 +175,19 @@ def counts_from_the_end(x):
 
 
 @pytest.mark.parametrize(
-    "body", [looks_up, collects, starts_from_none, formats, sizes_a_tile, draws, asks_for_its_type, counts_from_the_end]
+    "body",
+    [
+        looks_up,
+        collects,
+        starts_from_none,
+        formats,
+        sizes_a_tile,
+        draws,
+        walks_back,
+        repeats,
+        asks_for_its_type,
+        counts_from_the_end,
+    ],
 )
 def test_a_long_loop_is_unrolled_if_python_needs_that(body):
     helper = zl.function(body)
