@@ -7,6 +7,7 @@
 #include "backend/cuda/primitives.h"
 #include "backend/cuda/sink.h"
 #include "backend/cuda/transposed_stores.h"
+#include "ir/text.h"
 
 namespace zellige::cuda {
 namespace {
@@ -48,29 +49,35 @@ void choose_launch(low::Kernel& kernel, const Target& target) {
 
 // Throws CompileError if the grid does not fit.
 low::Kernel compile(const Facts& facts, const Placement& placement, const Budget& budget, const Target& target,
-                    const std::string& name) {
+                    const std::string& name, const Observer& observe) {
   low::Kernel kernel = lower(facts, placement, budget, name);
-  low::place_releases(kernel);
-  low::assign_rings(kernel, budget.stages);
-  if (budget.alternates && kernel.has_producer() && kernel.threads > kWarpgroup) low::alternate(kernel);
-  low::place_waits(kernel);
-  if (kernel.has_producer()) low::join_stages(kernel);
-  low::place_copy_waits(kernel);
-  low::allocate_shared(kernel);
+  const auto run = [&](std::string_view stage, const auto& pass) {
+    pass(kernel);
+    if (observe) observe(stage, low::print(kernel));
+  };
+  if (observe) observe("lower", low::print(kernel));
+  run("place_releases", low::place_releases);
+  run("assign_rings", [&](low::Kernel& before) { low::assign_rings(before, budget.stages); });
+  if (budget.alternates && kernel.has_producer() && kernel.threads > kWarpgroup) run("alternate", low::alternate);
+  run("place_waits", low::place_waits);
+  if (kernel.has_producer()) run("join_stages", low::join_stages);
+  run("place_copy_waits", low::place_copy_waits);
+  run("allocate_shared", low::allocate_shared);
   if (kernel.launch.shared_bytes > target.shared_bytes) {
     fail<CompileError>("the operands of its dots, and all else that threads exchange, need ",
                        kernel.launch.shared_bytes, " bytes of shared memory at once, and a block has ",
                        target.shared_bytes);
   }
-  low::place_barriers(kernel);
-  low::share_barriers(kernel);
+  run("place_barriers", low::place_barriers);
+  run("share_barriers", low::share_barriers);
   low::verify(kernel);
   choose_launch(kernel, target);
   return kernel;
 }
 
 // Sinking serves tensor cores, and can hold operands longer, so the last resort takes the grid as it was written.
-void add_grid(const Facts& sunk, const Facts& as_written, const Target& target, Module& module, Products& products) {
+void add_grid(const Facts& sunk, const Facts& as_written, const Target& target, Module& module, Products& products,
+              const Observer& observe) {
   const std::string name = concat("zl_", sunk.program().name, "_", module.launches.size());
   std::string problem;
   std::optional<bool> hopeless;  // without tensor cores, budgets differ only in whether they spill
@@ -79,7 +86,8 @@ void add_grid(const Facts& sunk, const Facts& as_written, const Target& target, 
     const Facts& facts = budget.tensor_cores ? sunk : as_written;
     const Placement placement = place(facts, target, budget);
     try {
-      const low::Kernel kernel = compile(facts, placement, budget, target, name);
+      const low::Kernel kernel = compile(facts, placement, budget, target, name, {});
+      if (observe) compile(facts, placement, budget, target, name, observe);  // only the attempt that fits is shown
       module.kernels += concat(module.kernels.empty() ? "" : "\n", low::print_cuda(kernel));
       module.low_level += low::print(kernel);
       module.explanation += explain(facts, placement, kernel);
@@ -98,13 +106,16 @@ void add_grid(const Facts& sunk, const Facts& as_written, const Target& target, 
 
 }  // namespace
 
-Module generate(const ir::Program& optimised, const Target& target) {
+Module generate(const ir::Program& optimised, const Target& target, const Observer& observe) {
   const ir::Program folded = fold_transposed_stores(optimised, target), sunk = sink_to_uses(folded, target);
+  if (observe) observe("fold_transposed_stores", ir::print(folded));
+  if (observe) observe("sink_to_uses", ir::print(sunk));
   const std::vector<const ir::Op*> grids = ir::grids(folded), sunk_grids = ir::grids(sunk);
   Module module;
   Products products;
   for (size_t i = 0; i < grids.size(); ++i)
-    add_grid(Facts(sunk, *sunk_grids[i], &optimised), Facts(folded, *grids[i], &optimised), target, module, products);
+    add_grid(Facts(sunk, *sunk_grids[i], &optimised), Facts(folded, *grids[i], &optimised), target, module, products,
+             observe);
   module.prelude = prelude(target, products);
   return module;
 }

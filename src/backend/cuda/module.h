@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -68,7 +69,10 @@ struct Module {
 // Whether an op gains enough from an `aligned` array to repay compiling for that case on its own.
 bool asks_for_alignment(const ir::Program& program, const ir::Op& access);
 
+// Gets the IR, or a grid's low-level form, after each stage.
+using Observer = std::function<void(std::string_view stage, const std::string& text)>;
+
 // Throws CompileError if its tiles are too large for the target.
-Module generate(const ir::Program& optimised, const Target& target);
+Module generate(const ir::Program& optimised, const Target& target, const Observer& observe = {});
 
 }  // namespace zellige::cuda

@@ -19,7 +19,13 @@ namespace {
 zellige::cuda::Module generate_for(const Target& gpu, const ir::Program& program) {
   zellige::cuda::Target target(gpu);
   target.allow_tf32 = AllowTf32::is_allowed();
-  return zellige::cuda::generate(program, target);
+  if (!dumping()) return zellige::cuda::generate(program, target);
+  const std::string name = concat(program.name, '.', gpu.architecture, '.');
+  zellige::cuda::Module module = zellige::cuda::generate(
+      program, target,
+      [&](std::string_view stage, const std::string& text) { dump(concat(name, stage, ".txt"), text); });
+  dump(name + "cu", module.prelude + module.kernels);
+  return module;
 }
 
 }  // namespace
@@ -50,10 +56,6 @@ std::vector<ir::Value> mapped_arrays(const ir::Program& program, const Target& t
 
 std::unique_ptr<Executable> make_cuda_executable(const ir::Program& program, Device device) {
   const zellige::cuda::Module module = generate_for(cuda_target(device), program);
-  if (dumping()) {
-    dump(program.name + ".low_level.txt", module.low_level);
-    dump(program.name + ".cu", module.prelude + module.kernels);
-  }
   return cuda::make_launcher(program, module, device);
 }
 
