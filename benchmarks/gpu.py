@@ -33,7 +33,8 @@ def checked(cell, peers, options, tokens=16384, flex_mode=None, rounds=None):
         scale, peers = cells.Scale("cpu", 128, heads=4), [peer if "zellige" in peer else "sdpa" for peer in peers]
         cell = cell_of(cell.mask, cell.direction, 16, cell.length if cell.length == cells.DECODE else 64, cell.grouping)
     rounds = min(rounds or options.rounds, options.rounds)
-    row = measure(cell, scale, list(dict.fromkeys(peers)), rounds, flex_mode, in_sweep=True)
+    peers = list(dict.fromkeys(peers))
+    row = measure(cell, scale, peers, rounds, flex_mode, in_sweep=True, before_timing=options.before_timing)
     require_correct(row, (name for name in row["results"] if name.startswith("zellige")))
     print(summary.describe_cell(row), file=sys.stderr)
     return row

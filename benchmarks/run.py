@@ -50,6 +50,7 @@ def parse(arguments=None):
         options.rounds = 1
     options.device = "cpu" if options.smoke else "cuda"  # of the GPU's sections
     options.flex = [] if options.smoke or options.no_flex else ["flex"]  # to add to a list of peers
+    options.before_timing = lambda: None  # where cells run side by side, it waits until the others are idle
     return options
 
 

@@ -42,16 +42,19 @@ def stages_of(part, is_smoke):
     def worker(*arguments, device="cpu" if is_smoke else "cuda"):
         return [sys.executable, str(Path(__file__).with_name("worker.py")), device, *arguments]
 
+    def up_to(workers):
+        return 1 if is_smoke else max(1, min(workers, len(os.sched_getaffinity(0)) * 3 // 4))
+
     def tests(name, *selection, most_workers=12, **environment):
-        workers = 1 if is_smoke else max(1, min(most_workers, len(os.sched_getaffinity(0)) * 3 // 4))
+        workers = up_to(most_workers)
         environment |= {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
         return Stage(
             name, worker("tests", "-m", "not gpu" if is_smoke else "gpu", *selection), environment, 150, workers
         )
 
-    def benchmark(section, *flags, seconds=60, **where):
+    def benchmark(section, *flags, seconds=60, most_workers=1, **where):
         command = worker("benchmark", section, *flags, *["--smoke"] * is_smoke, **where)
-        return Stage(section, command, item_seconds=seconds, has_report=True)
+        return Stage(section, command, item_seconds=seconds, workers=up_to(most_workers), has_report=True)
 
     suite = ["tests/python/gpu/test_gpu_kernels.py", "-k", "matmul and torch"] if is_smoke else []
     first = tests(
@@ -65,9 +68,9 @@ def stages_of(part, is_smoke):
         "masks": [benchmark("gpu", "--rounds=5", seconds=150)],
         "tests": [tests("tests", *suite)],
         "tests-mma": [tests("tests-mma", *suite, ZELLIGE_CUDA_TARGET="sm_86")],
-        "schedules": [benchmark("gpu-schedules", "--rounds=5", seconds=40)],
-        "sweep": [benchmark("gpu-sweep", seconds=40)],
-        "mma": [benchmark("gpu-mma", "--rounds=5", seconds=40)],
+        "schedules": [benchmark("gpu-schedules", "--rounds=5", most_workers=8)],
+        "sweep": [benchmark("gpu-sweep", most_workers=8)],
+        "mma": [benchmark("gpu-mma", "--rounds=5", most_workers=8)],
         "kernels": [benchmark(section) for section in ("gpu-linear", "gpu-paged", "gpu-first-call")],
         "cpu": [benchmark("scaling", "--rounds=5", seconds=120, device="cpu")],
     }[part]

@@ -160,7 +160,7 @@ class _Run:
         self._stage, self._clock, self._journal, self._only = stage, clock, journal, only
         self.results = dict(done)
         self._waiting = None  # until a worker has listed the items
-        self._lock = threading.Lock()
+        self._lock, self._working = threading.Lock(), stage.workers
         # The report needs a little time, and more if a worker must start for it.
         self._items_clock = Clock(clock.left() * 0.94) if stage.has_report else clock
 
@@ -216,7 +216,10 @@ class _Run:
             worker = self._attempt(worker, item, self._items_clock)
             if not worker and self._waiting and self._items_clock.left() > 0:
                 worker = self._start()
-        rows = [result["row"] for result in self.results.values() if result["row"] is not None]
+        with self._lock:
+            self._working -= 1
+            is_last = self._working == 0
+        rows = [result["row"] for result in self.results.values() if result["row"] is not None] if is_last else []
         if rows and self._stage.has_report and self._clock.left() > 0 and (worker := worker or self._start()):
             worker = self._attempt(worker, REPORT, self._clock, rows)
         if worker:
@@ -238,8 +241,9 @@ def run(stage, clock, journal, only="", resumes=False):
     """The result of each item whose name holds the pattern `only`. A run that resumes keeps those that were good."""
     earlier = journal.earlier(stage) if resumes else {}
     done = {item: result for item, result in earlier.items() if result["status"] in GOOD and item != REPORT}
-    state = _Run(stage, clock, journal, only, done)
-    with ThreadPoolExecutor(stage.workers) as pool:
+    with tempfile.TemporaryDirectory() as shared, ThreadPoolExecutor(stage.workers) as pool:
+        stage = dataclasses.replace(stage, environment={**stage.environment, "GPU_CHECK_SHARED": shared})
+        state = _Run(stage, clock, journal, only, done)
         for future in [pool.submit(state.work) for _ in range(stage.workers)]:
             future.result()
     state.record_the_rest()

@@ -14,6 +14,7 @@ from multiprocessing import connection
 from pathlib import Path
 
 from supervisor import REPORT
+from turns import Turns
 
 ROOT = Path(__file__).parents[2]
 
@@ -99,6 +100,7 @@ def _settle(device):
 
         torch.ones(8, device=device).sum()
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # for the other workers
 
 
 def main(device, kind, *arguments):
@@ -116,8 +118,10 @@ def main(device, kind, *arguments):
         section, *flags = arguments
         run.size_thread_pools(section)
         settle()
-        benchmark, report = run.load(section, run.parse(flags))
-        serve(benchmark.cells, settle, report)
+        options, turns = run.parse(flags), Turns(os.environ["GPU_CHECK_SHARED"], settle)
+        options.before_timing = turns.be_alone
+        benchmark, report = run.load(section, options)
+        serve({name: functools.partial(turns.share, cell) for name, cell in benchmark.cells.items()}, settle, report)
     else:
         from zellige._cli import command, self_check
 

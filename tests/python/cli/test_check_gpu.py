@@ -1,12 +1,16 @@
 """scripts/check-gpu and `zellige doctor --check`, with no GPU."""
 
+import functools
 import importlib
+import itertools
 import json
 import os
 import subprocess
 import sys
+import threading
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -86,12 +90,37 @@ def run_items(supervisor, folder, *items, seconds=200, resumes=False, wrapper=()
 def test_a_hang_a_crash_and_a_spoiled_context_each_cost_one_item(supervisor, tmp_path, workers):
     faults = {"hangs": "hung", "crashes": "crashed", "spoils": "failed", "is wrong": "failed"}
     items = ["a", "hangs", "b", "crashes", "c", "spoils", "d", "is wrong"]
-    statuses = run_items(supervisor, tmp_path, *items, item_seconds=2, workers=workers, has_report=workers == 1)
-    assert statuses.pop("(report)", None) == ("passed" if workers == 1 else None)
+    statuses = run_items(supervisor, tmp_path, *items, item_seconds=2, workers=workers, has_report=True)
+    assert statuses.pop("(report)") == "passed"
     assert statuses == dict.fromkeys(items, "passed") | faults
     log = (tmp_path / "log.txt").read_text()
     assert all(text in log for text in ("in hang", "Segmentation fault", "illegal memory access", "is wrong: by far"))
-    assert ("the rows are a b c d" in log) == (workers == 1)
+    assert log.count("the rows are") == log.count("the rows are a b c d") == 1
+
+
+def test_workers_prepare_together_and_time_alone(supervisor, tmp_path):
+    events, all_preparing = [], threading.Barrier(4, timeout=60)
+
+    def work(number):
+        turns = importlib.import_module("turns").Turns(tmp_path, lambda: None)
+
+        def item(is_first):
+            if is_first:
+                all_preparing.wait()
+            events.append(("prepares", number))
+            turns.be_alone()
+            events.append(("starts", number))
+            time.sleep(0.002)
+            events.append(("ends", number))
+
+        for count in range(5):
+            turns.share(functools.partial(item, count == 0))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    timings = [(event[1], after) for event, after in itertools.pairwise(events) if event[0] == "starts"]
+    assert len(timings) == 20
+    assert all(after == ("ends", number) for number, after in timings)
 
 
 def test_a_part_ends_on_time_and_can_be_resumed(supervisor, tmp_path, monkeypatch):

@@ -73,6 +73,7 @@ def measure(
     form: str = "zellige",
     score: Callable[..., Any] | None = None,
     beside: Mapping[str, timing.Call] | None = None,
+    before_timing: timing.Call = lambda: None,
 ) -> dict[str, Any]:
     """The cell as the sweep's JSON holds it. A speed-up is a peer's time over zellige's.
 
@@ -109,6 +110,7 @@ def measure(
                 fail(name, error, caught)
 
     contenders |= {name: Contender(call) for name, call in (beside or {}).items()}
+    before_timing()
     times = timing.race(contenders, rounds, scale.device, in_sweep=in_sweep, fail=fail)
     for name, ms in times.items():
         results[name] = {"ms": statistics.median(ms), "rounds_ms": ms}
