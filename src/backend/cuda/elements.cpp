@@ -199,6 +199,12 @@ void ElementLoop::store(const Op& store) {
   body_by_runs_.push_back(concat("if (i % ", run, " == ", run - 1, ") ", emitter_.write(store, start, held, live)));
 }
 
+void ElementLoop::store_matrices(std::string_view instruction, const std::string& address, const std::string& pair) {
+  declare("Vector<u32, 4> matrices;");
+  line_if("i % 2", concat("matrices.at[i / 2 % 4] = ", pair, ";"));
+  line_if("i % 8 == 7", concat(instruction, "(", address, ", matrices);"));
+}
+
 // Where lanes have traded elements: each one's start has a `move` of its own, and all go `back` from this element.
 ElementLoop::Position ElementLoop::traded_position(int axis, const std::string& move, int back) {
   const std::string start = emitter_.fresh_name("start");

@@ -55,6 +55,9 @@ class ElementLoop {
   void assign(const Registers& to, ir::Value tile, bool define = false);
   void assign(const Registers& to, const std::string& element);
 
+  // Gathers a fragment's pairs, and gives each four to stmatrix.
+  void store_matrices(std::string_view instruction, const std::string& address, const std::string& pair);
+
   // Writes or adds the current element of a tile access.
   void store(const ir::Op& store);
 

@@ -138,7 +138,11 @@ DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memo
 DEVICE void bulk_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // A warp stores four 8 x 8 matrices of 16-bit elements. Lane l holds row l / 4, columns l % 4 * 2 and the next, of each,
-// and says where the 16 bytes of column l % 8 of matrix l / 8 go.
+// and says where the 16 bytes of row l % 8 of matrix l / 8 go; or, transposed, of that column.
+DEVICE void store_matrices(u32 at, Vector<u32, 4> m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(at), "r"(m.at[0]), "r"(m.at[1]), "r"(m.at[2]), "r"(m.at[3]) : "memory");
+}
 DEVICE void store_matrices_transposed(u32 at, Vector<u32, 4> m) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(at), "r"(m.at[0]), "r"(m.at[1]), "r"(m.at[2]), "r"(m.at[3]) : "memory");

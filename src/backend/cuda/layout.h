@@ -24,8 +24,8 @@
 #include <string>
 #include <vector>
 
-#include "support/rounding.h"
 #include "zellige/dtype.h"
+#include "zellige/support.h"
 
 namespace zellige::cuda {
 

@@ -31,7 +31,10 @@ void share(Emitter& emitter, ir::Value tile);
 // The bytes from a swizzled buffer's start to a fragment's pair, at `row` and `col` past the thread's first. Adds a
 // declaration to the open statement.
 std::string pair_offset(Emitter& emitter, const SharedLayout& shared, const RegisterLayout& layout,
-                        const std::string& row, const std::string& col);
+                        const std::string& row, const std::string& col, const std::string& move = "");
+// The same for the line that a lane names to stmatrix, of the 16 x 16 piece that starts there.
+std::string matrices_offset(Emitter& emitter, const SharedLayout& shared, const RegisterLayout& layout,
+                            const std::string& row, const std::string& col);
 
 // Opens a loop in which `threads` threads, counted by `thread`, take the `row` and `col` of a box in turn.
 void open_box_loop(Emitter& emitter, const std::string& thread, int threads, const Extents& box, int inner,

@@ -157,18 +157,30 @@ void take_from_ring(Emitter& emitter, const Op& load) {
   load_into_registers(emitter, load);
 }
 
+// The offset of the element that lies `row` and `col` past a place of the thread's own.
+std::string offset_from(Emitter& emitter, const SharedLayout& shared, const RegisterLayout& layout,
+                        const std::array<std::string, 2>& first, const std::string& row, const std::string& col) {
+  const bool carries = layout.distribution().split[1] > 1 && !std::has_single_bit<unsigned>(layout.group_width());
+  if (carries) return shared.offset(concat(first[0], " + ", row), concat(first[1], " + ", col));
+  const std::string place = emitter.fresh_name("place");
+  emitter.line("const u32 ", place, " = unhoisted(",
+               emitter.thread_constant("corner", shared.offset(first[0], first[1])), ");");
+  return concat("swizzled_from<", shared.swizzle, ", ", shared.panel_bytes(), ">(", place, ", ", row, ", (", col,
+                ") * ", bytes_of(shared.dtype), ")");
+}
+
 }  // namespace
 
 std::string pair_offset(Emitter& emitter, const SharedLayout& shared, const RegisterLayout& layout,
-                        const std::string& row, const std::string& col) {
-  const std::string first_row = layout.start(0), first_col = layout.start(1);
-  const bool carries = layout.distribution().split[1] > 1 && !std::has_single_bit<unsigned>(layout.group_width());
-  if (carries) return shared.offset(concat(first_row, " + ", row), concat(first_col, " + ", col));
-  const std::string place = emitter.fresh_name("place");
-  emitter.line("const u32 ", place, " = unhoisted(",
-               emitter.thread_constant("corner", shared.offset(first_row, first_col)), ");");
-  return concat("swizzled_from<", shared.swizzle, ", ", shared.panel_bytes(), ">(", place, ", ", row, ", (", col,
-                ") * ", bytes_of(shared.dtype), ")");
+                        const std::string& row, const std::string& col, const std::string& move) {
+  return offset_from(emitter, shared, layout, {layout.start(0), layout.start(1) + move}, row, col);
+}
+
+std::string matrices_offset(Emitter& emitter, const SharedLayout& shared, const RegisterLayout& layout,
+                            const std::string& row, const std::string& col) {
+  const std::array first = {layout.start(0) + " - thread % 32 / 4 + thread % 16",
+                            layout.start(1) + " - thread % 4 * 2 + thread / 16 % 2 * 8"};
+  return offset_from(emitter, shared, layout, first, row, col);
 }
 
 void open_box_loop(Emitter& emitter, const std::string& thread, int threads, const Extents& box, int inner,
@@ -208,7 +220,13 @@ void share(Emitter& emitter, Value tile) {
   const int buffer = allocate(emitter, tile);
   const bool define = home.kind == Home::Kind::OnlyShared;
   const int bits = 8 * bytes_of(home.shared->dtype);
-  if (home.shared->swizzle && layout.distribution().fragment && layout.extent(1) % 2 == 0) {
+  const bool in_pairs = home.shared->swizzle && layout.distribution().fragment && layout.extent(1) % 2 == 0;
+  if (in_pairs && bits == 16 && !emitter.placement.mma && loop.is_owner().empty()) {
+    const std::string pair = loop.pair(tile, define);
+    const std::string offset = matrices_offset(emitter, *home.shared, layout, layout.offset(0, loop.slot(0)) + " - 8",
+                                               layout.offset(1, loop.slot(1)) + " - 9");
+    loop.store_matrices("store_matrices", concat(emitter.kernel.buffers[buffer].name, " + ", offset), pair);
+  } else if (in_pairs) {
     const std::string pair = loop.pair(tile, define);
     const std::string offset = pair_offset(emitter, *home.shared, layout, layout.offset(0, loop.slot(0)),
                                            layout.offset(1, loop.slot(1)) + " - 1");

@@ -109,7 +109,24 @@ void write_staging(Emitter& emitter, const Op& store, const Round& round) {
   const Value tile = ir::TileAccess(store).tile;
   const int first = (round.block * layout.group_width() + round.first_col) / 2;
   const std::string row = "i / 2 % 2 * 8", col = concat("(i - ", first, ") / 4 * 8");
-  if (round.staging.inner == 1) {
+  // The faster ways hold several elements at once, for which the widest fragments leave no registers.
+  const bool by_groups = round.staging.inner == 1 && layout.size() <= 2 * kCrowdedFragment;
+  if (by_groups && round.staging.dtype != DType::F32) {
+    const std::string offset =
+        matrices_offset(emitter, round.staging, alone, "0", concat("(i - ", first, ") / 8 * 16"));
+    loop.store_matrices("store_matrices", "staging + " + offset, loop.pair(tile));
+  } else if (by_groups && round.staging.swizzle == 128) {
+    // Under the swizzle, the pairs of two adjacent rows lie in the same banks. So of each 32 columns, odd rows write
+    // the second half first.
+    const std::string offset = pair_offset(emitter, round.staging, alone, "j / 2 % 2 * 8",
+                                           concat("(i - 15 + j - ", first, ") / 4 * 8"), " + thread / 4 % 2 * 16");
+    loop.declare("f32 held[16];");
+    loop.line("held[(i - ", first, ") % 16] = ", loop.element(tile), ";");
+    loop.line("if ((i - ", first, ") % 16 != 15) continue;");
+    loop.line("#pragma unroll");
+    loop.line("for (u32 j = 0; j < 16; j += 2) store_shared(staging + ", offset,
+              ", thread & 4 ? Vector<f32, 2>{{held[j ^ 8], held[j ^ 9]}} : Vector<f32, 2>{{held[j], held[j + 1]}});");
+  } else if (round.staging.inner == 1) {
     const std::string pair = loop.pair(tile);
     loop.line_if("i % 2", concat("store_shared(staging + ", pair_offset(emitter, round.staging, alone, row, col), ", ",
                                  pair, ");"));
@@ -123,10 +140,8 @@ void write_staging(Emitter& emitter, const Op& store, const Round& round) {
     const std::string corner = emitter.thread_constant(
         "corner",
         round.staging.offset("thread / 32 % 4 * 16 + thread / 8 % 2 * 8", "thread / 16 % 2 * 8 + thread % 8"));
-    loop.declare("Vector<u32, 4> matrices;");
-    loop.line_if("i % 2", concat("matrices.at[i / 2 % 4] = ", loop.pair(tile), ";"));
-    loop.line_if("i % 8 == 7", concat("store_matrices_transposed(staging + ", corner, " + (i - ", first, ") / 8 * ",
-                                      16 * round.staging.swizzle, ", matrices);"));
+    const std::string address = concat("staging + ", corner, " + (i - ", first, ") / 8 * ", 16 * round.staging.swizzle);
+    loop.store_matrices("store_matrices_transposed", address, loop.pair(tile));
   }
   loop.close(first, first + round.staging.room[1] / 2);
   emitter.finish(emitter.facts.describe(store));
@@ -146,7 +161,7 @@ void send_staging(Emitter& emitter, const Op& store, const Round& round) {
   };
   const auto col = [&](int more) { return plus(layout.group_index(1), layout.group_width(), round.first_col + more); };
   emitter.line("if (", can_store_boxes(emitter, store, boxes, layout), ") {");
-  emitter.line("if (thread % 128 == 0) {");
+  emitter.line("if (warp % 4 == 0 && elect_one()) {");
   for (int panel = 0; panel * staging.panel_elements() < staging.room[staging.inner]; ++panel) {
     const int along = panel * staging.panel_elements();
     emitter.line(store.kind == OpKind::Store ? "tma_store(" : "tma_add(",

@@ -11,7 +11,7 @@
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/cuda/work_counters.h"
 #include "support/check.h"
-#include "support/rounding.h"
+#include "zellige/support.h"
 
 namespace zellige::runtime::cuda {
 namespace {

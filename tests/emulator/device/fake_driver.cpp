@@ -18,7 +18,7 @@
 #include "launch.h"
 #include "runtime/cuda/driver_api.h"
 #include "streams.h"
-#include "support/rounding.h"
+#include "zellige/support.h"
 
 namespace emulator {
 namespace {

@@ -130,6 +130,12 @@ template <bool Add = false, class... X> DEVICE void tma_store(MapAtLine m, X... 
 }
 template <class... X> DEVICE void tma_add(MapAtLine m, X... rest) { tma_store<true>(m, rest...); }
 
+DEVICE void store_matrices(u32 at, Vector<u32, 4> m) {
+  if (at % 16) emulator::fault("stmatrix at offset %u is misaligned", at - emulator::kSharedBase);
+  const u32 lane = thread_index() % 32;
+  for (u32 i = 0; i < 4; ++i) write_shared(emulator::shuffle(at, i * 8 + lane / 4) + lane % 4 * 4, m.at[i]);
+}
+
 DEVICE void store_matrices_transposed(u32 at, Vector<u32, 4> m) {
   if (at % 16) emulator::fault("stmatrix at offset %u is misaligned", at - emulator::kSharedBase);
   const u32 lane = thread_index() % 32;
