@@ -32,8 +32,10 @@ def compare(work, batch, peer, theirs, options):
 
 def decode(work, lengths, options, **cache):
     batch = Batch(lengths, 1, options.device, **cache)
-    # A copy reads and writes each byte, so half as many make the same traffic.
-    half = torch.empty(batch.live_bytes // 2, dtype=torch.uint8, device=options.device)
+    # A copy reads and writes each byte, so half as many make the same traffic. In a graph it is a fifth slower unless
+    # its size is round.
+    unit = 1 if options.smoke else 2**20
+    half = torch.empty(batch.live_bytes // 2 // unit * unit, dtype=torch.uint8, device=options.device)
     return compare(work, batch, "device copy", half.clone, options)
 
 

@@ -11,18 +11,24 @@ using namespace lang;
 
 namespace {
 
-constexpr int kCheckedTogether = 128;
+// A GPU waits for memory at each step, so a long table goes in long runs.
+constexpr int kShortRun = 128, kLongRun = 2048;
 
 // Whether `is_bad` holds for any number from `begin` up to `end`. It is given a run of them, as an index and as a
 // vector.
 Expr any_between(const Expr& begin, const Expr& end, const std::function<Expr(const Index&, const Expr&)>& is_bad) {
-  Var found(full(1, kCheckedTogether, constant(0, DType::I32)));
-  loop(0, ceil_div(end - begin, kCheckedTogether), [&](const Expr& step) {
-    const Expr first = begin + step * kCheckedTogether,
-               number = cast(first + col_indices(kCheckedTogether), DType::I32);
-    found = found | cast((number < end) & is_bad(cols(first, kCheckedTogether), number), DType::I32);
-  });
-  return to_scalar(max(found, 1)) != 0;
+  Var has_any(false);
+  const auto search = [&](int run) {
+    Var found(full(1, run, constant(0, DType::I32)));
+    loop(0, ceil_div(end - begin, run), [&](const Expr& step) {
+      const Expr first = begin + step * run, number = cast(first + col_indices(run), DType::I32);
+      found = found | cast((number < end) & is_bad(cols(first, run), number), DType::I32);
+    });
+    has_any = to_scalar(max(found, 1)) != 0;
+  };
+  when(
+      end - begin > 2 * kShortRun, [&] { search(kLongRun); }, [&] { search(kShortRun); });
+  return has_any;
 }
 
 }  // namespace
