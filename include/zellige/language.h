@@ -139,6 +139,9 @@ struct Schedule {
   // The kernel does nothing while its first argument is all zeros, as it mostly is. A CPU then does not compile it.
   bool rare = false;
   bool skips_ones = false;  // on a GPU, a column that multiplies a tile in a loop is mostly ones: look first
+  // On Hopper, how many blocks of one warpgroup should share a multiprocessor and its registers; 0 lets the compiler
+  // choose.
+  int blocks_at_once = 0;
 
   bool operator==(const Schedule&) const = default;
 };

@@ -239,6 +239,7 @@ struct GridSchedule {
   // CPU: the program does nothing while its first argument is all zeros, so it need not be compiled until then
   bool rare = false;
   bool skips_ones = false;  // GPU: a column that multiplies a tile in a loop is mostly ones, so a warp looks first
+  int blocks_at_once = 0;   // GPU: how many should share a multiprocessor; 0 lets the back end choose
   bool operator==(const GridSchedule&) const = default;
 };
 

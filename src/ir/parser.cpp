@@ -206,6 +206,8 @@ class Parser {
       all.schedule.skips_ones = true;
     else if (name == "warpgroups")
       all.schedule.warpgroups = to_number<int>(assigned_word());
+    else if (name == "blocks_at_once")
+      all.schedule.blocks_at_once = to_number<int>(assigned_word());
     else if (name == "stages")
       all.schedule.stages = to_number<int>(assigned_word());
     else if (name == "text")

@@ -72,6 +72,7 @@ class Printer {
     if (all.schedule.dynamic) add_item(list, "dynamic");
     if (all.schedule.warpgroups != 0) add_item(list, concat("warpgroups=", all.schedule.warpgroups));
     if (all.schedule.stages != 0) add_item(list, concat("stages=", all.schedule.stages));
+    if (all.schedule.blocks_at_once != 0) add_item(list, concat("blocks_at_once=", all.schedule.blocks_at_once));
     if (all.schedule.brief) add_item(list, "brief");
     if (all.schedule.rare) add_item(list, "rare");
     if (all.schedule.skips_ones) add_item(list, "skips_ones");

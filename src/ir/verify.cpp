@@ -316,6 +316,7 @@ class OpVerifier {
     const GridSchedule& schedule = used_.schedule = op_.attributes.schedule;
     require(schedule.warpgroups >= 0 && schedule.warpgroups <= 4 && schedule.stages >= 0 && schedule.stages <= 16,
             "may have at most 4 warpgroups and 16 stages");
+    require(schedule.blocks_at_once >= 0 && schedule.blocks_at_once <= 4, "may have at most 4 blocks at once");
   }
 
   const Program& program_;

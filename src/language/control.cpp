@@ -253,8 +253,8 @@ void grid(const Expr& count, const std::function<void(const Expr&)>& body, const
   Tracer& tracer = Tracer::current();
   tracer.require_top_level_of_kernel("grid");
   ir::Op op{OpKind::Grid, {as_count(tracer, count, "a grid's count")}, {}, {}, {}};
-  op.attributes.schedule = {schedule.dynamic, schedule.warpgroups, schedule.stages,
-                            schedule.brief,   schedule.rare,       schedule.skips_ones};
+  op.attributes.schedule = {schedule.dynamic, schedule.warpgroups, schedule.stages,        schedule.brief,
+                            schedule.rare,    schedule.skips_ones, schedule.blocks_at_once};
   State state(tracer);
   const std::vector<Value> before = state.read();
   const Value index = tracer.new_value(ir::Type::scalar(DType::I32));

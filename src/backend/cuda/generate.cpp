@@ -35,7 +35,7 @@ std::vector<Budget> budgets(const Facts& facts, bool mma) {
   return all;
 }
 
-void choose_launch(low::Kernel& kernel, const Target& target) {
+void choose_launch(low::Kernel& kernel, const ir::GridSchedule& schedule, const Target& target) {
   KernelLaunch& launch = kernel.launch;
   launch.threads = kernel.threads;
   if (kernel.work == low::Kernel::Work::ThreadPerIndex) launch.blocks_per_multiprocessor = 8;
@@ -44,7 +44,8 @@ void choose_launch(low::Kernel& kernel, const Target& target) {
   // Registers change hands only between whole warpgroups, and a single one has enough as it is.
   const bool alone = kernel.threads == kWarpgroup;
   launch.threads += alone ? kWarp : kWarpgroup;
-  launch.blocks_per_multiprocessor = alone && 2 * (launch.shared_bytes + 1024) <= target.shared_bytes ? 2 : 1;
+  const int room = alone ? std::max(target.shared_bytes / (launch.shared_bytes + 1024), 1) : 1;
+  launch.blocks_per_multiprocessor = std::min(room, schedule.blocks_at_once > 0 ? schedule.blocks_at_once : 2);
 }
 
 // Throws CompileError if the grid does not fit.
@@ -71,7 +72,7 @@ low::Kernel compile(const Facts& facts, const Placement& placement, const Budget
   run("place_barriers", low::place_barriers);
   run("share_barriers", low::share_barriers);
   low::verify(kernel);
-  choose_launch(kernel, target);
+  choose_launch(kernel, facts.grid().attributes.schedule, target);
   return kernel;
 }
 

@@ -36,7 +36,7 @@ RegisterSplit split_registers(const Kernel& kernel) {
   return needed <= 128 ? RegisterSplit{56, 224} : needed <= 208 ? RegisterSplit{40, 232} : RegisterSplit{24, 240};
 }
 
-// Two blocks of five warps share a multiprocessor only if a thread takes at most 168 registers.
+// Two blocks of five warps share a multiprocessor only if a thread takes at most 168 registers, and three at 128.
 int blocks_to_fit(const Kernel& kernel) {
   const bool is_light = kernel.has_producer() && dot_registers(kernel, kernel.consumer.body) <= 128;
   return is_light ? kernel.launch.blocks_per_multiprocessor : 1;

@@ -204,6 +204,7 @@ class Share {
 // `work.h` is a key head. Its query heads take their turns, and add into the same dK and dV.
 void run_key_block(const BackwardParameters& in, const Work& work, const Expr& share_number) {
   const Share share(in, share_number);
+  const DvOrder order = in.schedule.dv_order;
   const masking::BlockShape shape = in.schedule.blocks;
   const int head_size = in.variant.head_size, value_size = in.variant.value_size;
   const Expr first_head = work.h * in.group_size(), kv_len = in.kv_len(work.b);
@@ -223,11 +224,12 @@ void run_key_block(const BackwardParameters& in, const Work& work, const Expr& s
       const Expr d_out = load_queries(in, in.d_out, head, query, shape.queries, value_size);
       const Expr d_weights = dot(v, transpose(d_out));
       const Statistics statistic = statistics_of(in, head, cols(query, shape.queries));
-      const Expr weights = pair.weigh(products, statistic);
+      Expr weights = pair.weigh(products, statistic);
+      if (order == DvOrder::Last) weights = cast(weights, in.weight_dtype());
       const auto add_to_dv = [&] { dv = dot(cast(weights, in.weight_dtype()), d_out, dv); };
-      if (!in.schedule.delays_dv) add_to_dv();
+      if (order == DvOrder::First) add_to_dv();
       const Expr d_scores = cast(pair.pull_back(d_weights, statistic(kDelta)), in.weight_dtype());
-      if (in.schedule.delays_dv) add_to_dv();
+      if (order == DvOrder::AfterDs) add_to_dv();
       if (in.variant.is_careful()) {
         in.tables.add_non_finite(pair.reads(), pair.counts_for_tables());
       } else {
@@ -235,8 +237,13 @@ void run_key_block(const BackwardParameters& in, const Work& work, const Expr& s
       }
 
       const std::optional<Expr> dq = in.dq_sum ? std::optional(dot(transpose(d_scores), k)) : std::nullopt;
+      const auto add_to_dq = [&] {
+        if (dq) in.dq_sum->atomic_add({head.b, head.h, rows(query, shape.queries), cols(0, head_size)}, *dq);
+      };
+      if (in.schedule.adds_dq_at_once) add_to_dq();
       dk = dot(d_scores, in.schedule.loads_twice ? load_q() : q, dk);
-      if (dq) in.dq_sum->atomic_add({head.b, head.h, rows(query, shape.queries), cols(0, head_size)}, *dq);
+      if (order == DvOrder::Last) add_to_dv();
+      if (!in.schedule.adds_dq_at_once) add_to_dq();
     };
     for_each_visit(in.by_keys, shape, share.part_of(row_of(in.by_keys, shape, head, in.q.size(2)), member), visit);
   });

@@ -20,24 +20,33 @@ int64_t most_pieces(const Problem& problem, const Schedule& schedule) {
   return std::min({schedule.indices_wanted / indices, problem.k.shape[2] / kShortestPiece, int64_t{kMostPieces}});
 }
 
-Schedule choose_forward(const Problem& problem, const Target& target) {
-  if (!target.is_gpu()) return cpu_schedule(target, problem.q, problem.k, problem.v);
+Demands demands_of(const Problem& problem) {
   const masking::MaskData* mask = masking::MaskData::of(problem.mask);
-  const bool reads_head = mask != nullptr && (mask->function.reads(masking::kHead) || !mask->host_masks.empty());
-  return gpu_schedule(target, problem.q, problem.k, problem.v, reads_head);
+  const AttentionOptions& options = problem.options;
+  return {.has_mask = mask != nullptr,
+          .mask_reads_head = mask != nullptr && (mask->function.reads(masking::kHead) || !mask->host_masks.empty()),
+          .is_heavy = options.score || options.soft_cap || options.dropout > 0,
+          .deterministic = options.deterministic};
+}
+
+Schedule choose_forward(const Problem& problem, const Target& target) {
+  return target.is_gpu() ? gpu_schedule(target, problem.q, problem.k, problem.v, demands_of(problem))
+                         : cpu_schedule(target, problem.q, problem.k, problem.v);
 }
 
 BackwardVariant choose_backward(const Problem& problem, const AttentionGradientViews& gradients, const Target& target) {
-  const bool deterministic = problem.options.deterministic;
   const ArrayView &q = problem.q, &k = problem.k, &v = problem.v;
-  const bool has_mask = masking::MaskData::of(problem.mask) != nullptr;
-  BackwardVariant variant{target.is_gpu() ? gpu_backward_schedule(target, q, k, v, has_mask)
-                                          : cpu_backward_schedule(target, q, k, v, deterministic, has_mask)};
+  const Demands demands = demands_of(problem);
+  BackwardVariant variant{target.is_gpu()
+                              ? gpu_backward_schedule(target, q, k, v, demands)
+                              : cpu_backward_schedule(target, q, k, v, demands.deterministic, demands.has_mask)};
   for (const TableGradient& wanted : gradients.tables) {
     const std::optional<Score>& score = problem.options.score;
     variant.tables.push_back(score ? score->function().place_of(wanted.table).value_or(-1) : -1);
   }
-  variant.has_query_grid = deterministic && (variant.schedule.sequential_keys != true || !variant.tables.empty());
+  variant.has_query_grid =
+      variant.schedule.has_two_passes ||
+      (demands.deterministic && (variant.schedule.sequential_keys != true || !variant.tables.empty()));
   if (variant.has_query_grid) variant.schedule.sequential_keys.reset();
   return variant;
 }

@@ -7,8 +7,6 @@
 // With few queries, a block may hold several heads of one group, and may take just one piece of its visits.
 #include "attention/forward.h"
 
-#include <deque>
-
 #include "attention/repair.h"
 #include "attention/shared_parameters.h"
 #include "attention/softmax.h"
@@ -65,24 +63,6 @@ struct Parameters : SharedParameters {
   }
 };
 
-// A softmax's result that a branch can change.
-class HeldResult {
- public:
-  explicit HeldResult(const OnlineSoftmax::Result& first)
-      : factor_(first.factor), is_empty_(first.is_empty), lse_(first.lse), remainder_(first.lse_remainder) {}
-
-  OnlineSoftmax::Result get() const { return {factor_, is_empty_, lse_, remainder_}; }
-  void set(const OnlineSoftmax::Result& result) {
-    factor_ = result.factor;
-    is_empty_ = result.is_empty;
-    lse_ = result.lse;
-    remainder_ = result.lse_remainder;
-  }
-
- private:
-  Var factor_, is_empty_, lse_, remainder_;
-};
-
 // One block of queries in one sample, and in one head or one pack of them.
 class QueryBlock {
  public:
@@ -120,13 +100,10 @@ class QueryBlock {
     // Dropout leaves no registers for a fused exponent.
     OnlineSoftmax softmax(rows_, in_.scaling().unit(), in_.schedule.narrow_weights && !in_.dropout,
                           in_.schedule.lets_peak_lag);
-    std::optional<HeldResult> early;
-    if (in_.schedule.finishes_early && !in_.pieces && !variant.is_careful())
-      early.emplace(in_.result_of(softmax, b_, h_));
 
     when(count_ > 0, [&] {
       const Expr q = load_queries();
-      if (variant.is_careful()) return run_in_turn(q, softmax, out);
+      if (variant.is_careful() || !in_.schedule.overlaps_steps) return run_in_turn(q, softmax, out);
       Visit last = visit(count_ - 1, tile_of(count_ - 1));
       Var tile(tile_of(count_ - 2));  // read a step ahead, since the addresses of the bits depend on it
       const OnlineSoftmax::Step first = weigh(softmax, start_scores(q, last), last, true);
@@ -143,16 +120,15 @@ class QueryBlock {
         key = cast(next.key, DType::I32);
       });
       out = add_values(out * decay, weights, key);
-      if (early) early->set(in_.result_of(softmax, b_, h_));
     });
 
     if (variant.repair == Repair::Marks) in_.marks->store({index_, rows(0, rows_)}, is_spoilt(out));
     if (in_.pieces) return store_piece(out, softmax);
-    finish(out, early ? early->get() : in_.result_of(softmax, b_, h_));
+    finish(out, in_.result_of(softmax, b_, h_));
   }
 
  private:
-  // Without the pipeline, which halves the code to compile.
+  // Without the pipeline, which halves the code to compile and holds one tile less.
   void run_in_turn(const Expr& q, OnlineSoftmax& softmax, Var& out) const {
     loop(0, count_, [&](const Expr& step) {
       Visit at = visit(count_ - 1 - step, tile_of(count_ - 1 - step));
@@ -205,19 +181,12 @@ class QueryBlock {
   Expr start_scores(const Expr& q, Visit& at) const {
     const Expr k = in_.k.load({b_, kv_head_, rows(at.key, shape_.keys), cols(0, in_.variant.head_size)});
     const Expr scores = dot(q, transpose(whole(k)));
-    if (in_.visits && !in_.mask) at.words = in_.schedule.branches_for_bits ? words_if_partial(at) : words_of(at);
+    if (in_.visits && !in_.mask) at.words = words_of(at);
     return scores;
   }
 
   std::vector<Expr> words_of(const Visit& at) const {
     return packed_ == 1 ? in_.visits->words_of(at.tile) : in_.visits->words_of(at.tile, query_of_row());
-  }
-
-  std::vector<Expr> words_if_partial(const Visit& at) const {
-    std::deque<Var> words;
-    for (int word = 0; word < shape_.words(); ++word) words.emplace_back(full(rows_, 1, constant(0, DType::I32)));
-    when(at.is_partial, [&] { std::ranges::copy(words_of(at), words.begin()); });
-    return {words.begin(), words.end()};
   }
 
   // The weights come as the values' product takes them.

@@ -13,21 +13,14 @@ constexpr GpuChoice kGpuChoices[] = {
     {"rows_192", Pass::Forward, 1, 64,
      [](Schedule& schedule) {
        schedule.blocks.queries = 192;
-       schedule.grid.warpgroups = 3;
+       schedule.grid = {.dynamic = true, .warpgroups = 3, .stages = 2};
+       schedule.overlaps_steps = true;
      }},
-    {"long_steps", Pass::Forward, 1, 128, [](Schedule& schedule) { schedule.blocks.keys = 176; }},
-    {"long_steps", Pass::Forward, 129, 256, [](Schedule& schedule) { schedule.blocks.keys = 80; }},
-    {"skip_rescale", Pass::Forward, 1, 256, [](Schedule& schedule) { schedule.grid.skips_ones = true; }},
-    {"lagging_peak", Pass::Forward, 1, 256,
-     [](Schedule& schedule) { schedule.lets_peak_lag = schedule.grid.skips_ones = true; }},
-    {"early_finish", Pass::Forward, 1, 256, [](Schedule& schedule) { schedule.finishes_early = true; }},
-    {"skip_bits", Pass::Forward, 1, 256, [](Schedule& schedule) { schedule.branches_for_bits = true; }},
-    {"three_stages", Pass::Forward, 1, 96, [](Schedule& schedule) { schedule.grid.stages = 3; }},
-    {"wide_backward", Pass::Backward, 1, 64,
-     [](Schedule& schedule) {
-       schedule.blocks.queries = 128;
-       schedule.delays_dv = true;
-     }},
+    {"long_steps", Pass::Forward, 65, 128, [](Schedule& schedule) { schedule.blocks.keys = 176; }},
+    {"exact_peak", Pass::Forward, 65, 256,
+     [](Schedule& schedule) { schedule.lets_peak_lag = schedule.grid.skips_ones = false; }},
+    {"one_pass", Pass::Backward, 1, 256, [](Schedule& schedule) { schedule.has_two_passes = false; }},
+    {"two_passes", Pass::Backward, 1, 256, [](Schedule& schedule) { schedule.has_two_passes = true; }},
 };
 
 [[noreturn]] void refuse_choice(const std::string& name) {

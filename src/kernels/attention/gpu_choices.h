@@ -1,5 +1,5 @@
-// Other schedules for attention on Hopper, any of which may be faster than the default. ZELLIGE_GPU_SCHEDULE switches
-// them on by name, so that one process can time them all. A choice becomes the default only once it has been timed.
+// Other schedules for attention on Hopper, each of which wins at some sizes. ZELLIGE_GPU_SCHEDULE switches them on by
+// name, so that one process can time them all. A choice becomes the default only once it has been timed.
 #pragma once
 
 #include <span>

@@ -32,7 +32,20 @@ Schedule for_wgmma(int64_t q_len, int64_t head_size, int64_t value_size) {
   while (bytes() > kSharedBytes && blocks.keys > masking::kWordBits) blocks.keys /= 2;
   if (bytes() > kSharedBytes) blocks.queries = kWarpgroupRows;
   const int warpgroups = by_columns ? 2 : blocks.queries / kWarpgroupRows;
-  return {blocks, kHeadsTogether, true, {.dynamic = true, .warpgroups = warpgroups, .stages = kStages}};
+  Schedule schedule{blocks, kHeadsTogether, true, {.dynamic = true, .warpgroups = warpgroups, .stages = kStages}};
+  schedule.lets_peak_lag = schedule.grid.skips_ones = q_len > kWarpgroupRows && value_size > 64 && !by_columns;
+  return schedule;
+}
+
+// With narrow heads the softmax takes longer than the products, and a third warpgroup hides more of it than a pipeline
+// does. As blocks of their own they also cover each other's starts and ends.
+Schedule for_narrow_heads() {
+  const lang::Schedule grid{.dynamic = true, .warpgroups = 1, .stages = 1, .blocks_at_once = 3};
+  return {.blocks = {kWarpgroupRows, 128},
+          .heads_together = kHeadsTogether,
+          .narrow_weights = true,
+          .grid = grid,
+          .overlaps_steps = false};
 }
 
 // Keys and values have one stage each, and each lands while the other is multiplied. A warp with 32 queries uses each
@@ -113,16 +126,20 @@ Schedule gpu_tiles(const Target& target, const ArrayView& q, const ArrayView& k,
 }
 
 Schedule gpu_schedule(const Target& target, const ArrayView& q, const ArrayView& k, const ArrayView& v,
-                      bool mask_reads_head) {
+                      const Demands& demands) {
   const int64_t length = q.shape[2];
   Schedule schedule = gpu_tiles(target, q, k, v);
   if (length <= kFewQueries) return schedule;
-  if (!mask_reads_head) schedule = with_packed_heads(target, q, k, v).value_or(schedule);
-  if (gpu::products_on(target, q.dtype) == gpu::Products::Wgmma && length > kWarpgroupRows)
-    apply_gpu_choices(Pass::Forward, std::max(q.shape[3], v.shape[3]), schedule);
+  if (!demands.mask_reads_head) schedule = with_packed_heads(target, q, k, v).value_or(schedule);
+  if (gpu::products_on(target, q.dtype) == gpu::Products::Wgmma && length > kWarpgroupRows) {
+    const int64_t width = std::max(q.shape[3], v.shape[3]);
+    if (width <= 64 && !demands.is_heavy) schedule = for_narrow_heads();
+    apply_gpu_choices(Pass::Forward, width, schedule);
+  }
 
-  // Two blocks of one warpgroup share a multiprocessor.
-  const int slots = target.multiprocessors * (schedule.grid.warpgroups == 1 ? 2 : 1);
+  // Two or more blocks of one warpgroup share a multiprocessor.
+  const int sharing = schedule.grid.warpgroups == 1 ? std::max(schedule.grid.blocks_at_once, 2) : 1;
+  const int slots = target.multiprocessors * sharing;
   const int64_t indices = schedule.indices(q);
   const int pieces = gpu::parts_to_fill(slots, indices, std::min<int64_t>(k.shape[2] / kLongPiece, kMostPieces));
   if (pieces > 1) schedule.indices_wanted = static_cast<int>(indices * pieces);

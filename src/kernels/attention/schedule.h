@@ -21,11 +21,11 @@ struct Schedule {
   int heads_packed = 1;
   // The keys are cut into pieces until there are about this many indices, for a second grid to merge; 0 for never.
   int indices_wanted = 0;
-  // A row's peak follows its scores only when they exceed it by much, so that most steps have a decay of 1.
+  // A row's peak follows only those scores that would weigh much, so that most steps have a decay of 1.
   bool lets_peak_lag = false;
-  bool delays_dv = false;          // backward: dV's product waits for dS, so that fewer tiles are held at once
-  bool finishes_early = false;     // the lse and the rows' factors are computed under the last product
-  bool branches_for_bits = false;  // a whole block skips the loads of bits, which would otherwise only be switched off
+  bool overlaps_steps = true;  // forward: a step's softmax runs under the product of the step before
+  // Backward: dQ comes from a grid by queries, which takes two more products, but keeps no float32 sum in memory.
+  bool has_two_passes = false;
 
   int rows() const { return blocks.queries * heads_packed; }
   // Of the forward pass, before any keys are cut.
@@ -46,9 +46,16 @@ inline int heads_to_pack(const ArrayView& q, const ArrayView& k, int queries, in
   return heads;
 }
 
+// Where dV's product stands in a step of the backward pass.
+enum class DvOrder : uint8_t {
+  First,    // as soon as the weights are there
+  AfterDs,  // so that fewer tiles are held at once, and it runs while warpgroups wait for each other's dS
+  Last,     // so that it runs while dQ leaves
+};
+
 // The backward pass. Its blocks go by keys, and the queries in one are a multiple of 32.
 struct BackwardSchedule : Schedule {
-  masking::BlockShape query_blocks;  // for the deterministic grid, which goes by queries
+  masking::BlockShape query_blocks;  // for the grid by queries
   lang::Schedule query_grid{.dynamic = true};
   int rows_prepared = 64;  // queries in a tile of the elementwise grids
   // Whether one index takes all the keys of a key head in turn, so that the adds into dQ have a fixed order and stay in
@@ -56,10 +63,19 @@ struct BackwardSchedule : Schedule {
   std::optional<bool> sequential_keys;
   // A visit loads its first operand again for its last product, and so never holds two at once.
   bool loads_twice = false;
+  DvOrder dv_order = DvOrder::First;
+  bool adds_dq_at_once = false;  // where products block, the adds then travel under those that follow
   // How many indices share the visits of each block of keys, each with a sum of its own for a later grid to add up.
   int shares = 1;
 
   bool operator==(const BackwardSchedule&) const = default;
+};
+
+// What a GPU's schedule needs to know of a call, beside its sizes.
+struct Demands {
+  bool has_mask = false, mask_reads_head = false;
+  bool is_heavy = false;  // a score function, a soft cap or dropout takes registers of its own
+  bool deterministic = false;
 };
 
 // q, k and v are [B, H, S, D]. Every distinct schedule is a compile, so lengths should fall into only a few classes.
@@ -67,11 +83,11 @@ Schedule cpu_schedule(const Target& target, const ArrayView& q, const ArrayView&
 // The tiles that fit the GPU, and then the same adjusted to fill it.
 Schedule gpu_tiles(const Target& target, const ArrayView& q, const ArrayView& k, const ArrayView& v);
 Schedule gpu_schedule(const Target& target, const ArrayView& q, const ArrayView& k, const ArrayView& v,
-                      bool mask_reads_head);
+                      const Demands& demands);
 // If `deterministic`, the choice must not depend on the number of threads.
 BackwardSchedule cpu_backward_schedule(const Target& target, const ArrayView& q, const ArrayView& k, const ArrayView& v,
                                        bool deterministic, bool has_mask);
 BackwardSchedule gpu_backward_schedule(const Target& target, const ArrayView& q, const ArrayView& k, const ArrayView& v,
-                                       bool has_mask);
+                                       const Demands& demands);
 
 }  // namespace zellige::attend

@@ -15,7 +15,7 @@ class OnlineSoftmax {
  public:
   // If it `fuses_exponent`, a score takes one operation less, but the largest weight is only close to 1. That suits
   // weights which are about to be rounded.
-  // If it also `lets_peak_lag`, the peak stays put until a weight would exceed 16.
+  // If it also `lets_peak_lag`, the peak stays put while a higher score would still have a small share of its row.
   OnlineSoftmax(int rows, const lang::Expr& unit, bool fuses_exponent = false, bool lets_peak_lag = false)
       : unit_(unit),
         peak_(lang::full(rows, 1, -INFINITY)),
@@ -35,7 +35,7 @@ class OnlineSoftmax {
   // With `counts`, each score stands for that many equal ones: another softmax joins as its peak and its total.
   Step add(const lang::Expr& scores, const std::optional<lang::Expr>& counts = {}) {
     lang::Expr peak = maximum(peak_, nan_max(scores, 1));
-    if (lets_peak_lag_) peak = where((peak - peak_) * to_base_2() > 4.0, peak, peak_);
+    if (lets_peak_lag_) peak = where((peak - peak_) * to_base_2() > slack(), peak, peak_);
     const Step step = fuses_exponent_ ? fused_step(scores, peak) : subtracting_step(scores, peak);
     total_ = fma(total_, step.decay, sum(counts ? step.weights * *counts : step.weights, 1));
     peak_ = peak;
@@ -65,6 +65,10 @@ class OnlineSoftmax {
 
  private:
   lang::Expr to_base_2() const { return unit_ * std::numbers::log2e; }
+
+  // The log2 of the largest weight that leaves the peak where it is: at most 16, and a quarter of the total. Only the
+  // peak's own weight is exact in 16 bits, so one that outweighs the rest must become it.
+  lang::Expr slack() const { return clamp(fma(total_, 1 / 15.0, -4 / 15.0), 0.0, 4.0); }
 
   Step subtracting_step(const lang::Expr& scores, const lang::Expr& peak) const {
     const lang::Expr shift = finite(peak), slope = to_base_2();

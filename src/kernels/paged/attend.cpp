@@ -154,7 +154,7 @@ class Grids {
     const Walk walk{in_, tiling, sequence, trunc_div(head, variant_.group), positions, lowest, highest};
     // Rows do not mix, so those of the next sequence may come along.
     const auto queries = [&] { return whole(in_.q.load({rows(row, tiling.rows), head, cols(0, variant_.head_size)})); };
-    OnlineSoftmax softmax(tiling.rows, in_.scaling().unit(), tiling.narrow);
+    OnlineSoftmax softmax(tiling.rows, in_.scaling().unit(), tiling.narrow, tiling.grid.skips_ones);
     const Expr end = blocks_in(maximum(highest + 1, 0), tiling.keys);
     const Expr sums = walk.run(queries, trunc_div(in_.first_key(lowest), tiling.keys), end, softmax);
     write(sequence, rows(row, tiling.rows, count), head, sums, softmax);

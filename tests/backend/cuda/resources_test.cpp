@@ -21,6 +21,17 @@ std::string faults_of(const std::string& source, const std::string& target = "sm
   return faults.empty() ? "" : faults + "\n" + resources.log;
 }
 
+// The fastest blocks at a head size of 64 take every register, and keep a few scalars in memory.
+void expect_no_spilt_tile(const std::string& source, int head_size) {
+  if (head_size > 64) {
+    EXPECT_EQ(faults_of(source), "");
+    return;
+  }
+  const runtime::cuda::Resources resources = runtime::cuda::resources_of(source, "sm_90a");
+  EXPECT_LE(resources.stack_bytes, 32) << resources.log;
+  EXPECT_FALSE(resources.wgmma_serialized || resources.setmaxnreg_ignored) << resources.log;
+}
+
 AttentionListing attention_for(DType dtype, int head_size, const AttentionOptions& options,
                                const std::string& target = "sm_90a") {
   const Array x = Array::empty(dtype, {1, 2, 256, head_size});
@@ -34,7 +45,8 @@ TEST(Schedules, AttentionFitsAtEveryHeadSize) {
         const Array q = Array::empty(dtype, {1, 1, 100, head_size}), v = Array::empty(dtype, {1, 1, 100, value_size});
         return explain_attention(q, q, v, {}, target).explanation;
       };
-      EXPECT_THAT(explain(BF16, "sm_90a"), ::testing::AllOf(HasSubstr("of depth 2"), Not(HasSubstr("multiply-adds"))));
+      const char* ring = std::max(head_size, value_size) > 64 ? "of depth 2" : "of depth 1";
+      EXPECT_THAT(explain(BF16, "sm_90a"), ::testing::AllOf(HasSubstr(ring), Not(HasSubstr("multiply-adds"))));
       EXPECT_NO_THROW(explain(F32, "sm_86")) << head_size << " and " << value_size;
     }
   }
@@ -100,7 +112,7 @@ TEST_F(Resources, AttentionNeitherSpillsNorSerialises) {
         SCOPED_TRACE(listing.explanation);
         EXPECT_THAT(listing.explanation, HasSubstr("wgmma, fragment split by rows, left operand in registers"));
         EXPECT_THAT(listing.explanation, Not(::testing::ContainsRegex("float16[^\n]*because")));
-        EXPECT_EQ(faults_of(listing.source), "");
+        expect_no_spilt_tile(listing.source, head_size);
       }
     }
   }
@@ -114,9 +126,9 @@ TEST_F(Resources, TheBackwardPassNeitherSpillsNorSerialises) {
       const AttentionListing listing = backward_for(BF16, head_size, head_size, *options);
       SCOPED_TRACE(listing.explanation);
       EXPECT_THAT(listing.explanation, Not(HasSubstr("multiply-adds")));
-      EXPECT_THAT(listing.explanation, ::testing::ContainsRegex("load float32.1x64.[^\n]*TMA"));
+      EXPECT_THAT(listing.explanation, ::testing::ContainsRegex("load float32.1x(64|128).[^\n]*TMA"));
       EXPECT_THAT(listing.explanation, Not(::testing::ContainsRegex("(atomic_add|dot)[^\n]*because")));
-      EXPECT_EQ(faults_of(listing.source), "");
+      expect_no_spilt_tile(listing.source, head_size);
     }
   }
 }

@@ -17,7 +17,7 @@ namespace {
 using enum DType;
 using attend::Pass;
 
-// The indices of the grid that multiplies. No array is read.
+// The indices of the grid that multiplies, or of the one by keys if two do. No array is read.
 int64_t blocks_of(Pass pass, const Sizes& s, const AttentionOptions& options, const std::string& target) {
   const auto make = [&](int64_t heads, int64_t tokens) { return Array::empty(BF16, {s.batch, heads, tokens, 128}); };
   const Array q = make(s.heads, s.queries), k = make(s.kv_heads, s.keys), out = make(s.heads, s.queries);
@@ -30,7 +30,9 @@ int64_t blocks_of(Pass pass, const Sizes& s, const AttentionOptions& options, co
     return frame.scalar(ir::grids(program)[grid]->operands[0]).as_int();
   };
   if (pass == Pass::Forward) return count(attend::ForwardCall(problem, {out}, target), 0);
-  return count(attend::BackwardCall(problem, {q, k, k}, {out, lse}, {out}, target), 1);
+  const attend::BackwardCall call(problem, {q, k, k}, {out, lse}, {out}, target);
+  const bool has_two_passes = target == "sm_90a" && s.keys <= 512;
+  return count(call, has_two_passes ? 3 : 1);
 }
 
 // The share of the multiprocessors' turns that have a block.
@@ -114,19 +116,22 @@ class Chosen {
   Chosen& operator=(const Chosen&) = delete;
 };
 
-// Every choice at its widest common head size. Blocks are hidden, whole and partly masked, and some rows see nothing.
+// Blocks are hidden, whole and partly masked, and some rows see nothing.
 TEST(GpuChoices, EachChangesTheKernelAndGivesTheRightValues) {
   const auto mask = [](auto, auto, auto i, auto j) { return (j < 2 * i - 9) & ((j < 370) | (j % 7 != i % 5)); };
   const Gpu gpu;
   for (const attend::GpuChoice& choice : attend::gpu_choices()) {
-    const int size = choice.narrowest > 128 ? 256 : choice.widest >= 128 && choice.name == "long_steps" ? 128 : 16;
+    const int size = choice.narrowest > 64 ? 128 : 16;
     const Training x({270, 420, size, size, 1, 1, 1, size == 128 ? BF16 : F16});
     const auto source = [&] {
       return (choice.pass == Pass::Forward ? explain_attention(x.q, x.k, x.v, {.mask = mask}, "sm_90a")
                                            : explain_attention_backward(x.q, x.k, x.v, {.mask = mask}, "sm_90a"))
           .source;
     };
-    const std::string usual = source();
+    const std::string usual = [&] {
+      const Chosen before(choice.name == "one_pass" ? "two_passes" : "");
+      return source();
+    }();
     const Chosen chosen(choice.name);
     EXPECT_NE(source(), usual) << choice.name;
     EXPECT_TRUE(choice.pass == Pass::Forward ? attends(gpu, x, {.mask = mask, .scale = 0.9}, {mask, {}, 0.9})
@@ -134,6 +139,44 @@ TEST(GpuChoices, EachChangesTheKernelAndGivesTheRightValues) {
         << choice.name;
     EXPECT_TRUE(used_wgmma_and_tma()) << choice.name;
   }
+}
+
+// Each of these widths has blocks of its own.
+TEST(GpuBackward, TwoPassesGiveTheRightValuesAtEveryWidth) {
+  const Chosen chosen("two_passes");
+  for (const auto& [head_size, value_size] : {std::pair(72, 128), {192, 128}, {184, 192}, {256, 200}}) {
+    const Training x({150, 170, head_size, value_size, 1, 2, 1, BF16});
+    EXPECT_TRUE(trains(Gpu(), x, {.mask = kModulo}, {kModulo})) << head_size;
+  }
+}
+
+TEST(GpuBackward, TakesTwoPassesForWideHeadsAndFewKeysIfTheyFillTheGpu) {
+  const auto has_two_passes = [](int64_t batch, int64_t length, int64_t head_size) {
+    const ArrayView x(nullptr, BF16, {batch, 8, length, head_size});
+    return attend::gpu_backward_schedule("sm_90a", x, x, x, {}).has_two_passes;
+  };
+  EXPECT_TRUE(has_two_passes(1, 8192, 192));
+  EXPECT_TRUE(has_two_passes(16, 512, 128));
+  EXPECT_FALSE(has_two_passes(16, 2048, 128));
+  EXPECT_FALSE(has_two_passes(1, 512, 192));
+}
+
+// Keys are visited from the last, so the first key comes when the peak is set, and often exceeds it by a little.
+TEST(GpuForward, AWeightThatOutweighsItsRowIsNotRounded) {
+  const Example x({130, 200, 72, 72, 1, 1, 1, BF16});
+  const auto two_keys = [](auto, auto, auto, auto j) { return (j == 0) | (j == 199); };
+  const auto result = [&](std::string_view names) {
+    const Chosen chosen(names);
+    const Gpu gpu;
+    const Array q = gpu.put(x.q), k = gpu.put(x.k), v = gpu.put(x.v);
+    return values_of(gpu.fetched(attention(q, k, v, {.mask = two_keys, .stream = gpu.stream()}).out));
+  };
+  EXPECT_EQ(result(""), result("exact_peak"));
+}
+
+TEST(GpuForward, ThreeBlocksOfNarrowHeadsShareAMultiprocessor) {
+  const Array x = Array::empty(BF16, {1, 1, 256, 64});
+  EXPECT_THAT(explain_attention(x, x, x, {}, "sm_90a").source, ::testing::HasSubstr("__launch_bounds__(160, 3)"));
 }
 
 TEST(GpuChoices, NoneSerialisesItsProductsOrSpillsATile) {
@@ -152,13 +195,13 @@ TEST(GpuChoices, NoneSerialisesItsProductsOrSpillsATile) {
 }
 
 TEST(GpuChoices, CombineAndRefuseUnknownNames) {
-  const Example x({200, 380, 16, 16, 1, 1, 1, BF16});
+  const Example x({200, 380, 72, 72, 1, 1, 1, BF16});
   {
-    const Chosen chosen("rows_192, long_steps,lagging_peak,early_finish,skip_bits");
+    const Chosen chosen("rows_192, long_steps,exact_peak");
     EXPECT_TRUE(attends(Gpu(), x, {.mask = kModulo}, {kModulo}));
   }
   const Chosen chosen("rows_192,fastest");
-  EXPECT_REFUSED(std::invalid_argument, "'fastest', which is none of early_finish,",
+  EXPECT_REFUSED(std::invalid_argument, "'fastest', which is none of exact_peak,",
                  explain_attention(x.q, x.k, x.v, {}, "sm_90a"));
 }
 
