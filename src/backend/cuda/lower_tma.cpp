@@ -109,13 +109,11 @@ void write_staging(Emitter& emitter, const Op& store, const Round& round) {
   const Value tile = ir::TileAccess(store).tile;
   const int first = (round.block * layout.group_width() + round.first_col) / 2;
   const std::string row = "i / 2 % 2 * 8", col = concat("(i - ", first, ") / 4 * 8");
-  // The faster ways hold several elements at once, for which the widest fragments leave no registers.
-  const bool by_groups = round.staging.inner == 1 && layout.size() <= 2 * kCrowdedFragment;
-  if (by_groups && round.staging.dtype != DType::F32) {
+  if (round.staging.inner == 1 && round.staging.dtype != DType::F32) {
     const std::string offset =
         matrices_offset(emitter, round.staging, alone, "0", concat("(i - ", first, ") / 8 * 16"));
     loop.store_matrices("store_matrices", "staging + " + offset, loop.pair(tile));
-  } else if (by_groups && round.staging.swizzle == 128) {
+  } else if (round.staging.inner == 1 && round.staging.swizzle == 128) {
     // Under the swizzle, the pairs of two adjacent rows lie in the same banks. So of each 32 columns, odd rows write
     // the second half first.
     const std::string offset = pair_offset(emitter, round.staging, alone, "j / 2 % 2 * 8",

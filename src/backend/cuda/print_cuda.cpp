@@ -222,7 +222,7 @@ class Printer {
       case Kind::AwaitCopies:
         return line("copy_wait<", std::min(statement.count, kMaxCopiesPending), ">();");
       case Kind::AwaitStores:
-        return line("bulk_wait_read();");
+        return line("if (warp % 4 == 0) bulk_wait_read();");
       case Kind::KeepOrder:
         return line("mbarrier_wait(idle, 1);  // returns at once, and keeps the work above under the dots in flight");
       case Kind::ProxyFence:
