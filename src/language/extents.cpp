@@ -49,8 +49,7 @@ Extent extent_of(const Expr& tile, int axis) {
 
 Expr with_extent(const Expr& tile, int axis, const Extent& extent) {
   if (tile.is_scalar()) return tile;
-  const bool stays_zero = Tracer::is_zero_padded(tile) && extent_of(tile, axis).has_bounds_of(extent);
-  if (axis != 0 && axis != 1) fail<CompileError>("a tile has axes 0 and 1, not ", axis);
+  const bool stays_zero = extent_of(tile, axis).has_bounds_of(extent) && Tracer::is_zero_padded(tile);
   return Tracer::with_zero_padding(Tracer::current().with_extent(tile, axis, extent), stays_zero);
 }
 
