@@ -91,7 +91,7 @@ def watching(snapshot: Snapshot) -> Iterator[None]:
     profiler: Any = sys.getprofile()
     watcher = _Watcher(snapshot)
     with contextlib.ExitStack() as stack:
-        if "torch" in sys.modules:
+        if sys.modules.get("torch") is not None:
             stack.enter_context(_tensor_mode()()).watcher = watcher
         stack.callback(getattr(profiler, "enable", None) or functools.partial(sys.setprofile, profiler))
         sys.setprofile(watcher.on_event)

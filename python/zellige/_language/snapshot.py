@@ -110,7 +110,7 @@ class Snapshot:
         self, function: Any, *others: Any, ignored: Sequence[types.CellType] = (), enters_libraries: bool = True
     ) -> None:
         self._package = package_of(function.__globals__.get("__name__"))
-        self._enters_libraries = enters_libraries
+        self._enters_libraries = enters_libraries and self._package not in STATELESS
         self.reaches_libraries = False  # any that may have state
         self.is_volatile = False  # the function read state that cannot be watched
         self._watched: dict[Any, Any] = {}  # by the owner's id and the part
