@@ -46,6 +46,8 @@ Index rows(const Expr& start, int size, const std::optional<Expr>& valid = {});
 Index cols(const Expr& start, int size, const std::optional<Expr>& valid = {});
 Extent slice_extent(const Index& slice, const Expr& axis_size);  // of the tile that it loads
 
+enum class Atomic : uint8_t { Add, Min, Max };
+
 // An array in a kernel. Whatever lies outside it reads as zero and is not written.
 class Ref {
  public:
@@ -67,6 +69,11 @@ class Ref {
   Expr at(const std::vector<Expr>& indices) const;
   void set(const std::vector<Expr>& indices, const Expr& value, const Expr& condition = true) const;
   void add_at(const std::vector<Expr>& indices, const Expr& value, const Expr& condition = true) const;
+  // Atomically, on float32, int32 or int64, but not on a step's own scratch. Min and Max give NaN if either is.
+  void update_at(Atomic atomic, const std::vector<Expr>& indices, const Expr& value,
+                 const Expr& condition = true) const;
+  // The same for scalars. It gives the element as it was, or zero outside the array, and orders no other access.
+  Expr fetch_and_update(Atomic atomic, const std::vector<Expr>& indices, const Expr& value) const;
 
   // Views of the same memory, which compose in any order; see docs/views.md. Sizes that cannot work are refused while
   // tracing if they are known, and otherwise at launch.

@@ -192,7 +192,14 @@ void bind_memory(nb::module_& module) {
         return tile_axis == 0 ? rows(start, size, valid) : cols(start, size, valid);
       },
       nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  nb::enum_<lang::Atomic>(module, "Atomic")
+      .value("add", lang::Atomic::Add)
+      .value("min", lang::Atomic::Min)
+      .value("max", lang::Atomic::Max);
   nb::class_<Ref>(module, "Ref")
+      .def("update_at", [](const Ref& array, lang::Atomic atomic, const Exprs& indices,
+                           const Expr& value) { array.update_at(atomic, indices, value); })
+      .def("fetch_and_update", &Ref::fetch_and_update)
       .def_prop_ro("dtype", &Ref::dtype)
       .def("size", &Ref::size)
       .def("slice", &Ref::slice)

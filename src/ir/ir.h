@@ -182,9 +182,11 @@ enum class OpKind : uint8_t {
 
   // Element accesses; see ElementAccess. The operands after the array broadcast as those of an elementwise op do, so
   // with scalars these are the scalar load and store. Elements outside the array load as zero and are not stored.
-  Gather,      // (array, indices...) -> scalar or tile
-  Scatter,     // (array, indices..., value, bool predicate); of several writes to one element, any one lands
-  ScatterAdd,  // as Scatter, but adds atomically; float32, int32 or int64
+  Gather,   // (array, indices...) -> scalar or tile
+  Scatter,  // (array, indices..., value, bool predicate); of several writes to one element, any one lands
+  // As Scatter, but combines atomically, by attributes.reduction: Sum, Min or Max; float32, int32 or int64. Of scalars
+  // it may have a result: the element as it was, or zero if it is not live. A block's scratch takes only a plain Sum.
+  ScatterAdd,
 
   // (begin, end, initial values...) -> final values. Its block takes (counter, carried values...) and yields the next
   // ones. The step is 1; begin, end and the counter share one integer dtype.

@@ -61,7 +61,8 @@ class Printer {
     if (op.kind == Size || op.kind == Iota || op.kind == UnpackBits || op.kind == Scan || op.kind == Reduce ||
         op.kind == LoadPages || (is_view(op.kind) && op.kind != ViewPermute))
       add_item(list, concat("axis=", all.axis));
-    if (op.kind == Reduce) add_item(list, concat("reduction=", name_of(all.reduction)));
+    if (op.kind == Reduce || all.reduction != Reduction::Sum)
+      add_item(list, concat("reduction=", name_of(all.reduction)));
     if (all.step != 0) add_item(list, concat("step=", all.step));
     if (all.span != 0) add_item(list, concat("span=", all.span));
     for (size_t i = 0; i < all.order.size(); ++i) list += concat(i == 0 ? "order=" : "x", all.order[i]);

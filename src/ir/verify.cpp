@@ -62,7 +62,9 @@ class OpVerifier {
     for (const Value result : op_.results) verify_type(type(result));
     require(op_.blocks.size() == (op_.kind == If ? 2 : op_.kind == For || op_.kind == Grid), "has the wrong blocks");
     if (op_.kind != For && op_.kind != If)
-      require(op_.results.size() == !(has_effect(op_.kind) || op_.kind == Grid), "has the wrong number of results");
+      require(op_.results.size() == !(has_effect(op_.kind) || op_.kind == Grid) ||
+                  (op_.kind == ScatterAdd && op_.results.size() == 1),
+              "has the wrong number of results");
     check_kind();
     require(used_ == op_.attributes, "has an attribute that it does not take");
   }
@@ -275,7 +277,7 @@ class OpVerifier {
             "needs a different axis of the array for each side of the tile");
   }
 
-  void check_element_access() const {
+  void check_element_access() {
     const Type& array = accessed_array(op_.kind == Gather ? 0 : 2);
     const ElementAccess access(op_);
     for (const Value index : access.indices) require(is_index(type(index).dtype), "needs int32 or int64 indices");
@@ -283,6 +285,12 @@ class OpVerifier {
     if (op_.kind == Gather) return require_result(shape);
     require(type(access.value).dtype == array.dtype, "needs a value of the array's dtype");
     require(type(access.predicate).dtype == DType::Bool, "needs a bool predicate");
+    if (op_.kind != ScatterAdd) return;
+    used_.reduction = op_.attributes.reduction;
+    require(used_.reduction != Reduction::NanMax, "needs a sum, min or max");
+    if (op_.results.empty()) return;
+    require(shape.is_scalar(), "gives the old value only of one element");
+    require_result(shape);
   }
 
   void check_yields() const {

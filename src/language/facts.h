@@ -25,6 +25,7 @@ class Facts {
   bool is_computed_from(ir::Value value, ir::Value source) const;
   // Whether it is computed from a load of the array, or of another view of the same memory.
   bool is_loaded_from(ir::Value value, ir::Value array) const;
+  bool is_step_scratch(ir::Value array) const { return of(memory_of(array)).kind == ir::OpKind::Scratch; }
 
  private:
   struct Fact {

@@ -125,8 +125,8 @@ void write_tile(OpKind kind, const Ref& array, const std::vector<Index>& indices
   tracer.append({kind, window.operands, {}, window.attributes(), {}});
 }
 
-void write_elements(OpKind kind, const Ref& array, const std::vector<Expr>& indices, const Expr& value,
-                    Expr condition) {
+void write_elements(OpKind kind, const Ref& array, const std::vector<Expr>& indices, const Expr& value, Expr condition,
+                    const ir::Attributes& attributes = {}) {
   Tracer& tracer = Tracer::current();
   std::vector<Expr> all = indices;
   all.insert(all.end(), {value, condition});
@@ -141,7 +141,15 @@ void write_elements(OpKind kind, const Ref& array, const std::vector<Expr>& indi
   }
   std::vector<Value> operands = array_and_indices(array, indices);
   operands.insert(operands.end(), {tracer.value_of(stored_as(array, value)), tracer.value_of(condition)});
-  tracer.append({kind, std::move(operands), {}, {}, {}});
+  tracer.append({kind, std::move(operands), {}, attributes, {}});
+}
+
+ir::Attributes attributes_of(Atomic atomic, const Ref& array) {
+  Tracer& tracer = Tracer::current();
+  if (tracer.facts().is_step_scratch(tracer.value_of(array)))
+    fail<CompileError>("a step's own scratch takes no atomic but a plain addition");
+  using enum ir::Reduction;
+  return {.reduction = atomic == Atomic::Add ? Sum : atomic == Atomic::Min ? Min : Max};
 }
 
 Index run_of(int tile_axis, const Expr& start, int size, const std::optional<Expr>& valid) {
@@ -230,6 +238,18 @@ void Ref::set(const std::vector<Expr>& indices, const Expr& value, const Expr& c
 
 void Ref::add_at(const std::vector<Expr>& indices, const Expr& value, const Expr& condition) const {
   write_elements(OpKind::ScatterAdd, *this, indices, value, condition);
+}
+
+void Ref::update_at(Atomic atomic, const std::vector<Expr>& indices, const Expr& value, const Expr& condition) const {
+  write_elements(OpKind::ScatterAdd, *this, indices, value, condition, attributes_of(atomic, *this));
+}
+
+Expr Ref::fetch_and_update(Atomic atomic, const std::vector<Expr>& indices, const Expr& value) const {
+  Tracer& tracer = Tracer::current();
+  std::vector<Value> operands = array_and_indices(*this, indices);
+  operands.insert(operands.end(), {tracer.value_of(stored_as(*this, value)), tracer.value_of(true)});
+  return tracer.expr_of(
+      tracer.emit(OpKind::ScatterAdd, operands, ir::Type::scalar(dtype_), attributes_of(atomic, *this)));
 }
 
 }  // namespace zellige::lang

@@ -78,7 +78,8 @@ class Gatherer : public ViewRewriter {
     std::vector<Value> all{elements.array};
     all.insert(all.end(), elements.indices.begin(), elements.indices.end());
     all.insert(all.end(), {value, all_of(elements.conditions)});
-    append({op.kind == Store || op.kind == Scatter ? Scatter : ScatterAdd, std::move(all), {}, {}, {}});
+    if (op.kind == ScatterAdd) return copy(op, std::move(all));
+    append({op.kind == AtomicAdd ? ScatterAdd : Scatter, std::move(all), {}, {}, {}});
     return {};
   }
 

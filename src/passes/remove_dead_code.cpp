@@ -26,6 +26,7 @@ class Liveness {
   void sweep(ir::Block& block) const {
     for (Op& op : block.ops) {
       for (ir::Block& inner : op.blocks) sweep(inner);
+      if (op.kind == ScatterAdd && !op.results.empty() && !live_[op.result().id]) op.results.clear();
       for (size_t i = op.results.size(); !op.blocks.empty() && i-- > 0;) {
         if (live_[op.results[i].id]) continue;
         op.results.erase(op.results.begin() + i);

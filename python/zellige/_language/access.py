@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from zellige import _core
-from zellige._core import CompileError, Expr, Extent
+from zellige._core import Atomic, CompileError, DType, Expr, Extent
 from zellige._language import launch, trace
 from zellige._language.counters import Counter
 from zellige._language.ranges import TileRange
@@ -246,7 +246,8 @@ class Access:
             return Tile(self.read(self._block((COLUMN, ROW))), 2)
         return Tile.vector({axis: self.read(self._block((axis,))) for axis in (COLUMN, ROW)})
 
-    def write(self, value: Any, adds: bool) -> None:
+    def write(self, value: Any, atomic: Atomic | None = None) -> Tile | None:
+        """An atomic on one element gives its old value."""
         ref, value = self.ref, operand(value)
         sides = value.sides if isinstance(value, Value) else ()
         if len(sides) > len(self.sides) or any(
@@ -256,21 +257,32 @@ class Access:
                 f"a tile of shape {sides} cannot be written to part of {self.array.storage.name} of shape {self.sides}"
             )
         self.array.storage.is_written = True
-        if not self.is_block:
-            if sides == self.sides and sides:  # along a run, as in a block, what a slice left out is written
-                pairs = zip(self.axes, value.extents(), strict=True)
-                value = value.with_extents(
-                    [Extent(None, x.length, x.length, x.axis) if isinstance(run, Run) else x for run, x in pairs]
-                )
-            operands = [*self._elements(), value]
-            axis = shared_forms(operands)[-1] if len(self.sides) == 1 else ROW
-            *indices, expr = (expr_of(x, axis) if self.sides else scalar_of(x) for x in operands)
-            (ref.add_at if adds else ref.set)(indices, expr)
-            return
-        for run in filter(None, self.axes):
-            run.may_be_cut = False  # a store writes all of a slice, as of a range
-        axes = (COLUMN, ROW) if len(self.sides) == 2 else shared_forms([value])[-1:]
-        (ref.atomic_add if adds else ref.store)(self._block(axes), expr_of(value, axes[-1]))
+        if atomic and not self.sides and not self.array.storage.is_local:
+            return Tile(ref.fetch_and_update(atomic, [*map(scalar_of, self.indices)], scalar_of(value)))
+        if self.is_block and (atomic is None or (atomic is Atomic.add and ref.dtype is not DType.int64)):
+            for run in filter(None, self.axes):
+                run.may_be_cut = False  # a store writes all of a slice, as of a range
+            axes = (COLUMN, ROW) if len(self.sides) == 2 else shared_forms([value])[-1:]
+            (ref.atomic_add if atomic else ref.store)(self._block(axes), expr_of(value, axes[-1]))
+        else:
+            self._scatter(value, atomic)
+        return None
+
+    def _scatter(self, value: Any, atomic: Atomic | None) -> None:
+        ref, is_extreme = self.ref, atomic in (Atomic.min, Atomic.max)
+        if self.sides and getattr(value, "sides", ()) == self.sides and not is_extreme:
+            # Along a run, as in a block, what a slice left out is written.
+            pairs = zip(self.axes, value.extents(), strict=True)
+            value = value.with_extents(
+                [Extent(None, x.length, x.length, x.axis) if isinstance(run, Run) else x for run, x in pairs]
+            )
+        operands = [*self._elements(), value]
+        axis = shared_forms(operands)[-1] if len(self.sides) == 1 else ROW
+        *indices, expr = (expr_of(x, axis) if self.sides else scalar_of(x) for x in operands)
+        if atomic and is_extreme:
+            ref.update_at(atomic, indices, expr)
+        else:
+            (ref.add_at if atomic else ref.set)(indices, expr)
 
     def _block(self, tile_axes: Sequence[int]) -> list[_core.Index]:
         return [

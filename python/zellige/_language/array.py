@@ -105,7 +105,7 @@ class Array(NDArrayOperatorsMixin):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         trace.inside_grid(f"writing {self.storage.name}")
-        Access(self, key).write(value, adds=False)
+        Access(self, key).write(value)
 
     def as_operand(self) -> Tile:
         """An array of no axes, which is what `jax.jit` makes of a number, serves as a scalar."""

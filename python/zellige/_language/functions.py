@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from zellige import _arrays, _core, _dtypes
-from zellige._core import CompileError, DType, Extent
+from zellige._core import Atomic, CompileError, DType, Extent
 from zellige._language import access, launch, loops, ranges, trace
 from zellige._language.array import Array, Storage
 from zellige._language.tile import Length, Tile, filled, positions, side_of
@@ -141,15 +141,33 @@ def arange(start: Any, stop: Any = None, step: int = 1, dtype: Any = int64) -> T
     return Tile.record(unknowns.dtype_code(dtype), [result])
 
 
-def atomic_add(place: Any, value: Any) -> None:
-    """`zl.atomic_add(out[rows, :], tile)` is `out[rows, :] += tile` where other steps may add to the same elements."""
-    trace.inside_grid("`zl.atomic_add`")
+def _update(atomic: Atomic, place: Any, value: Any) -> Any:
+    name, verb = f"zl.atomic_{atomic.name}", "adds to" if atomic is Atomic.add else "updates"
+    trace.inside_grid(f"`{name}`")
     target = (place[()] if isinstance(place, Array) else place).place if isinstance(place, Array | Tile) else None
     if target is None:
-        raise CompileError("`zl.atomic_add` adds to part of an array, as in `zl.atomic_add(out[rows, :], tile)`")
-    if target.array.ref.dtype not in (DType.float32, DType.int32):
-        raise CompileError(f"`zl.atomic_add` adds to float32 or int32 arrays, not {target.array.dtype}")
-    target.write(value, adds=True)
+        raise CompileError(f"`{name}` {verb} part of an array, as in `{name}(out[rows, :], tile)`")
+    if target.array.ref.dtype not in (DType.float32, DType.int32, DType.int64):
+        raise CompileError(f"`{name}` {verb} int64, float32 or int32 arrays, not {target.array.dtype}")
+    return target.write(value, atomic)
+
+
+def atomic_add(place: Any, value: Any) -> Any:
+    """`zl.atomic_add(out[rows, :], tile)` is `out[rows, :] += tile` where other steps may add to the same elements.
+
+    For one element, unless it is a step's own scratch, it returns the old value.
+    """
+    return _update(Atomic.add, place, value)
+
+
+def atomic_max(place: Any, value: Any) -> Any:
+    """As `atomic_add`, but keeps the greater, or a NaN."""
+    return _update(Atomic.max, place, value)
+
+
+def atomic_min(place: Any, value: Any) -> Any:
+    """As `atomic_add`, but keeps the lesser, or a NaN."""
+    return _update(Atomic.min, place, value)
 
 
 def _observe(action: str, name: str, value: Any) -> None:

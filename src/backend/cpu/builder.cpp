@@ -254,9 +254,29 @@ void Builder::stream(Expr address, Expr vector) {
                   LLVMMetadataAsValue(context_, LLVMMDNodeInContext2(context_, &one, 1)));
 }
 
-void Builder::atomic_add(Expr address, Expr value) {
-  LLVMBuildAtomicRMW(raw(), value.is_float() ? LLVMAtomicRMWBinOpFAdd : LLVMAtomicRMWBinOpAdd,
-                     pointer_to(value.type(), address), value.ref, LLVMAtomicOrderingMonotonic, false);
+Expr Builder::atomic_add(Expr address, Expr value) {
+  return wrap(LLVMBuildAtomicRMW(raw(), value.is_float() ? LLVMAtomicRMWBinOpFAdd : LLVMAtomicRMWBinOpAdd,
+                                 pointer_to(value.type(), address), value.ref, LLVMAtomicOrderingMonotonic, false));
+}
+
+// It looks first, since most values change nothing, and a cache line that is only read can be shared.
+Expr Builder::atomic_extreme(Expr address, Expr value, bool is_max) {
+  const Expr bits = value.is_float() ? bit_cast(value, DType::I32) : value;
+  LLVMValueRef pointer = pointer_to(bits.type(), address);
+  LLVMBasicBlockRef looking = new_block(), swapping = new_block(), done = new_block();
+  LLVMBuildBr(raw(), looking);
+  enter(looking);
+  const Expr seen = wrap(LLVMBuildLoad2(raw(), bits.type(), pointer, ""));
+  LLVMSetOrdering(seen.ref, LLVMAtomicOrderingMonotonic);
+  const Expr old = value.is_float() ? bit_cast(seen, DType::F32) : seen;
+  const Expr holds = is_max ? value <= old : old <= value;
+  LLVMBuildCondBr(raw(), (value.is_float() ? holds | unequal(old, old) : holds).ref, done, swapping);
+  enter(swapping);
+  LLVMValueRef outcome = LLVMBuildAtomicCmpXchg(raw(), pointer, seen.ref, bits.ref, LLVMAtomicOrderingMonotonic,
+                                                LLVMAtomicOrderingMonotonic, false);
+  LLVMBuildCondBr(raw(), LLVMBuildExtractValue(raw(), outcome, 1, ""), done, looking);
+  enter(done);
+  return old;
 }
 
 void Builder::copy_bytes(Expr to, Expr from, Expr count) { LLVMBuildMemCpy(raw(), to.ref, 1, from.ref, 1, count.ref); }

@@ -94,7 +94,9 @@ class Builder {
   Expr gather(Expr address, Expr offsets, Expr mask, DType dtype);  // zero where `mask` is false
   void store(Expr address, Expr value);
   void stream(Expr address, Expr vector);  // a store past the caches, to a multiple of the vector's size
-  void atomic_add(Expr address, Expr value);
+  // These give the old value. A float's extreme is NaN if either is.
+  Expr atomic_add(Expr address, Expr value);
+  Expr atomic_extreme(Expr address, Expr value, bool is_max);
   void copy_bytes(Expr to, Expr from, Expr count);
   void clear_bytes(Expr address, Expr count);
   void prefetch(Expr address);

@@ -157,6 +157,8 @@ Expr Point::compute(const Op& op) {
       return read(op.operands[0]);
     case OpKind::UnpackBits:
       return unpack_bits(op);
+    case OpKind::ScatterAdd:
+      return emit_fetch(*this, op);
     case OpKind::Gather:
       return emit_gather(*this, op);
     default: {

@@ -96,7 +96,25 @@ Expr gather_lanes(const Context& context, const Elements& elements, DType dtype,
   return builder.load(values.address_of(builder.int64(0)), dtype, lanes);
 }
 
+// Gives the old value.
+Expr update(const ir::Op& op, Expr address, Expr value) {
+  const ir::Reduction reduction = op.attributes.reduction;
+  return reduction == ir::Reduction::Sum
+             ? address.builder->atomic_add(address, value)
+             : address.builder->atomic_extreme(address, value, reduction == ir::Reduction::Max);
+}
+
 }  // namespace
+
+Expr emit_fetch(Point& point, const ir::Op& op) {
+  Builder& builder = point.context.builder;
+  const ir::ElementAccess access(op);
+  const Elements element(point, access);
+  const Expr value = point.read(access.value);
+  return builder.branch(
+      element.inside() & point.read(access.predicate), [&] { return Exprs{update(op, element.base, value)}; },
+      [&] { return Exprs{builder.zero(point.context.type(access.value).dtype)}; })[0];
+}
 
 Expr emit_gather(Point& point, const ir::Op& op) {
   const Context& context = point.context;
@@ -126,7 +144,8 @@ void emit_scatter(Point& point, const ir::Op& op) {
   const Expr value = point.read(access.value);
   const auto write = [&](Expr offset, Expr element) {
     const Expr address = builder.advance(elements.base, offset);
-    op.kind == ir::OpKind::Scatter ? builder.store(address, element) : builder.atomic_add(address, element);
+    if (op.kind == ir::OpKind::Scatter) return builder.store(address, element);
+    update(op, address, element);
   };
   const int lanes = point.domain.lanes;
   if (lanes == 1) return builder.when(wanted, [&] { write(elements.offsets(), value); });

@@ -124,6 +124,7 @@ void emit_steps(Context& context, const Steps& steps) {
   for (const Step& step : steps) {
     const Op& op = *step.op;
     if (gives_scalar(context, op)) {
+      if (ir::writes_memory(op.kind)) flush();  // which a gather that waits must not see
       const Expr origin = context.builder.int64(0);
       context.set_scalar(op.result(), Point(context, step, origin, origin).compute(op));
     } else if (!step.is_map_or_reduction()) {

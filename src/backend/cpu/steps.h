@@ -40,6 +40,7 @@ void emit_locked_add(const Context& context, Expr to, Expr from, Expr bytes, DTy
 
 // In element_access.cpp.
 Expr emit_gather(Point& point, const ir::Op& op);
+Expr emit_fetch(Point& point, const ir::Op& op);    // a ScatterAdd that gives the old value
 void emit_scatter(Point& point, const ir::Op& op);  // also ScatterAdd
 
 }  // namespace zellige::cpu

@@ -134,6 +134,13 @@ std::string Emitter::write(const ir::Op& op, const std::string& address, const s
   } else {
     (atomic ? effects().atomics : effects().arrays.writes).insert(facts.number(op.operands[0]));
   }
+  if (op.attributes.reduction != ir::Reduction::Sum || !op.results.empty()) {
+    if (facts.is_scratch(op.operands[0])) fail<CompileError>("a block's scratch takes no atomic but a plain addition");
+    effects().arrays.reads.insert(facts.number(op.operands[0]));  // so it does not commute with other atomics
+    const std::string call = concat("fetch_", ir::name_of(op.attributes.reduction), "(", address, ", ", element, ")");
+    if (!op.results.empty()) return concat("(", live.empty() ? "true" : live, " ? ", call, " : 0)");
+    return concat(live.empty() ? "" : concat("if (", live, ") "), call, ";");
+  }
   const std::string_view store = !shared                    ? "store_global"
                                  : op.kind == OpKind::Store ? "store_scratch"
                                                             : "scatter_scratch";

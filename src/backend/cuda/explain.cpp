@@ -75,7 +75,21 @@ std::string describe_copy(const Placement& placement, const ir::Op& load, const 
                 " ahead, into ", buffer.stages, buffer.stages > 1 ? " stages" : " stage");
 }
 
+// Scalar loads and stores are too many to list.
+bool is_listed_by_element(const Facts& facts, const ir::Op& op) {
+  if (op.kind != ir::OpKind::Gather && op.kind != ir::OpKind::Scatter) return op.kind == ir::OpKind::ScatterAdd;
+  return facts.domain(op) != Extents{1, 1};
+}
+
+std::string describe_elements(const Facts& facts, const ir::Op& op) {
+  if (op.kind != ir::OpKind::ScatterAdd) return "element by element, because each has its own index";
+  const bool swaps = op.attributes.reduction != ir::Reduction::Sum && is_float(facts.type(op.operands[0]).dtype);
+  return concat("an atomic ", ir::name_of(op.attributes.reduction), " for each element",
+                swaps ? ", by compare and swap" : "", op.results.empty() ? "" : ", whose old value is waited for");
+}
+
 std::string describe_path(const Facts& facts, const Placement& placement, const low::Kernel& kernel, const ir::Op& op) {
+  if (is_listed_by_element(facts, op)) return describe_elements(facts, op);
   if (op.kind == ir::OpKind::Scratch)
     return placement.spilled_scratch.contains(&op) ? "in global memory, because shared memory is short"
                                                    : "in shared memory";
@@ -107,7 +121,8 @@ std::string explain(const Facts& facts, const Placement& placement, const low::K
                             "\n", describe_largest(facts, placement));
   for (const ir::Op* op : facts.ops()) {
     using enum ir::OpKind;
-    if (!accesses_tile(op->kind) && op->kind != Dot && op->kind != Scratch) continue;
+    if (!accesses_tile(op->kind) && op->kind != Dot && op->kind != Scratch && !is_listed_by_element(facts, *op))
+      continue;
     text += concat("  ", op->line ? concat("line ", op->line, ", ") : "", facts.describe(*op), ": ",
                    describe_path(facts, placement, kernel, *op), "\n");
   }

@@ -30,6 +30,25 @@ DEVICE bool vote_any(bool b) { return __any_sync(~0u, b); }
 DEVICE void atomic_add(f32* p, f32 v) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(p), "f"(v) : "memory"); }
 DEVICE void atomic_add(i32* p, i32 v) { asm volatile("red.global.add.s32 [%0], %1;" ::"l"(p), "r"(v) : "memory"); }
 DEVICE void atomic_add(i64* p, i64 v) { asm volatile("red.global.add.u64 [%0], %1;" ::"l"(p), "l"(v) : "memory"); }
+// These give the old value.
+DEVICE f32 fetch_sum(f32* p, f32 v) { return atomicAdd(p, v); }
+DEVICE i32 fetch_sum(i32* p, i32 v) { return atomicAdd(p, v); }
+DEVICE i64 fetch_sum(i64* p, i64 v) { return atomicAdd((unsigned long long*)p, (unsigned long long)v); }
+DEVICE i32 fetch_max(i32* p, i32 v) { return atomicMax(p, v); }
+DEVICE i32 fetch_min(i32* p, i32 v) { return atomicMin(p, v); }
+DEVICE i64 fetch_max(i64* p, i64 v) { return atomicMax((long long*)p, (long long)v); }
+DEVICE i64 fetch_min(i64* p, i64 v) { return atomicMin((long long*)p, (long long)v); }
+template <bool IsMax> DEVICE f32 fetch_extreme(f32* p, f32 v) {
+  for (u32 seen = *(volatile u32*)p;;) {
+    const f32 old = bit_cast<f32>(seen);
+    if (old != old || (IsMax ? v <= old : old <= v)) return old;
+    const u32 found = atomicCAS((u32*)p, seen, bit_cast<u32>(v));
+    if (found == seen) return old;
+    seen = found;
+  }
+}
+DEVICE f32 fetch_max(f32* p, f32 v) { return fetch_extreme<true>(p, v); }
+DEVICE f32 fetch_min(f32* p, f32 v) { return fetch_extreme<false>(p, v); }
 DEVICE u32 count_up(u32* p, u32 last) { return atomicInc(p, last); }
 DEVICE void add_shared(u32 at, f32 v) { asm volatile("red.shared.add.f32 [%0], %1;" ::"r"(at), "f"(v) : "memory"); }
 DEVICE void add_shared(u32 at, i32 v) { asm volatile("red.shared.add.s32 [%0], %1;" ::"r"(at), "r"(v) : "memory"); }

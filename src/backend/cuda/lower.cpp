@@ -139,7 +139,15 @@ class RoleLowering {
     emitter_.finish(facts_.describe(multiply));
   }
 
+  void lower_fetch(const Op& op) {
+    std::string old = scatter(emitter_, op, scalar_operands(emitter_, op), "");
+    if (!emitter_.placement.thread_per_index) old = agree_on(op.result(), old);
+    emitter_.line("const ", type_of(op.result()), " ", emitter_.name(op.result()), " = ", old, ";");
+    emitter_.finish(facts_.describe(op));
+  }
+
   void lower_scatter(const Op& op) {
+    if (!op.results.empty()) return lower_fetch(op);
     if (std::ranges::any_of(op.operands, [&](Value operand) { return is_tile(operand); })) {
       ElementLoop loop(emitter_, emitter_.layout(op));
       const std::vector<std::string> operands = loop.operands(op);

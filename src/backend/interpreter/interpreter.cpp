@@ -43,6 +43,10 @@ Scalar combine(OpKind kind, DType dtype, Scalar a, Scalar b) {
   return ir::evaluate(kind, dtype, dtype, operands);
 }
 
+OpKind combining(ir::Reduction reduction) {
+  return reduction == ir::Reduction::Sum ? OpKind::Add : reduction == ir::Reduction::Min ? OpKind::Min : OpKind::Max;
+}
+
 class Interpreter {
  public:
   Interpreter(const ir::Program& program, ir::Frame frame, const Observer& observer, Audit& audit)
@@ -205,7 +209,7 @@ class Interpreter {
     using enum ir::Reduction;
     const Tile& source = tile(op.operands[0]);
     const ir::Reduction reduction = op.attributes.reduction;
-    const OpKind kind = reduction == Sum ? OpKind::Add : reduction == Min ? OpKind::Min : OpKind::Max;
+    const OpKind kind = combining(reduction);
     const bool down = op.attributes.axis == 0;
     Scalar total;
     for (int i = 0; i < (down ? source.rows : source.cols); ++i) {
@@ -261,10 +265,11 @@ class Interpreter {
     return find(access.array, std::move(position));
   }
 
-  void write(const Op& op) const {
+  void write(const Op& op) {
     const bool adds = op.kind == OpKind::AtomicAdd || op.kind == OpKind::ScatterAdd;
     const bool whole_tile = op.kind == OpKind::Store || op.kind == OpKind::AtomicAdd;
     const Value source = whole_tile ? ir::TileAccess(op).tile : ir::ElementAccess(op).value;
+    if (!op.results.empty()) set(op.result(), {});
     Value memory = op.operands[0];
     while (views_.contains(memory)) memory = views_.at(memory).source();
     int rows = 1, cols = 1;
@@ -278,7 +283,11 @@ class Interpreter {
         if (address == nullptr) continue;
         Scalar value = tile(source).at(row, col);
         if (!scratch_.contains(memory)) audit_.note_write(op, memory, address, value);
-        if (adds) value = combine(OpKind::Add, dtype(source), ir::read_element(address, dtype(source)), value);
+        if (adds) {
+          const Scalar old = ir::read_element(address, dtype(source));
+          if (!op.results.empty()) set(op.result(), old);
+          value = combine(combining(op.attributes.reduction), dtype(source), old, value);
+        }
         ir::write_element(address, dtype(source), value);
       }
     }

@@ -34,6 +34,19 @@ DEVICE u32 count_up(u32* p, u32 last) {
 DEVICE void atomic_add(i32* p, i32 v) { *(u32*)emulator::global(p, 4) += v; }
 DEVICE void atomic_add(i64* p, i64 v) { *(u64*)emulator::global(p, 8) += v; }
 DEVICE void atomic_add(f32* p, f32 v) { *(f32*)emulator::global(p, 4) += v; }
+template <class T, class V> DEVICE T fetch_sum(T* p, V v) {
+  const T old = *(T*)emulator::global(p, sizeof(T));
+  atomic_add(p, v);
+  return old;
+}
+template <bool IsMax, class T> DEVICE T fetch_extreme(T* p, T v) {
+  T& element = *(T*)emulator::global(p, sizeof(T));
+  const T old = element;
+  if (old == old && !(IsMax ? v <= old : old <= v)) element = v;
+  return old;
+}
+template <class T, class V> DEVICE T fetch_max(T* p, V v) { return fetch_extreme<true, T>(p, v); }
+template <class T, class V> DEVICE T fetch_min(T* p, V v) { return fetch_extreme<false, T>(p, v); }
 
 template <class W> DEVICE void read_shared(u32 at, W& w) { emulator::read_shared(at, &w, sizeof w); }
 template <class W> DEVICE void write_shared(u32 at, W w) { emulator::write_shared(at, &w, sizeof w); }

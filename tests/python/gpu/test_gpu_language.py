@@ -1,7 +1,7 @@
 """The language's edges, exits and algorithms on a GPU, against NumPy."""
 
 import numpy as np
-from gpu_places import assert_near, everywhere, normal
+from gpu_places import Torch, assert_near, everywhere, normal
 
 import zellige as zl
 
@@ -65,3 +65,25 @@ def test_a_product_of_int8_is_exact_and_can_end_early(place):
     a, b = (np.random.default_rng(0).integers(100, 128, shape, np.int8) for shape in [(70, 2048), (2048, 80)])
     expected = a[:, :1664].astype(np.int64) @ b[:1664]
     np.testing.assert_array_equal(place.call(product_up_to, a, b, np.int32([1600])), expected)
+
+
+@zl.kernel
+def extremes_and_positives(x, ids):
+    high, low = zl.full(7, -np.inf), zl.full(7, 2**50, zl.int64)
+    kept, count = zl.zeros(x.shape), zl.zeros((), zl.int32)
+    for r in zl.grid(len(x), tile=128):
+        zl.atomic_max(high[ids[r]], x[r])
+        zl.atomic_min(low[ids[r]], r.indices)
+        is_kept = x[r] > 0
+        first = zl.atomic_add(count, is_kept.sum())
+        kept[zl.where(is_kept, first + is_kept.cumsum() - 1, -1)] = x[r]
+    return high, low, kept, count
+
+
+@everywhere(kinds=(Torch,))
+def test_atomics_keep_extremes_and_reserve_slots(place):
+    (x,), ids = normal((50_000,), dtype=np.float32, mean=-1), np.random.default_rng(0).integers(0, 7, 50_000)
+    high, low, kept, count = place.call(extremes_and_positives, x, ids)
+    assert high.tolist() == [x[ids == i].max() for i in range(7)]
+    assert low.tolist() == [np.argmax(ids == i) for i in range(7)]
+    np.testing.assert_array_equal(np.sort(kept[:count]), np.sort(x[x > 0]))
