@@ -26,6 +26,14 @@ bool holds_for_all_accesses(const ir::Program& program, ir::Value array, const s
 
 }  // namespace
 
+bool may_move_every_other(const GridPlan& plan, const Op& op) {
+  const ir::Program& program = plan.oriented.program;
+  const ir::Type& tile = program.type(ir::TileAccess(op).tile);
+  return op.kind != OpKind::AtomicAdd && program.type(op.operands[0]).unit_axis == ir::kNoAxis &&
+         tile.cols() >= plan.target.lanes &&
+         moves_every_other(plan.target.lanes, bytes_of(tile.dtype), op.kind == OpKind::Store);
+}
+
 AccessPath path_of(const GridPlan& plan, const Op& op) {
   using enum AccessPath;
   const ir::Program& program = plan.oriented.program;

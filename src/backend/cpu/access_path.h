@@ -12,6 +12,11 @@ inline constexpr int64_t kMinStreamedArrayBytes = 32 << 20;
 // With rows a multiple of this apart, a column falls into so few sets of the cache that it pushes itself out.
 inline constexpr int kCrowdingPitch = 1024;
 
+// Masked stores are slow on some CPUs that lack AVX-512.
+constexpr bool moves_every_other(int lanes, int element_bytes, bool stores) {
+  return (element_bytes == 2 || element_bytes == 4) && (!stores || lanes == 16);
+}
+
 enum class AccessPath : uint8_t {
   InPlace,
   Streamed,  // in place, and past the caches if the array is large
@@ -25,5 +30,7 @@ enum class AccessPath : uint8_t {
 };
 
 AccessPath path_of(const GridPlan& plan, const ir::Op& access);
+// Whether a strided one tests for a stride of 2.
+bool may_move_every_other(const GridPlan& plan, const ir::Op& access);
 
 }  // namespace zellige::cpu

@@ -245,6 +245,30 @@ void Builder::store(Expr address, Expr value) {
                    bits_in_element(value.type()) / 8);
 }
 
+// The elements lie in two vectors of memory, which overlap by one.
+Expr Builder::load_every_other(Expr address, DType dtype, int lanes) {
+  std::vector<int> picks(lanes);
+  for (int lane = 0; lane < lanes; ++lane) picks[lane] = 2 * lane + (2 * lane >= lanes);
+  const Expr low = load(address, dtype, lanes);
+  return shuffle(low, load(advance(address, int64_t{lanes - 1} * bytes_of(dtype)), dtype, lanes), picks);
+}
+
+void Builder::store_every_other(Expr address, Expr vector) {
+  constexpr std::string_view kStore = "llvm.masked.store";
+  const int lanes = vector.lanes(), bytes = bits_in_element(vector.type()) / 8;
+  for (const int half : {0, 1}) {
+    std::vector<int> picks(lanes);
+    for (int lane = 0; lane < lanes; ++lane) picks[lane] = (half * lanes + lane) / 2;
+    const Expr pointer = wrap(pointer_to(vector.type(), advance(address, int64_t{half} * (lanes - 1) * bytes)));
+    std::vector<LLVMTypeRef> overloads = {vector.type(), pointer.type()};
+    Exprs arguments = {shuffle(vector, vector, picks), pointer, equal(lane_numbers(DType::I32, lanes) & 1, half)};
+    // Before LLVM 22 the alignment is an argument.
+    if (LLVMCountParams(declare(kStore, overloads)) == 4)
+      arguments.insert(arguments.begin() + 2, constant(int_type(32), bytes));
+    intrinsic(kStore, overloads, arguments);
+  }
+}
+
 void Builder::stream(Expr address, Expr vector) {
   constexpr std::string_view kNonTemporal = "nontemporal";
   LLVMValueRef store = LLVMBuildStore(raw(), vector.ref, pointer_to(vector.type(), address));

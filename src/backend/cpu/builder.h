@@ -93,6 +93,9 @@ class Builder {
   Expr load_invariant(Expr address, LLVMTypeRef type);              // of memory that no one changes during the call
   Expr gather(Expr address, Expr offsets, Expr mask, DType dtype);  // zero where `mask` is false
   void store(Expr address, Expr value);
+  // Of the elements at 0, 2, 4, ... They touch no memory past the last, and the store none between.
+  Expr load_every_other(Expr address, DType dtype, int lanes);
+  void store_every_other(Expr address, Expr vector);
   void stream(Expr address, Expr vector);  // a store past the caches, to a multiple of the vector's size
   // These give the old value. A float's extreme is NaN if either is.
   Expr atomic_add(Expr address, Expr value);

@@ -1,3 +1,4 @@
+#include "backend/cpu/access_path.h"
 #include "backend/cpu/steps.h"
 
 namespace zellige::cpu {
@@ -39,12 +40,12 @@ struct Elements {
     return varying.size() == 1 && varying[0].number == array.unit_axis;
   }
 
-  // Whether the lanes are consecutive and inside the array. It is tested as it runs, so that it holds however the index
-  // was worked out: clamped, wrapped or read from a table.
-  Expr are_in_order() const {
+  // Whether the lanes are `step` apart and inside the array. It is tested as it runs, so that it holds however the
+  // index was worked out: clamped, wrapped or read from a table.
+  Expr are_in_order(int step = 1) const {
     Builder& builder = *base.builder;
     const Expr index = varying[0].index, first = builder.lane(index, 0);
-    const Expr steps = builder.resize(builder.lane_numbers(DType::I32, index.lanes()), first.type());
+    const Expr steps = builder.resize(builder.lane_numbers(DType::I32, index.lanes()), first.type()) * step;
     return base_inside & builder.all(equal(index, first + steps) & below(index, varying[0].size));
   }
 
@@ -157,7 +158,12 @@ void emit_scatter(Point& point, const ir::Op& op) {
   };
   if (op.kind != ir::OpKind::Scatter || !elements.may_be_in_order(point.context.type(access.array))) return any_order();
   const auto as_vector = [&] { builder.store(elements.first_address(), builder.splat(value, lanes)); };
-  builder.either(elements.are_in_order() & builder.all(wanted), as_vector, any_order);
+  const auto by_twos_or_any_order = [&] {
+    if (!moves_every_other(lanes, bytes_of(point.context.type(access.value).dtype), true)) return any_order();
+    const auto by_twos = [&] { builder.store_every_other(elements.first_address(), builder.splat(value, lanes)); };
+    builder.either(elements.are_in_order(2) & builder.all(wanted), by_twos, any_order);
+  };
+  builder.either(elements.are_in_order() & builder.all(wanted), as_vector, by_twos_or_any_order);
 }
 
 }  // namespace zellige::cpu

@@ -74,7 +74,8 @@ class Explainer {
       case Strided:
         if (op.kind != OpKind::AtomicAdd && program_.type(ir::TileAccess(op).tile).rows() == 1)
           return "one copy if its stride turns out to be 1, and otherwise element by element";
-        return "element by element, because no long side of the tile runs along an axis of stride 1";
+        return concat("element by element, because no long side of the tile runs along an axis of stride 1",
+                      may_move_every_other(plan_, op) ? ", or by vectors if the stride turns out to be 2" : "");
       case Contended:
         return "element by element, because some addition to this array does not run along an axis of stride 1";
     }

@@ -19,6 +19,7 @@ class Window {
   Window(const Context& context, const Op& op)
       : context_(context),
         builder_(context.builder),
+        op_(op),
         access_(op),
         adds_(op.kind == ir::OpKind::AtomicAdd),
         layout_(context.layout(access_.tile)),
@@ -77,7 +78,10 @@ class Window {
       builder_.either(
           may_be_dense ? equal(stride(1), layout_.element_bytes) : builder_.zero(DType::Bool),
           [&] { visit_from(cols.begin, cols.end - cols.begin); },
-          [&] { builder_.loop(cols.begin, cols.end, [&](Expr col) { visit_from(col, col.like(1)); }); });
+          [&] {
+            const Expr rest = copy_every_other(arena, row, cols);
+            builder_.loop(rest, cols.end, [&](Expr col) { visit_from(col, col.like(1)); });
+          });
     };
     builder_.when(pinned_inside_ & (cols.begin < cols.end) & (rows.begin < rows.end), [&] {
       layout_.rows == 1 ? visit_row(builder_.int64(0)) : builder_.loop_at_least_once(rows.begin, rows.end, visit_row);
@@ -95,6 +99,22 @@ class Window {
     return axes_[side] == ir::kNoAxis ? builder_.int64(0) : context_.stride(access_.array, axes_[side]);
   }
 
+  // Of a row such as x[r, ::2], copies whole vectors, and gives the first column that is left.
+  Expr copy_every_other(const View& arena, Expr row, const Range& cols) const {
+    const int lanes = context_.plan.target.lanes, bytes = layout_.element_bytes;
+    if (!may_move_every_other(context_.plan, op_)) return cols.begin;
+    const DType dtype = bytes == 2 ? DType::I16 : DType::I32;
+    const Expr vectors = select(equal(stride(1), 2 * bytes), (cols.end - cols.begin) / cols.end.like(lanes), 0);
+    builder_.loop(vectors.like(0), vectors, [&](Expr number) {
+      const Expr col = cols.begin + number * lanes;
+      const Expr in_array = builder_.advance(corner_, row * stride(0) + col * (2 * bytes));
+      op_.kind == ir::OpKind::Load
+          ? builder_.store(arena.at(row, col), builder_.load_every_other(in_array, dtype, lanes))
+          : builder_.store_every_other(in_array, builder_.load(arena.at(row, col), dtype, lanes));
+    });
+    return cols.begin + vectors * lanes;
+  }
+
   Range live_range(int side) const {
     const Expr end = at_most(valid_[side], extents_[side]);
     const int axis = axes_[side];
@@ -106,6 +126,7 @@ class Window {
 
   const Context& context_;
   Builder& builder_;
+  const Op& op_;
   const ir::TileAccess access_;
   const bool adds_;
   const Layout layout_;
