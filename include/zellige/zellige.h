@@ -14,6 +14,7 @@
 #include "zellige/machine.h"
 #include "zellige/masks.h"
 #include "zellige/memory.h"
+#include "zellige/named_arguments.h"
 #include "zellige/paged.h"
 #include "zellige/plan.h"
 #include "zellige/precision.h"

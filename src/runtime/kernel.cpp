@@ -23,6 +23,7 @@
 #include "runtime/top_level.h"
 #include "support/check.h"
 #include "zellige/cache.h"
+#include "zellige/named_arguments.h"
 #include "zellige/precision.h"
 
 namespace zellige {
@@ -85,6 +86,7 @@ struct Kernel::State {
 
   ir::Program program;
   std::string text;
+  std::vector<uint64_t> name_hashes;          // of each parameter
   std::optional<passes::FoldedViews> folded;  // if it has views
   std::vector<bool> tiled;
   bool is_rare = false;
@@ -169,12 +171,18 @@ struct Kernel::State {
   ir::Program classed(Arguments arguments) const { return derived.specialize(to_compile(), check(arguments).classes); }
 };
 
+const std::vector<uint64_t>& runtime::KernelAccess::name_hashes_of(const Kernel& kernel) {
+  return kernel.state_->name_hashes;
+}
+
 Kernel::Kernel(ir::Program program) : state_(std::make_shared<State>()) {
   ir::verify(program);
   if (!program.body.yields.empty()) fail<CompileError>("[", program.name, "] is a scalar function, not a kernel");
   state_->text = ir::print(program);
   if (passes::has_views(program)) state_->folded = passes::fold_views(program);
   const std::vector<ir::Value>& parameters = program.body.arguments;
+  for (size_t i = 0; i < parameters.size(); ++i)
+    state_->name_hashes.push_back(hash_of_name(i < program.signature.size() ? program.signature[i].name : ""));
   state_->is_rare =
       !parameters.empty() && program.type(parameters[0]).is_array() &&
       std::ranges::any_of(ir::grids(program), [](const ir::Op* op) { return op->attributes.schedule.rare; });
