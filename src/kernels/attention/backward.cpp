@@ -28,8 +28,7 @@ void run_tile(const BackwardParameters& in, const Work& work, TileBody* body) {
 }
 
 void add_tile_grid(const BackwardParameters& in, const Ref& array, TileBody* body) {
-  grid(array.size(0) * array.size(1) * tiles_in(in, array),
-       [&](const Expr& index) { run_tile(in, choose_work(index, array, tiles_in(in, array), 1), body); });
+  WorkOrder{array, tiles_in(in, array)}.grid([&](const Work& work) { run_tile(in, work, body); });
 }
 
 void prepare(const BackwardParameters& in, const Expr& b, const Expr& h, const Index& queries) {
@@ -75,8 +74,8 @@ void add_sink_grid(const BackwardParameters& in) {
     const Expr sink = cast(in.sinks->at({h}), DType::F32);
     Var total(full(1, kSinkStretch, 0.0));
     loop(0, in.q.size(0), [&](const Expr& b) {
-      loop(0, ceil_div(in.q.size(2), kSinkStretch), [&](const Expr& step) {
-        const Index queries = cols(step * kSinkStretch, kSinkStretch);
+      loop(tiled(in.q.size(2), kSinkStretch), [&](const TileRange& stretch) {
+        const Index queries = cols(stretch.start, kSinkStretch);
         const auto statistic = [&](RowStatistic which) { return whole(in.statistics.load({b, h, +which, queries})); };
         const Expr row = queries.start + col_indices(kSinkStretch);
         const Expr lse = in.variant.left_in_place.queries ? in.lse.at({b, h, in.query_positions->at({b, h, row})})
@@ -124,15 +123,14 @@ void trace_repair(const BackwardParameters& in) {
     });
     if (in.dq_sum) return for_each_head(tiles_in(in, in.q), [&](const Work& work) { run_tile(in, work, finish_dq); });
     for_each_head(ceil_div(in.q.size(2), in.schedule.query_blocks.queries),
-                  [&](const Work& work) { run_query_block(in, work, 0); });
-  };
-  const auto body = [&](const Expr& index) {
-    const Work work = choose_work(index, in.k, 1, 1);
-    when(in.marks->at({work.b, work.h}), [&] { redo(work.b, work.h); });
+                  [&](const Work& work) { run_query_block(in, work); });
   };
   lang::Schedule hints = in.schedule.grid;
   hints.rare = true;
-  grid(in.k.size(0) * in.k.size(1), body, hints);
+  const auto redo_if_marked = [&](const Work& work) {
+    when(in.marks->at({work.b, work.h}), [&] { redo(work.b, work.h); });
+  };
+  WorkOrder{in.k, 1}.grid(redo_if_marked, hints);
 }
 
 }  // namespace

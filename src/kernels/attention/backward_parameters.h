@@ -11,23 +11,27 @@ namespace zellige::attend {
 struct BackwardParameters : SharedParameters {
   const BackwardVariant& backward;
   const BackwardSchedule& schedule = backward.schedule;
-  lang::Ref out = lang::input(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.value_size});
-  lang::Ref lse = lang::input(DType::F32, {kAnySize, kAnySize, kAnySize});
-  lang::Ref lse_remainder = lang::input(DType::F32, {kAnySize, kAnySize, kAnySize});
-  lang::Ref d_out = lang::input(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.value_size});
-  lang::Ref d_lse = lang::input(DType::F32, {kAnySize, kAnySize, kAnySize});
-  lang::Ref dq = lang::output(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.head_size});
-  lang::Ref dk = lang::output(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.head_size});
-  lang::Ref dv = lang::output(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.value_size});
-  std::optional<lang::Ref> d_sinks = sinks ? std::optional(lang::output(sinks->dtype(), {kAnySize})) : std::nullopt;
+  lang::Ref out = lang::input("out", variant.dtype, {kAnySize, kAnySize, kAnySize, variant.value_size});
+  lang::Ref lse = lang::input("lse", DType::F32, {kAnySize, kAnySize, kAnySize});
+  lang::Ref lse_remainder = lang::input("lse_remainder", DType::F32, {kAnySize, kAnySize, kAnySize});
+  lang::Ref d_out = lang::input("d_out", variant.dtype, {kAnySize, kAnySize, kAnySize, variant.value_size});
+  lang::Ref d_lse = lang::input("d_lse", DType::F32, {kAnySize, kAnySize, kAnySize});
+  lang::Ref dq = lang::output("dq", variant.dtype, {kAnySize, kAnySize, kAnySize, variant.head_size});
+  lang::Ref dk = lang::output("dk", variant.dtype, {kAnySize, kAnySize, kAnySize, variant.head_size});
+  lang::Ref dv = lang::output("dv", variant.dtype, {kAnySize, kAnySize, kAnySize, variant.value_size});
+  std::optional<lang::Ref> d_sinks =
+      sinks ? std::optional(lang::output("d_sinks", sinks->dtype(), {kAnySize})) : std::nullopt;
   TableGradients tables{backward.tables};
-  lang::Ref statistics = lang::output(DType::F32, {kAnySize, kAnySize, kRowStatistics, kAnySize});
+  lang::Ref statistics = lang::output("statistics", DType::F32, {kAnySize, kAnySize, kRowStatistics, kAnySize});
   std::optional<lang::Ref> dq_sum =
-      backward.has_query_grid ? std::nullopt
-                              : std::optional(lang::output(DType::F32, {kAnySize, kAnySize, kAnySize, kAnySize}));
-  std::optional<lang::Expr> sequential_keys =
-      schedule.sequential_keys.has_value() ? std::optional(lang::parameter(DType::Bool)) : std::nullopt;
-  lang::Expr shares = schedule.shares > 1 ? clamp(lang::parameter(DType::I32), 1, kMostShares) : lang::Expr(1);
+      backward.has_query_grid
+          ? std::nullopt
+          : std::optional(lang::output("dq_sum", DType::F32, {kAnySize, kAnySize, kAnySize, kAnySize}));
+  std::optional<lang::Expr> sequential_keys = schedule.sequential_keys.has_value()
+                                                  ? std::optional(lang::parameter("sequential_keys", DType::Bool))
+                                                  : std::nullopt;
+  lang::Expr shares = schedule.shares > 1 ? clamp(lang::parameter("shares", DType::I32), 1, kMostShares)
+                                          : lang::Expr(1);
   std::optional<VisitTables> by_keys = tables_for(schedule.blocks);
   std::optional<VisitTables> by_queries = backward.has_query_grid ? tables_for(schedule.query_blocks) : std::nullopt;
   // Each share's own sums, [B, Hkv * shares, Sk, D].
@@ -62,7 +66,7 @@ struct BackwardParameters : SharedParameters {
 void add_key_grid(const BackwardParameters& in);    // dK, dV, the tables and, without the other grid, the sum for dQ
 void add_query_grid(const BackwardParameters& in);  // dQ
 // One index of each.
-void run_key_block(const BackwardParameters& in, const Work& work, const lang::Expr& share_number = 0);
-void run_query_block(const BackwardParameters& in, const Work& work, const lang::Expr& index);
+void run_key_block(const BackwardParameters& in, const Work& work);
+void run_query_block(const BackwardParameters& in, const Work& work);
 
 }  // namespace zellige::attend

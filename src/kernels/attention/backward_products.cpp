@@ -202,8 +202,8 @@ class Share {
 }  // namespace
 
 // `work.h` is a key head. Its query heads take their turns, and add into the same dK and dV.
-void run_key_block(const BackwardParameters& in, const Work& work, const Expr& share_number) {
-  const Share share(in, share_number);
+void run_key_block(const BackwardParameters& in, const Work& work) {
+  const Share share(in, work.piece);
   const DvOrder order = in.schedule.dv_order;
   const masking::BlockShape shape = in.schedule.blocks;
   const int head_size = in.variant.head_size, value_size = in.variant.value_size;
@@ -248,14 +248,14 @@ void run_key_block(const BackwardParameters& in, const Work& work, const Expr& s
     for_each_visit(in.by_keys, shape, share.part_of(row_of(in.by_keys, shape, head, in.q.size(2)), member), visit);
   });
   const Index keys = rows(key, shape.keys);
-  const TokenBlock block = in.dk_shares ? TokenBlock{work.b, work.h * in.shares + share_number, keys}
-                                        : in.keys_in_place(work.b, work.h, keys);
+  const TokenBlock block =
+      in.dk_shares ? TokenBlock{work.b, work.h * in.shares + work.piece, keys} : in.keys_in_place(work.b, work.h, keys);
   in.mark(work.b, work.h, is_spoilt(dk) | is_spoilt(dv));
   block.store(in.dk_shares.value_or(in.dk), dk * in.gain(work.b, in.scale));
   block.store(in.dv_shares.value_or(in.dv), dv * in.gain(work.b, in.dropout ? in.dropout->gain() : Expr(1.0)));
 }
 
-void run_query_block(const BackwardParameters& in, const Work& work, const Expr& index) {
+void run_query_block(const BackwardParameters& in, const Work& work) {
   const masking::BlockShape shape = in.schedule.query_blocks;
   const int head_size = in.variant.head_size, value_size = in.variant.value_size;
   const Work kv_head{work.b, trunc_div(work.h, in.group_size()), 0};
@@ -266,7 +266,7 @@ void run_query_block(const BackwardParameters& in, const Work& work, const Expr&
   const Expr d_out = load_queries(in, in.d_out, work, row.start, shape.queries, value_size);
   const Statistics load = statistics_of(in, work, rows(row.start, shape.queries));
   const std::array statistics{load(kShift), load(kRemainder), load(kDelta)};
-  if (!in.variant.is_careful()) in.tables.reset_block(index);
+  if (!in.variant.is_careful()) in.tables.reset_block(work.index);
   Var dq(full(shape.queries, head_size, 0.0));
 
   for_each_visit(in.by_queries, shape, row, [&](const Expr& key, const Expr& tile) {
@@ -279,33 +279,27 @@ void run_query_block(const BackwardParameters& in, const Work& work, const Expr&
     pair.weigh(products, [&](RowStatistic which) { return statistics[which]; });
     const Expr d_scores = cast(pair.pull_back(d_weights, statistics[kDelta]), in.weight_dtype());
     if (!in.variant.is_careful() && !in.tables.empty())
-      in.mark(work.b, kv_head.h, in.tables.measure(index, pair.reads(), pair.counts_for_tables()));
+      in.mark(work.b, kv_head.h, in.tables.measure(work.index, pair.reads(), pair.counts_for_tables()));
     dq = dot(d_scores, in.schedule.loads_twice ? harmless(in, load_k()) : k, dq);
   });
   in.store_dq(work.b, work.h, rows(row.start, shape.queries), dq);
 }
 
 void add_key_grid(const BackwardParameters& in) {
-  const Expr planes = in.k.size(0) * in.k.size(1), blocks = ceil_div(in.k.size(2), in.schedule.blocks.keys);
-  const auto one_block = [&](const Expr& index) {
-    run_key_block(in, choose_work(trunc_div(index, in.shares), in.k, blocks, in.schedule.heads_together),
-                  trunc_rem(index, in.shares));
-  };
-  if (!in.sequential_keys) return grid(planes * blocks * in.shares, one_block, in.schedule.grid);
+  const Expr blocks = ceil_div(in.k.size(2), in.schedule.blocks.keys);
+  const int together = in.schedule.heads_together;
+  const auto one_block = [&](const Work& work) { run_key_block(in, work); };
+  if (!in.sequential_keys) return WorkOrder{in.k, blocks, together, in.shares}.grid(one_block, in.schedule.grid);
   const Expr runs = where(*in.sequential_keys, 1, blocks), run_length = where(*in.sequential_keys, blocks, 1);
-  const auto one_run = [&](const Expr& index) {
-    const Work work = choose_work(index, in.k, runs, in.schedule.heads_together);
-    loop(0, run_length, [&](const Expr& step) { run_key_block(in, {work.b, work.h, as_position(work.rank + step)}); });
+  const auto one_run = [&](const Work& work) {
+    loop(0, run_length, [&](const Expr& step) { one_block({work.b, work.h, as_position(work.rank + step)}); });
   };
-  grid(planes * runs, one_run, in.schedule.grid);
+  WorkOrder{in.k, runs, together}.grid(one_run, in.schedule.grid);
 }
 
 void add_query_grid(const BackwardParameters& in) {
-  const Expr blocks = ceil_div(in.q.size(2), in.schedule.query_blocks.queries);
-  const auto body = [&](const Expr& index) {
-    run_query_block(in, choose_work(index, in.q, blocks, in.schedule.heads_together), index);
-  };
-  grid(in.q.size(0) * in.q.size(1) * blocks, body, in.schedule.query_grid);
+  const WorkOrder blocks{in.q, ceil_div(in.q.size(2), in.schedule.query_blocks.queries), in.schedule.heads_together};
+  blocks.grid([&](const Work& work) { run_query_block(in, work); }, in.schedule.query_grid);
 }
 
 }  // namespace zellige::attend

@@ -59,7 +59,7 @@ std::vector<masking::BlockShape> shapes_of(const BackwardVariant& variant) {
 Array add_marks(Setup& setup, const std::vector<int64_t>& shape, const Problem& problem) {
   Array marks = scratch_array(DType::Bool, shape, problem.q.device, problem.options.stream);
   setup.variant.repair = Repair::Marks;
-  setup.arguments.insert(setup.arguments.begin(), marks);
+  setup.arguments.add("marks", marks);
   return marks;
 }
 
@@ -78,9 +78,9 @@ void run_and_repair(const auto& call, const std::optional<Array>& marks, const S
 ForwardCall::ForwardCall(const Problem& problem, const AttentionOutputs& outputs, const Target& target,
                          int64_t bit_pool_bytes)
     : schedule_(choose_forward(problem, target)), setup_(problem, {schedule_.blocks}, bit_pool_bytes) {
-  std::vector<Argument>& arguments = setup_.arguments;
-  arguments.insert(arguments.end(), {problem.canonical(outputs.out), rows_or_empty(problem, outputs.lse)});
-  if (problem.options.score) arguments.emplace_back(rows_or_empty(problem, outputs.lse_remainder));
+  NamedArguments& arguments = setup_.arguments;
+  arguments.add("out", problem.canonical(outputs.out)).add("lse", rows_or_empty(problem, outputs.lse));
+  if (problem.options.score) arguments.add("lse_remainder", rows_or_empty(problem, outputs.lse_remainder));
   setup_.add_visits();
   if (setup_.visits_differ_by_head()) schedule_.heads_packed = 1;
   int64_t pieces = most_pieces(problem, schedule_);
@@ -90,10 +90,11 @@ ForwardCall::ForwardCall(const Problem& problem, const AttentionOutputs& outputs
     pieces = std::min(pieces, ceil_div(keys, 2 * kShortestPiece));
   }
   setup_.variant.splits_keys = pieces > 1;
-  if (pieces > 1) arguments.emplace_back(pieces);
+  if (pieces > 1) arguments.add("pieces", pieces);
   if (setup_.variant.has_visits || setup_.variant.score)
     marks_ =
         add_marks(setup_, {schedule_.indices(problem.q) * std::max<int64_t>(pieces, 1), schedule_.rows()}, problem);
+  arguments.line_up(kernel_.emplace(forward_kernel(setup_.variant, schedule_)));
 }
 
 Kernel ForwardCall::repair_kernel() const { return forward_kernel(careful(setup_.variant), schedule_); }
@@ -104,38 +105,39 @@ BackwardCall::BackwardCall(const Problem& problem, const AttentionGradientViews&
                            const AttentionOutputs& outputs, const AttentionCotangents& cotangents, const Target& target,
                            int64_t bit_pool_bytes)
     : variant_(choose_backward(problem, gradients, target)), setup_(problem, shapes_of(variant_), bit_pool_bytes) {
-  std::vector<Argument>& arguments = setup_.arguments;
+  NamedArguments& arguments = setup_.arguments;
   const ArrayView& q = problem.q;
-  arguments.insert(arguments.end(), {problem.canonical(outputs.out), rows_or_empty(problem, outputs.lse),
-                                     rows_or_empty(problem, outputs.lse_remainder), problem.canonical(cotangents.out),
-                                     rows_or_empty(problem, cotangents.lse), problem.canonical(gradients.q),
-                                     problem.canonical(gradients.k), problem.canonical(gradients.v)});
+  arguments.add("out", problem.canonical(outputs.out)).add("lse", rows_or_empty(problem, outputs.lse));
+  arguments.add("lse_remainder", rows_or_empty(problem, outputs.lse_remainder));
+  arguments.add("d_out", problem.canonical(cotangents.out)).add("d_lse", rows_or_empty(problem, cotangents.lse));
+  arguments.add("dq", problem.canonical(gradients.q)).add("dk", problem.canonical(gradients.k));
+  arguments.add("dv", problem.canonical(gradients.v));
   if (problem.options.sinks)
-    arguments.emplace_back(gradients.sinks.value_or(ArrayView(nullptr, problem.options.sinks->dtype, {0}, q.device)));
+    arguments.add("d_sinks", gradients.sinks.value_or(ArrayView(nullptr, problem.options.sinks->dtype, {0}, q.device)));
   for (const TableGradient& wanted : gradients.tables)
-    arguments.emplace_back(ArrayView(wanted.gradient.data, DType::F32, {wanted.gradient.size()}, q.device));
+    arguments.add("", ArrayView(wanted.gradient.data, DType::F32, {wanted.gradient.size()}, q.device));
 
   // Rows are padded to 16 bytes, so that TMA can take them.
   const auto padded = [](int64_t size) { return ceil_div(size, 4) * 4; };
-  add_scratch(DType::F32, {q.shape[0], q.shape[1], kRowStatistics, padded(q.shape[2])}, problem);
+  arguments.add("statistics", keep_scratch({q.shape[0], q.shape[1], kRowStatistics, padded(q.shape[2])}, problem));
   if (!variant_.has_query_grid)
-    add_scratch(DType::F32, {q.shape[0], q.shape[1], q.shape[2], padded(q.shape[3])}, problem);
+    arguments.add("dq_sum", keep_scratch({q.shape[0], q.shape[1], q.shape[2], padded(q.shape[3])}, problem));
   if (const std::optional<bool> sequential = variant_.schedule.sequential_keys)
-    arguments.emplace_back(int64_t{*sequential});
-  if (variant_.schedule.shares > 1) arguments.emplace_back(int64_t{variant_.schedule.shares});
+    arguments.add("sequential_keys", int64_t{*sequential});
+  if (variant_.schedule.shares > 1) arguments.add("shares", int64_t{variant_.schedule.shares});
   setup_.add_visits();
   // Even with no mask, since queries may go unused and scores may be huge. Without queries, nothing clears the marks.
   const Array marks = add_marks(setup_, {q.shape[0], problem.k.shape[1]}, problem);
   if (q.size() > 0) marks_ = marks;
+  arguments.line_up(kernel_.emplace(backward_kernel(setup_.variant, variant_)));
 }
 
 Kernel BackwardCall::repair_kernel() const { return backward_kernel(careful(setup_.variant), variant_); }
 
 void BackwardCall::run(const Stream& stream) const { run_and_repair(*this, marks_, stream); }
 
-void BackwardCall::add_scratch(DType dtype, const std::vector<int64_t>& shape, const Problem& problem) {
-  setup_.arguments.emplace_back(
-      scratch_.emplace_back(scratch_array(dtype, shape, problem.q.device, problem.options.stream)));
+const Array& BackwardCall::keep_scratch(const std::vector<int64_t>& shape, const Problem& problem) {
+  return scratch_.emplace_back(scratch_array(DType::F32, shape, problem.q.device, problem.options.stream));
 }
 
 }  // namespace zellige::attend

@@ -16,15 +16,16 @@ class ForwardCall {
   ForwardCall(const Problem& problem, const AttentionOutputs& outputs, const Target& target,
               int64_t bit_pool_bytes = masking::kBitPoolBytes);
 
-  Kernel kernel() const { return forward_kernel(setup_.variant, schedule_); }
+  const Kernel& kernel() const { return *kernel_; }
   // The careful kernel, which takes the same arguments if the call can hide pairs.
   Kernel repair_kernel() const;
-  Arguments arguments() const { return setup_.arguments; }
+  Arguments arguments() const { return setup_.arguments.values(); }
   void run(const Stream& stream) const;
 
  private:
   Schedule schedule_;
   Setup setup_;
+  std::optional<Kernel> kernel_;  // once the constructor has chosen it
   std::optional<Array> marks_;
 };
 
@@ -34,16 +35,17 @@ class BackwardCall {
                const AttentionCotangents& cotangents, const Target& target,
                int64_t bit_pool_bytes = masking::kBitPoolBytes);
 
-  Kernel kernel() const { return backward_kernel(setup_.variant, variant_); }
+  const Kernel& kernel() const { return *kernel_; }
   Kernel repair_kernel() const;
-  Arguments arguments() const { return setup_.arguments; }
+  Arguments arguments() const { return setup_.arguments.values(); }
   void run(const Stream& stream) const;
 
  private:
-  void add_scratch(DType dtype, const std::vector<int64_t>& shape, const Problem& problem);
+  const Array& keep_scratch(const std::vector<int64_t>& shape, const Problem& problem);
 
   BackwardVariant variant_;
   Setup setup_;
+  std::optional<Kernel> kernel_;  // once the constructor has chosen it
   std::vector<Array> scratch_;
   std::optional<Array> marks_;
 };

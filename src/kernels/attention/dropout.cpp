@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "zellige/algorithms.h"
+#include "zellige/signature.h"
 
 namespace zellige::attend {
 namespace {
@@ -23,23 +24,24 @@ Expr mix64(const Expr& x) { return mix_bits(x + 0x1E3779B97F4A7C15); }
 
 }  // namespace
 
-Dropout::Dropout(std::optional<DType> seed_array) : threshold_(parameter(I32)), gain_(parameter(F32)) {
+Dropout::Dropout(std::optional<DType> seed_array)
+    : threshold_(parameter("dropout_threshold", I32)), gain_(parameter("dropout_gain", F32)) {
   if (seed_array) {
-    array_ = input(*seed_array, {kAnySize});
+    array_ = input("seed", *seed_array, {kAnySize});
   } else {
-    number_ = parameter(I64);
+    number_ = parameter("seed", I64);
   }
 }
 
-void Dropout::add_arguments(const AttentionOptions& options, std::vector<Argument>& arguments) {
+void Dropout::add_arguments(const AttentionOptions& options, NamedArguments& arguments) {
   const double share = options.dropout;
-  arguments.emplace_back(std::min<int64_t>(INT32_MIN + std::llround(std::ldexp(share, 32)), INT32_MAX));
-  arguments.emplace_back(share < 1 ? 1 / (1 - share) : 0.0);
+  arguments.add("dropout_threshold", std::min<int64_t>(INT32_MIN + std::llround(std::ldexp(share, 32)), INT32_MAX));
+  arguments.add("dropout_gain", share < 1 ? 1 / (1 - share) : 0.0);
   const auto* array = std::get_if<ArrayView>(&options.seed);
   if (array == nullptr) {
-    arguments.emplace_back(std::get<int64_t>(options.seed));
+    arguments.add("seed", std::get<int64_t>(options.seed));
   } else {
-    arguments.emplace_back(array->rank == 0 ? array->insert_axis(0) : *array);
+    arguments.add("seed", array->rank == 0 ? array->insert_axis(0) : *array);
   }
 }
 

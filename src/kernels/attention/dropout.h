@@ -3,10 +3,10 @@
 #pragma once
 
 #include <optional>
-#include <vector>
 
 #include "zellige/attention.h"
 #include "zellige/language.h"
+#include "zellige/named_arguments.h"
 
 namespace zellige::attend {
 
@@ -14,7 +14,7 @@ class Dropout {
  public:
   // Declares the kernel's next parameters. `seed_array` is the seed's dtype, if it is an array.
   explicit Dropout(std::optional<DType> seed_array);
-  static void add_arguments(const AttentionOptions& options, std::vector<Argument>& arguments);
+  static void add_arguments(const AttentionOptions& options, NamedArguments& arguments);
 
   // `i` and `j` are a column and a row, either way round. `h` is a scalar, or lies as `i` does.
   lang::Expr keeps(const lang::Expr& b, const lang::Expr& h, const lang::Expr& i, const lang::Expr& j) const;

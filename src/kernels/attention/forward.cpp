@@ -24,12 +24,12 @@ constexpr int kMergedTogether = 8;
 
 struct Parameters : SharedParameters {
   const Schedule& schedule;
-  Ref out = output(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.value_size});
-  Ref lse = output(DType::F32, {kAnySize, kAnySize, kAnySize});
+  Ref out = output("out", variant.dtype, {kAnySize, kAnySize, kAnySize, variant.value_size});
+  Ref lse = output("lse", DType::F32, {kAnySize, kAnySize, kAnySize});
   std::optional<Ref> lse_remainder =
-      score ? std::optional(output(DType::F32, {kAnySize, kAnySize, kAnySize})) : std::nullopt;
+      score ? std::optional(output("lse_remainder", DType::F32, {kAnySize, kAnySize, kAnySize})) : std::nullopt;
   std::optional<VisitTables> visits = tables_for(schedule.blocks);
-  Expr pieces_marked = variant.splits_keys ? clamp(parameter(DType::I32), 1, kMostPieces) : Expr(1);
+  Expr pieces_marked = variant.splits_keys ? clamp(parameter("pieces", DType::I32), 1, kMostPieces) : Expr(1);
   Expr most_pieces = variant.is_careful() ? Expr(1) : pieces_marked;
   std::optional<Pieces> pieces =
       variant.splits_keys && !variant.is_careful()
@@ -66,14 +66,12 @@ struct Parameters : SharedParameters {
 // One block of queries in one sample, and in one head or one pack of them.
 class QueryBlock {
  public:
-  QueryBlock(const Parameters& in, const Expr& index)
+  QueryBlock(const Parameters& in, const Work& work)
       : in_(in),
         shape_(in.schedule.blocks),
         packed_(in.schedule.heads_packed),
         rows_(in.schedule.rows()),
-        index_(index) {
-    const Work work =
-        choose_work(trunc_div(index, in.most_pieces), in.q, in.query_blocks(), in.schedule.heads_together, packed_);
+        index_(work.index) {
     b_ = work.b;
     h_ = packed_ == 1 ? work.h : work.h + cast(row_indices(rows_) % packed_, DType::I32);
     kv_head_ = trunc_div(work.h, in.group_size());
@@ -88,7 +86,7 @@ class QueryBlock {
       count_ = ceil_div(kv_len_, shape_.keys);
     }
     if (!in.pieces) return;
-    piece_ = trunc_rem(index, in.most_pieces);
+    piece_ = work.piece;
     const Expr length = Splits(count_, kShortestPiece / shape_.keys, in.most_pieces).length;
     first_visit_ = first_visit_ + piece_ * length;
     count_ = as_position(clamp(count_ - piece_ * length, 0, length));
@@ -250,8 +248,7 @@ class QueryBlock {
   Expr index_, piece_ = 0, b_ = 0, h_ = 0, kv_head_ = 0, kv_len_ = 0, first_query_ = 0, first_visit_ = 0, count_ = 0;
 };
 
-void merge_pieces(const Parameters& in, const Expr& index) {
-  const Work work = choose_work(index, in.q, in.q.size(2), 1);
+void merge_pieces(const Parameters& in, const Work& work) {
   OnlineSoftmax softmax(1, in.scaling().unit());
   const Expr sums =
       in.pieces->merge(in.first_slot(work.b, work.rank), in.most_pieces, work.h, kMergedTogether, softmax);
@@ -260,11 +257,13 @@ void merge_pieces(const Parameters& in, const Expr& index) {
 
 void trace_forward(const Variant& variant, const Schedule& schedule) {
   const Parameters in{{variant}, schedule};
-  const auto body = [&](const Expr& index) { QueryBlock(in, index).run(); };
-  if (variant.is_careful()) return for_each_marked(*in.marks, schedule.rows(), in.pieces_marked, schedule.grid, body);
-  const Expr planes = in.q.size(0) * in.q.size(1);
-  grid(trunc_div(planes, schedule.heads_packed) * in.query_blocks() * in.most_pieces, body, schedule.grid);
-  if (in.pieces) grid(planes * in.q.size(2), [&](const Expr& index) { merge_pieces(in, index); });
+  const WorkOrder blocks{in.q, in.query_blocks(), schedule.heads_together, in.most_pieces, schedule.heads_packed};
+  if (variant.is_careful()) {
+    const auto redo = [&](const Expr& index) { QueryBlock(in, blocks[index]).run(); };
+    return for_each_marked(*in.marks, schedule.rows(), in.pieces_marked, schedule.grid, redo);
+  }
+  blocks.grid([&](const Work& work) { QueryBlock(in, work).run(); }, schedule.grid);
+  if (in.pieces) WorkOrder{in.q, in.q.size(2)}.grid([&](const Work& query) { merge_pieces(in, query); });
 }
 
 }  // namespace

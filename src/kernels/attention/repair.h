@@ -7,8 +7,14 @@
 #include <functional>
 
 #include "zellige/language.h"
+#include "zellige/signature.h"
 
 namespace zellige::attend {
+
+// The parameter `marks`, which the careful kernel only reads.
+inline lang::Ref declare_marks(bool is_careful, const std::vector<int64_t>& shape) {
+  return is_careful ? lang::input("marks", DType::Bool, shape) : lang::output("marks", DType::Bool, shape);
+}
 
 // A column: whether each row of `tile` holds an infinity or a NaN, or so nearly that its sum does.
 inline lang::Expr is_spoilt(const lang::Expr& tile) { return !isfinite(sum(tile, 1)); }

@@ -1,5 +1,7 @@
 #include "attention/setup.h"
 
+#include <array>
+
 #include "attention/dropout.h"
 #include "attention/scaling.h"
 #include "masks/host_masks.h"
@@ -31,16 +33,14 @@ Setup::Setup(const Problem& problem, const std::vector<masking::BlockShape>& sha
   const bool reads_positions = variant.score || variant.inline_mask || variant.has_dropout || problem.reads_offsets;
   const masking::Offset offset = reads_positions ? problem.offset : masking::Offset();
   variant.offsets = offset.dtype();
-  arguments.reserve(24);
-  arguments.insert(arguments.end(), {q, k, v, problem.scale, options.soft_cap.value_or(1), offset.argument()});
-  if (options.sinks) {
-    variant.sinks = options.sinks->dtype;
-    arguments.emplace_back(*options.sinks);
-  }
-  if (problem.kv_lens) {
-    variant.kv_lens = problem.kv_lens->dtype;
-    arguments.emplace_back(*problem.kv_lens);
-  }
+  variant.sinks = masking::dtype_of(options.sinks);
+  variant.kv_lens = masking::dtype_of(problem.kv_lens);
+  arguments.add("q", q)
+      .add("k", k)
+      .add("v", v)
+      .add("scale", problem.scale)
+      .add("soft_cap", options.soft_cap.value_or(1));
+  arguments.add("q_offset", offset.argument()).add("sinks", options.sinks).add("kv_lens", problem.kv_lens);
   if (variant.has_dropout) {
     if (const auto* seed = std::get_if<ArrayView>(&options.seed)) variant.seed = seed->dtype;
     Dropout::add_arguments(options, arguments);
@@ -48,9 +48,9 @@ Setup::Setup(const Problem& problem, const std::vector<masking::BlockShape>& sha
   const auto [queries_stay, keys_stay] = variant.left_in_place = problem.left_in_place;
   variant.looks_up_positions = problem.positions && (variant.score || variant.has_dropout || queries_stay || keys_stay);
   if (variant.looks_up_positions)
-    arguments.insert(arguments.end(), problem.positions->begin(), problem.positions->end());
+    arguments.add("query_positions", (*problem.positions)[0]).add("key_positions", (*problem.positions)[1]);
   for (const std::optional<lang::Function>* function : {&score_, &inline_mask_})
-    if (*function) arguments.insert(arguments.end(), (*function)->captures().begin(), (*function)->captures().end());
+    if (*function) arguments.add_unnamed((*function)->captures());
 }
 
 void Setup::plan(const Problem& problem, const masking::MaskData& mask, const std::vector<masking::BlockShape>& shapes,
@@ -78,7 +78,7 @@ void Setup::add_visits() {
       if (rows.shape[axis] == 1) rows.strides[axis] = 0;
       rows.shape[axis] = axis == 0 ? batch_ : heads_;
     }
-    arguments.insert(arguments.end(), {rows, visits->starts, visits->tiles, visits->flat_bits()});
+    arguments.add_unnamed(std::array<Argument, 4>{rows, visits->starts, visits->tiles, visits->flat_bits()});
   }
 }
 

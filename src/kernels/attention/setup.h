@@ -6,16 +6,17 @@
 #include "attention/problem.h"
 #include "attention/variant.h"
 #include "masks/planner.h"
+#include "zellige/named_arguments.h"
 
 namespace zellige::attend {
 
 // What a call of either pass starts with: the mask planned for each block shape, the variant chosen, and the arguments
-// of SharedParameters lined up. It keeps alive whatever they point to.
+// of SharedParameters. It keeps alive whatever they point to.
 class Setup {
  public:
   Setup(const Problem& problem, const std::vector<masking::BlockShape>& shapes, int64_t bit_pool_bytes);
 
-  // Appends the arguments of a VisitTables for each shape.
+  // Adds the arguments of a VisitTables for each shape. They have no names, and follow all others that have none.
   void add_visits();
 
   bool visits_differ_by_head() const { return !visits_.empty() && visits_[0]->rows.shape[1] > 1; }
@@ -23,7 +24,7 @@ class Setup {
   int64_t visit_count() const { return visits_[0]->starts.size(); }
 
   Variant variant;
-  std::vector<Argument> arguments;
+  NamedArguments arguments{24};
 
  private:
   void plan(const Problem& problem, const masking::MaskData& mask, const std::vector<masking::BlockShape>& shapes,

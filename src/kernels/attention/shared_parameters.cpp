@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "attention/repair.h"
+
 namespace zellige::attend {
 
 using namespace lang;
@@ -52,7 +54,7 @@ Expr SharedParameters::is_out_of_range(const Expr& b) const {
 
 std::optional<Ref> SharedParameters::declare_marks() const {
   if (variant.repair == Repair::None) return std::nullopt;
-  return (variant.is_careful() ? input : output)(DType::Bool, {kAnySize, kAnySize});
+  return attend::declare_marks(variant.is_careful(), {kAnySize, kAnySize});
 }
 
 Expr SharedParameters::query_position(const Expr& b, const Expr& h, const Expr& row) const {
@@ -73,27 +75,17 @@ Expr SharedParameters::score_hides(std::vector<Expr> arguments, const Expr& resu
   return (result == -INFINITY) | hides_any_score;
 }
 
-std::optional<Ref> SharedParameters::positions_if_sorted() const {
-  return variant.looks_up_positions ? std::optional(input(DType::I32, {kAnySize, kAnySize, kAnySize})) : std::nullopt;
+std::optional<Ref> SharedParameters::positions_if_sorted(const std::string& name) const {
+  return variant.looks_up_positions ? std::optional(input(name, DType::I32, {kAnySize, kAnySize, kAnySize}))
+                                    : std::nullopt;
 }
 
-std::optional<Ref> SharedParameters::vector_of(std::optional<DType> dtype) {
-  return dtype ? std::optional(input(*dtype, {kAnySize})) : std::nullopt;
+std::optional<Ref> SharedParameters::vector_of(const std::string& name, std::optional<DType> dtype) {
+  return dtype ? std::optional(input(name, *dtype, {kAnySize})) : std::nullopt;
 }
 
 std::optional<Captures> SharedParameters::captures_of(const std::optional<FunctionCode>& code) {
   return code ? std::optional(Captures(*code)) : std::nullopt;
-}
-
-// The runtime bounds a grid, so 32 bits suffice.
-Work choose_work(const Expr& wide_index, const Ref& array, const Expr& wide_blocks, int together, int packed) {
-  const auto narrow = [](const Expr& x) { return cast(x, DType::I32); };
-  const Expr index = narrow(wide_index), blocks = narrow(wide_blocks), heads = trunc_div(narrow(array.size(1)), packed);
-  const Expr first_plane = trunc_div(trunc_div(index, blocks), together) * together;
-  const Expr planes = clamp(narrow(array.size(0)) * heads - first_plane, 1, together);
-  const Expr place = index - first_plane * blocks;
-  const Expr plane = (first_plane + trunc_rem(place, planes)) & INT32_MAX;
-  return {trunc_div(plane, heads), trunc_rem(plane, heads) * packed, as_position(trunc_div(place, planes))};
 }
 
 }  // namespace zellige::attend

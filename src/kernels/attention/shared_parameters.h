@@ -1,5 +1,5 @@
 // The parts of attention's kernels that the forward and the backward pass have in common. Constructing one of these
-// structs declares its members as the kernel's next parameters; Setup (setup.h) lines up the arguments to match.
+// structs declares its members as the kernel's next parameters; Setup (setup.h) passes arguments of those names.
 #pragma once
 
 #include <optional>
@@ -8,8 +8,10 @@
 #include "attention/dropout.h"
 #include "attention/scaling.h"
 #include "attention/variant.h"
+#include "attention/work_order.h"
 #include "masks/positions.h"
 #include "masks/visit_tables.h"
+#include "zellige/signature.h"
 
 namespace zellige::attend {
 
@@ -29,16 +31,17 @@ struct TokenBlock {
 struct SharedParameters {
   const Variant& variant;
   std::optional<lang::Ref> marks = declare_marks();
-  lang::Ref q = lang::input(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.head_size});
-  lang::Ref k = lang::input(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.head_size});
-  lang::Ref v = lang::input(variant.dtype, {kAnySize, kAnySize, kAnySize, variant.value_size});
-  lang::Expr scale = lang::parameter(DType::F32);
-  lang::Expr soft_cap = lang::parameter(DType::F32);
+  lang::Ref q = lang::input("q", variant.dtype, {kAnySize, kAnySize, kAnySize, variant.head_size});
+  lang::Ref k = lang::input("k", variant.dtype, {kAnySize, kAnySize, kAnySize, variant.head_size});
+  lang::Ref v = lang::input("v", variant.dtype, {kAnySize, kAnySize, kAnySize, variant.value_size});
+  lang::Expr scale = lang::parameter("scale", DType::F32);
+  lang::Expr soft_cap = lang::parameter("soft_cap", DType::F32);
   masking::OffsetParameter offset{variant.offsets};
-  std::optional<lang::Ref> sinks = vector_of(variant.sinks);
-  std::optional<lang::Ref> kv_lens = vector_of(variant.kv_lens);
+  std::optional<lang::Ref> sinks = vector_of("sinks", variant.sinks);
+  std::optional<lang::Ref> kv_lens = vector_of("kv_lens", variant.kv_lens);
   std::optional<Dropout> dropout = variant.has_dropout ? std::optional(Dropout(variant.seed)) : std::nullopt;
-  std::optional<lang::Ref> query_positions = positions_if_sorted(), key_positions = positions_if_sorted();
+  std::optional<lang::Ref> query_positions = positions_if_sorted("query_positions");
+  std::optional<lang::Ref> key_positions = positions_if_sorted("key_positions");
   std::optional<lang::Captures> score = captures_of(variant.score);
   std::optional<lang::Captures> mask = captures_of(variant.inline_mask);
 
@@ -63,19 +66,9 @@ struct SharedParameters {
   Scaling scaling() const { return {scale, soft_cap, variant.has_soft_cap, variant.scales_first || score.has_value()}; }
 
   std::optional<lang::Ref> declare_marks() const;
-  std::optional<lang::Ref> positions_if_sorted() const;
-  static std::optional<lang::Ref> vector_of(std::optional<DType> dtype);
+  std::optional<lang::Ref> positions_if_sorted(const std::string& name) const;
+  static std::optional<lang::Ref> vector_of(const std::string& name, std::optional<DType> dtype);
   static std::optional<lang::Captures> captures_of(const std::optional<lang::FunctionCode>& code);
 };
-
-struct Work {
-  lang::Expr b, h;
-  lang::Expr rank;  // of the block within its head
-};
-
-// Spreads a grid over the `blocks` of each sample and head of `array`, a rank at a time within `together` heads. Where
-// heads are `packed`, it gives the first of each pack.
-Work choose_work(const lang::Expr& index, const lang::Ref& array, const lang::Expr& blocks, int together,
-                 int packed = 1);
 
 }  // namespace zellige::attend

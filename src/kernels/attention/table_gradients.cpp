@@ -8,7 +8,7 @@ using namespace lang;
 constexpr int kStretch = 256;
 
 void for_each_run(const Ref& flat, const std::function<void(const Index&)>& body) {
-  grid(ceil_div(flat.size(0), kStretch), [&](const Expr& index) { body(cols(index * kStretch, kStretch)); });
+  grid(tiled(flat.size(0), kStretch), [&](const TileRange& stretch) { body(cols(stretch)); });
 }
 
 struct Terms {

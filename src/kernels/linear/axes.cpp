@@ -58,9 +58,21 @@ void fold_leading_axes(const std::vector<ArrayView*>& arrays, int axes) {
   }
 }
 
-lang::Ref input_like(ArrayType array, int64_t last) { return lang::input(array.dtype, declared_shape(array, last)); }
+lang::Ref input_like(const std::string& name, ArrayType array, int64_t last) {
+  return lang::input(name, array.dtype, declared_shape(array, last));
+}
 
-lang::Ref output_like(ArrayType array, int64_t last) { return lang::output(array.dtype, declared_shape(array, last)); }
+lang::Ref output_like(const std::string& name, ArrayType array, int64_t last) {
+  return lang::output(name, array.dtype, declared_shape(array, last));
+}
+
+std::optional<lang::Ref> optional_input(const std::string& name, std::optional<ArrayType> array, int64_t last) {
+  return array ? std::optional(input_like(name, *array, last)) : std::nullopt;
+}
+
+std::optional<lang::Ref> optional_output(const std::string& name, std::optional<ArrayType> array, int64_t last) {
+  return array ? std::optional(output_like(name, *array, last)) : std::nullopt;
+}
 
 lang::Expr product_of(const Place& sizes) {
   lang::Expr product = 1;

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "zellige/cache.h"
-#include "zellige/language.h"
+#include "zellige/signature.h"
 
 namespace zellige::linear {
 
@@ -30,8 +30,13 @@ void fold_leading_axes(const std::vector<ArrayView*>& arrays, int axes);
 using Place = std::vector<lang::Expr>;
 
 // Declares a parameter of this array's dtype and rank. The size of its last axis may be pinned.
-lang::Ref input_like(ArrayType array, int64_t last = lang::kAnySize);
-lang::Ref output_like(ArrayType array, int64_t last = lang::kAnySize);
+lang::Ref input_like(const std::string& name, ArrayType array, int64_t last = lang::kAnySize);
+lang::Ref output_like(const std::string& name, ArrayType array, int64_t last = lang::kAnySize);
+// The same, if there is such an array.
+std::optional<lang::Ref> optional_input(const std::string& name, std::optional<ArrayType> array,
+                                        int64_t last = lang::kAnySize);
+std::optional<lang::Ref> optional_output(const std::string& name, std::optional<ArrayType> array,
+                                         int64_t last = lang::kAnySize);
 
 lang::Expr product_of(const Place& sizes);
 Place unravel(lang::Expr index, const Place& sizes);  // in row-major order

@@ -44,19 +44,15 @@ RowBlock RowBlocks::operator[](const Expr& number) const {
   return {place, start, rows_};
 }
 
-std::optional<Ref> optional_input(std::optional<ArrayType> array, int64_t last) {
-  return array ? std::optional(input_like(*array, last)) : std::nullopt;
-}
-
-std::optional<Ref> optional_output(std::optional<ArrayType> array, int64_t last) {
-  return array ? std::optional(output_like(*array, last)) : std::nullopt;
-}
-
-std::vector<Argument> arguments_of(const std::vector<std::optional<ArrayView>>& arrays) {
-  std::vector<Argument> arguments;
-  for (const std::optional<ArrayView>& array : arrays)
-    if (array) arguments.emplace_back(*array);
-  return arguments;
+void grid_of_rows(const Ref& x, int rows, const std::function<void(const RowBlock&)>& body, const Schedule& schedule) {
+  std::vector<Tiling> axes;
+  for (int axis = 0; axis < x.rank() - 1; ++axis) axes.push_back(tiled(x.size(axis), axis == x.rank() - 2 ? rows : 1));
+  const auto one_block = [&](const std::vector<TileRange>& at) {
+    Place place;
+    for (size_t axis = 0; axis + 1 < at.size(); ++axis) place.push_back(at[axis].start);
+    body({place, at.back().start, rows});
+  };
+  grid(axes, one_block, schedule);
 }
 
 Expr load_columns(const Ref& vector, const Expr& col, int count) {

@@ -67,6 +67,7 @@ struct RowBlock {
   lang::Expr load(const lang::Ref& array, const lang::Expr& col, int cols) const;
 };
 
+// The same blocks by number, for an index that takes several.
 class RowBlocks {
  public:
   RowBlocks(const lang::Ref& x, int rows);
@@ -78,10 +79,9 @@ class RowBlocks {
   int rows_;
 };
 
-// A kernel's parameters, with the arguments for them. Both leave out an array that is not there.
-std::optional<lang::Ref> optional_input(std::optional<ArrayType> array, int64_t last = lang::kAnySize);
-std::optional<lang::Ref> optional_output(std::optional<ArrayType> array, int64_t last = lang::kAnySize);
-std::vector<Argument> arguments_of(const std::vector<std::optional<ArrayView>>& arrays);
+// A grid over all the blocks of x.
+void grid_of_rows(const lang::Ref& x, int rows, const std::function<void(const RowBlock&)>& body,
+                  const lang::Schedule& schedule = {});
 
 // A piece of the weight or the bias, as float32.
 lang::Expr load_columns(const lang::Ref& vector, const lang::Expr& col, int cols);

@@ -26,27 +26,27 @@ class Backward {
       : schedule_(schedule),
         pinned_(norm.width),
         cols_(schedule.chunk > 0 ? schedule.chunk : static_cast<int>(pinned_)),
-        x_(input_like(norm.x, pinned_)),
-        weight_(optional_input(norm.weight, pinned_)),
-        dy_(input_like(norm.out, pinned_)),
-        mean_(optional_input(norm.mean)),
-        rstd_(input_like(*norm.rstd)),
-        dx_(optional_output(gradients.x, pinned_)),
-        totals_{optional_output(gradients.weight, pinned_), optional_output(gradients.bias, pinned_)},
+        x_(input_like("x", norm.x, pinned_)),
+        weight_(optional_input("weight", norm.weight, pinned_)),
+        dy_(input_like("dy", norm.out, pinned_)),
+        mean_(optional_input("mean", norm.mean)),
+        rstd_(input_like("rstd", *norm.rstd)),
+        dx_(optional_output("dx", gradients.x, pinned_)),
+        totals_{optional_output("dweight", gradients.weight, pinned_),
+                optional_output("dbias", gradients.bias, pinned_)},
         width_(x_.size(x_.rank() - 1)),
         blocks_(x_, schedule.rows) {}
 
   void trace() const {
     const bool has_totals = totals_[0] || totals_[1];
     const Expr in_group = has_totals ? maximum(ceil_div(blocks_.count(), schedule_.groups), kMinBlocksInGroup) : 1;
-    const Expr groups = ceil_div(blocks_.count(), in_group), chunks = ceil_div(width_, cols_);
+    const Expr groups = ceil_div(blocks_.count(), in_group);
     const std::optional<Ref> averages = dx_ && schedule_.chunk > 0 ? std::optional(find_averages()) : std::nullopt;
     const std::optional<Ref> partial =
         has_totals ? std::optional(scratch(DType::F32, {2, groups, width_})) : std::nullopt;
 
-    const auto one_group = [&](const Expr& index) {
-      const Place place = schedule_.chunk > 0 ? unravel(index, {groups, chunks}) : Place{index, 0};
-      const Expr first = place[0] * in_group, col = place[1] * cols_;
+    const auto one_group = [&](const std::vector<TileRange>& at) {
+      const Expr group = at[0].start, first = group * in_group, col = at[1].start;
       Var dweight(full(1, cols_, 0.0F)), dbias(full(1, cols_, 0.0F));
       const auto down = [](const Expr& tile) { return tile.rows() == 1 ? tile : sum(tile, 0); };
       loop(first, minimum(first + in_group, blocks_.count()), [&](const Expr& number) {
@@ -56,10 +56,10 @@ class Backward {
         dbias += down(terms.dy);
         if (dx_) store_dx(block, col, terms, averages ? load_averages(*averages, number) : averages_of(terms));
       });
-      if (totals_[0]) partial->store({0, place[0], cols(col, cols_)}, dweight);
-      if (totals_[1]) partial->store({1, place[0], cols(col, cols_)}, dbias);
+      if (totals_[0]) partial->store({0, group, cols(col, cols_)}, dweight);
+      if (totals_[1]) partial->store({1, group, cols(col, cols_)}, dbias);
     };
-    grid(groups * chunks, one_group, schedule_.grid);
+    grid({tiled(groups, 1), tiled(schedule_.chunk > 0 ? width_ : Expr(cols_), cols_)}, one_group, schedule_.grid);
     if (partial) add_up(*partial, groups);
   }
 
@@ -94,8 +94,8 @@ class Backward {
     const auto one_block = [&](const Expr& number) {
       Var g(full(schedule_.rows, 1, 0.0F)), g_n(full(schedule_.rows, 1, 0.0F));
       const RowBlock block = blocks_[number];
-      loop(0, ceil_div(width_, cols_), [&](const Expr& step) {
-        const Averages share = averages_of(load_terms(block, step * cols_));
+      loop(tiled(width_, cols_), [&](const TileRange& columns) {
+        const Averages share = averages_of(load_terms(block, columns.start));
         g += share.g;
         g_n += share.g_n;
       });
@@ -117,13 +117,13 @@ class Backward {
   }
 
   void add_up(const Ref& partial, const Expr& groups) const {
-    grid(ceil_div(width_, kColumnsAtOnce), [&](const Expr& index) {
-      const Index columns = cols(index * kColumnsAtOnce, kColumnsAtOnce);
+    grid(tiled(width_, kColumnsAtOnce), [&](const TileRange& range) {
+      const Index columns = cols(range.start, kColumnsAtOnce);
       for (const int which : {0, 1}) {
         if (!totals_[which]) continue;
         Var total(full(1, kColumnsAtOnce, 0.0F));
-        loop(0, ceil_div(groups, kGroupsAtOnce), [&](const Expr& step) {
-          total += sum(whole(partial.load({which, rows(step * kGroupsAtOnce, kGroupsAtOnce), columns})), 0);
+        loop(tiled(groups, kGroupsAtOnce), [&](const TileRange& some) {
+          total += sum(whole(partial.load({which, rows(some.start, kGroupsAtOnce), columns})), 0);
         });
         totals_[which]->store({columns}, total);
       }
@@ -155,10 +155,13 @@ void run_for_rows(const Site& site, Norm norm, NormOutputs saved, NormGradientVi
   fold_rows(norm.x, saved, gradients.x);
   const NormSchedule schedule = site.schedule_for(NormShape{norm.x.size() / width, width, norm.x.dtype, true});
   const NormTypes types(norm, saved, schedule.chunk > 0 ? kAnySize : width);
-  site.launch(cached_kernel(norm.name() + "_backward", trace_backward, types,
-                            GradientTypes{gradients.x, gradients.weight, gradients.bias}, schedule),
-              arguments_of({norm.x, norm.weight, saved.out, saved.mean, saved.rstd, gradients.x, gradients.weight,
-                            gradients.bias}));
+  NamedArguments arguments(8);
+  arguments.add("x", norm.x).add("weight", norm.weight).add("dy", saved.out);
+  arguments.add("mean", saved.mean).add("rstd", saved.rstd);
+  arguments.add("dx", gradients.x).add("dweight", gradients.weight).add("dbias", gradients.bias);
+  site.run(cached_kernel(norm.name() + "_backward", trace_backward, types,
+                         GradientTypes{gradients.x, gradients.weight, gradients.bias}, schedule),
+           arguments);
 }
 
 }  // namespace

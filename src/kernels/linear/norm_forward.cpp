@@ -12,34 +12,30 @@ class Forward {
  public:
   explicit Forward(const NormTypes& norm)
       : centres_(norm.centres),
-        x_(input_like(norm.x, norm.w ? kAnySize : norm.width)),
-        w_(optional_input(norm.w, norm.width)),
-        weight_(optional_input(norm.weight, norm.width)),
-        bias_(optional_input(norm.bias, norm.width)),
-        out_(output_like(norm.out, norm.width)),
-        mean_(optional_output(norm.mean)),
-        rstd_(optional_output(norm.rstd)),
-        eps_(parameter(DType::F32)),
+        x_(input_like("x", norm.x, norm.w ? kAnySize : norm.width)),
+        w_(optional_input("w", norm.w, norm.width)),
+        weight_(optional_input("weight", norm.weight, norm.width)),
+        bias_(optional_input("bias", norm.bias, norm.width)),
+        out_(output_like("out", norm.out, norm.width)),
+        mean_(optional_output("mean", norm.mean)),
+        rstd_(optional_output("rstd", norm.rstd)),
+        eps_(parameter("eps", DType::F32)),
         width_(out_.size(out_.rank() - 1)) {}
 
   void trace(const NormSchedule& schedule, int width) const {
-    const RowBlocks blocks(x_, schedule.rows);
-    const auto one_block = [&](const Expr& index) {
-      const RowBlock block = blocks[index];
+    const auto one_block = [&](const RowBlock& block) {
       schedule.chunk > 0 ? normalise_in_chunks(block, schedule.chunk) : normalise(block, block.load(x_, 0, width));
     };
-    grid(blocks.count(), one_block, schedule.grid);
+    grid_of_rows(x_, schedule.rows, one_block, schedule.grid);
   }
 
   void trace(const ProductSchedule& schedule) const {
-    const RowBlocks blocks(x_, schedule.rows);
-    const auto one_block = [&](const Expr& index) {
-      const RowBlock block = blocks[index];
+    const auto one_block = [&](const RowBlock& block) {
       Var product(full(schedule.rows, schedule.cols, 0.0F));
       add_product(product, {x_, block.place, block.start}, {*w_, {}, 0}, schedule.depth);
       normalise(block, product);
     };
-    grid(blocks.count(), one_block, schedule.grid);
+    grid_of_rows(x_, schedule.rows, one_block, schedule.grid);
   }
 
  private:
@@ -58,12 +54,12 @@ class Forward {
 
   // The first chunk gives the rough mean. Each chunk's squares are about its own mean, and merge by Chan's formula.
   void normalise_in_chunks(const RowBlock& block, int chunk) const {
-    const Expr chunks = ceil_div(width_, chunk), zeros = full(block.rows, 1, 0.0F);
+    const Expr zeros = full(block.rows, 1, 0.0F);
     const auto count_from = [&](const Expr& col) { return cast(clamp(width_ - col, 1, chunk), DType::F32); };
     const Expr rough = centres_ ? sum(block.load(x_, 0, chunk), 1) / count_from(0) : zeros;
     Var rest(zeros), squares(zeros);
-    loop(0, chunks, [&](const Expr& step) {
-      const Expr col = step * chunk, tile = block.load(x_, col, chunk);
+    loop(tiled(width_, chunk), [&](const TileRange& columns) {
+      const Expr col = columns.start, tile = block.load(x_, col, chunk);
       if (!centres_) {
         squares += sum(tile * tile, 1);
         return;
@@ -76,9 +72,9 @@ class Forward {
       rest += gap * share;
     });
     const Expr rstd = store_statistics(block, rough + rest, squares / cast(maximum(width_, 1), DType::F32));
-    loop(0, chunks, [&](const Expr& step) {
-      const Expr tile = block.load(x_, step * chunk, chunk);
-      store(block, step * chunk, (centres_ ? tile - rough - rest : tile) * rstd);
+    loop(tiled(width_, chunk), [&](const TileRange& columns) {
+      const Expr tile = block.load(x_, columns.start, chunk);
+      store(block, columns.start, (centres_ ? tile - rough - rest : tile) * rstd);
     });
   }
 
@@ -125,10 +121,10 @@ void run(const Site& site, Norm norm, NormOutputs outputs) {
   if (rows == 0) return;
   const int64_t width = norm.width();
   const auto launch = [&](const auto& trace, const auto& schedule, int64_t pinned) {
-    std::vector<Argument> arguments =
-        arguments_of({norm.x, norm.w, norm.weight, norm.bias, outputs.out, outputs.mean, outputs.rstd});
-    arguments.emplace_back(norm.eps);
-    site.launch(cached_kernel(norm.name(), trace, NormTypes(norm, outputs, pinned), schedule), arguments);
+    NamedArguments arguments(8);
+    arguments.add("x", norm.x).add("w", norm.w).add("weight", norm.weight).add("bias", norm.bias);
+    arguments.add("out", outputs.out).add("mean", outputs.mean).add("rstd", outputs.rstd).add("eps", norm.eps);
+    site.run(cached_kernel(norm.name(), trace, NormTypes(norm, outputs, pinned), schedule), arguments);
   };
 
   Array product;

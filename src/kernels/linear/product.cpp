@@ -66,8 +66,8 @@ struct ProductTypes {
 };
 
 void trace_product(const ProductTypes& product, const std::string& roles, const ProductSchedule& schedule) {
-  const Ref out = output_like(product.out), a = input_like(product.a), b = input_like(product.b);
-  const std::optional<Ref> acc = product.acc ? std::optional(input_like(*product.acc)) : std::nullopt;
+  const Ref out = output_like("out", product.out), a = input_like("a", product.a), b = input_like("b", product.b);
+  const std::optional<Ref> acc = optional_input("acc", product.acc);
   const int row_axis = out.rank() - 2;
   Place parallel, summed;
   for (int axis = 0; axis < row_axis; ++axis) {
@@ -110,19 +110,20 @@ void trace_product(const ProductTypes& product, const std::string& roles, const 
     return grid(blocks, one_block, schedule.grid);
   }
 
-  const Expr pieces = maximum(parameter(DType::I64), 1), steps = ceil_div(a.size(row_axis + 1), schedule.depth);
+  const Expr pieces = maximum(parameter("pieces", DType::I64), 1),
+             steps = ceil_div(a.size(row_axis + 1), schedule.depth);
   // With the result's own edges, at which a CPU's dot stops.
   const Ref sums = scratch(DType::F32, {pieces, product_of(parallel), out.size(row_axis), out.size(row_axis + 1)});
   const auto slot = [&](const Expr& piece, const Block& block) {
     return std::vector<Index>{piece, block.matrix, rows(block.row, schedule.rows), cols(block.col, schedule.cols)};
   };
-  const auto one_piece = [&](const Expr& index) {
-    const Expr piece = trunc_div(index, blocks);
-    const Block block = block_at(trunc_rem(index, blocks));
+  const auto one_piece = [&](const std::vector<TileRange>& at) {
+    const Expr piece = at[0].start;
+    const Block block = block_at(at[1].start);
     const Steps own{trunc_div(piece * steps, pieces), trunc_div((piece + 1) * steps, pieces)};
     sums.store(slot(piece, block), multiply(block, own));
   };
-  grid(pieces * blocks, one_piece, schedule.grid);
+  grid({tiled(pieces, 1), tiled(blocks, 1)}, one_piece, schedule.grid);
   grid(blocks, [&](const Expr& index) {
     const Block block = block_at(index);
     Var sum(full(schedule.rows, schedule.cols, 0.0F));
@@ -155,11 +156,11 @@ void run(const Site& site, Product product) {
   const int64_t m = out.shape[row_axis], n = out.shape[row_axis + 1], k = b.shape[row_axis];
   ProductSchedule schedule = site.schedule_for(ProductShape{out.size() / (m * n), m, n, k, a.dtype, b.dtype, out.dtype,
                                                             a.strides[row_axis + 1] == 1, b.strides[row_axis] == 1});
-  std::vector<Argument> arguments = {out, a, b};
-  if (acc) arguments.emplace_back(*acc);
-  if (schedule.pieces > 1) arguments.emplace_back(int64_t{schedule.pieces});
+  NamedArguments arguments;
+  arguments.add("out", out).add("a", a).add("b", b).add("acc", acc);
+  if (schedule.pieces > 1) arguments.add("pieces", int64_t{schedule.pieces});
   schedule.pieces = std::min(schedule.pieces, 2);
-  site.launch(cached_kernel("matmul", trace_product, ProductTypes{out, a, b, acc}, roles, schedule), arguments);
+  site.run(cached_kernel("matmul", trace_product, ProductTypes{out, a, b, acc}, roles, schedule), arguments);
 }
 
 void run_backward(const Site& site, const Product& product, const std::optional<ArrayView>& a_gradient,

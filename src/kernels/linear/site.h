@@ -5,6 +5,7 @@
 
 #include "linear/schedule.h"
 #include "zellige/cache.h"
+#include "zellige/named_arguments.h"
 
 namespace zellige::linear {
 
@@ -17,6 +18,7 @@ struct Site {
   NormSchedule schedule_for(const NormShape& shape) const;
   std::optional<ProductSchedule> fused_schedule_for(const ProductShape& shape) const;
 
+  void run(const Kernel& kernel, NamedArguments& arguments) const { launch(kernel, arguments.line_up(kernel)); }
   Array scratch(DType dtype, const std::vector<int64_t>& shape) const;
 
   Device device;

@@ -10,6 +10,7 @@
 #include "masks/planner_kernel.h"
 #include "masks/tile_set.h"
 #include "zellige/memory.h"
+#include "zellige/named_arguments.h"
 #include "zellige/stats.h"
 #include "zellige/target.h"
 
@@ -120,23 +121,18 @@ class Planner {
     ArrayView these_rows = into.rows;
     these_rows.shape[0] = rows;
     const auto group_size = static_cast<int64_t>(std::sqrt(inner_blocks_)) + 1;
-    std::vector<Argument> arguments{these_rows,
-                                    into.starts,
-                                    into.tiles,
-                                    into.bits,
-                                    first_row,
-                                    span,
-                                    planes_.heads,
-                                    outer_len_,
-                                    inner_len_,
-                                    group_size,
-                                    request_.offset.argument()};
-    arguments.insert(arguments.end(), mask_.captures().begin(), mask_.captures().end());
+    NamedArguments arguments(11 + mask_.captures().size());
+    arguments.add("rows", these_rows).add("starts", into.starts).add("tiles", into.tiles).add("bits", into.bits);
+    arguments.add("first_row", first_row).add("span", span).add("heads", planes_.heads);
+    arguments.add("outer_len", outer_len_).add("inner_len", inner_len_).add("group_size", group_size);
+    arguments.add("q_offset", request_.offset.argument()).add_unnamed(mask_.captures());
     const int64_t max_brief_rows = kMaxBriefPairs / request_.shape.outer() / std::max<int64_t>(inner_len_, 1);
     const bool brief = into.rows.device.is_cpu() && (span > rows ? rows : row_count()) <= max_brief_rows;
-    planner_kernel(mask_, request_.shape, request_.offset.dtype(), brief)(arguments, stream_);
+    const Kernel kernel = planner_kernel(mask_, request_.shape, request_.offset.dtype(), brief);
+    kernel(arguments.line_up(kernel), stream_);
     // The other machine may plan at other lengths, or on its GPU.
-    if (is_precompiling()) planner_kernel(mask_, request_.shape, request_.offset.dtype(), !brief).precompile(arguments);
+    if (is_precompiling())
+      planner_kernel(mask_, request_.shape, request_.offset.dtype(), !brief).precompile(arguments.values());
   }
 
   Visits plan_on_device(bool outlasts_call) const {

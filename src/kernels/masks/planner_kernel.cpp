@@ -6,6 +6,7 @@
 #include "masks/mask_data.h"
 #include "masks/positions.h"
 #include "zellige/cache.h"
+#include "zellige/signature.h"
 #include "zellige/support.h"
 
 namespace zellige::masking {
@@ -20,16 +21,16 @@ struct Parameters {
       : shape(shape), offset(offset_dtype), mask(function), bounds(mask, {kQuery, kKey, kRow}) {}
 
   BlockShape shape;
-  Ref rows = output(DType::I32, {kAnySize, kRowFields});
-  Ref starts = output(DType::I32, {kAnySize});
-  Ref tiles = output(DType::I32, {kAnySize});
-  Ref bits = output(DType::I32, {kAnySize, shape.words(), shape.outer()});
-  Expr first_row = maximum(parameter(DType::I64), 0);
-  Expr span = maximum(parameter(DType::I64), 0);
-  Expr heads = maximum(parameter(DType::I32), 1);
-  Expr outer_len = as_length(parameter(DType::I32));
-  Expr inner_len = as_length(parameter(DType::I32));
-  Expr group_size = as_length(parameter(DType::I32));
+  Ref rows = output("rows", DType::I32, {kAnySize, kRowFields});
+  Ref starts = output("starts", DType::I32, {kAnySize});
+  Ref tiles = output("tiles", DType::I32, {kAnySize});
+  Ref bits = output("bits", DType::I32, {kAnySize, shape.words(), shape.outer()});
+  Expr first_row = maximum(parameter("first_row", DType::I64), 0);
+  Expr span = maximum(parameter("span", DType::I64), 0);
+  Expr heads = maximum(parameter("heads", DType::I32), 1);
+  Expr outer_len = as_length(parameter("outer_len", DType::I32));
+  Expr inner_len = as_length(parameter("inner_len", DType::I32));
+  Expr group_size = as_length(parameter("group_size", DType::I32));
   OffsetParameter offset;
   Captures mask;
   RangeFunction bounds;

@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "zellige/language.h"
 #include "zellige/masks.h"
+#include "zellige/signature.h"
 
 namespace zellige::masking {
 
@@ -31,14 +31,14 @@ struct Offset {
   std::optional<int64_t> known() const { return array ? std::nullopt : std::optional(number); }
 };
 
-// Declares the kernel parameter that takes an Offset's argument.
+// Declares the kernel parameter `q_offset`, which takes an Offset's argument.
 class OffsetParameter {
  public:
   explicit OffsetParameter(std::optional<DType> dtype) {
     if (dtype) {
-      array_ = lang::input(*dtype, {lang::kAnySize});
+      array_ = lang::input("q_offset", *dtype, {lang::kAnySize});
     } else {
-      number_ = lang::parameter(DType::I32);
+      number_ = lang::parameter("q_offset", DType::I32);
     }
   }
 

@@ -6,6 +6,8 @@
 #include <cmath>
 
 #include "zellige/cache.h"
+#include "zellige/named_arguments.h"
+#include "zellige/signature.h"
 #include "zellige/support.h"
 #include "zellige/target.h"
 
@@ -44,11 +46,11 @@ class Search {
   };
 
   explicit Search(const SearchOptions& options) : offset_(options.offsets), brief_(options.brief) {
-    if (options.kv_lens) kv_lens_ = input(*options.kv_lens, {kAnySize});
+    if (options.kv_lens) kv_lens_ = input("kv_lens", *options.kv_lens, {kAnySize});
     for (const FunctionCode& code : options.conditions) conditions_.emplace_back(code);
   }
 
-  const Expr batch = parameter(DType::I32), heads = parameter(DType::I32);  // 1 stands for all
+  const Expr batch = parameter("batch", DType::I32), heads = parameter("heads", DType::I32);  // 1 stands for all
 
   void trace(const std::function<void(const Block&)>& report) const {
     const Expr blocks = ceil_div(q_len_, kSearchedRows);
@@ -90,7 +92,7 @@ class Search {
   }
 
  private:
-  const Expr q_len_ = as_length(parameter(DType::I32)), kv_len_ = as_length(parameter(DType::I32));
+  const Expr q_len_ = as_length(parameter("q_len", DType::I32)), kv_len_ = as_length(parameter("kv_len", DType::I32));
   OffsetParameter offset_;
   bool brief_;
   std::optional<Ref> kv_lens_;
@@ -113,19 +115,22 @@ class SearchCall {
   void run(const std::function<Kernel(const SearchOptions&)>& kernel_for, const std::vector<ArrayView>& results,
            const Stream& stream) const {
     const Extents& extents = pairs_.extents;
-    std::vector<Argument> arguments{planes.batch, planes.heads, extents.q_len, extents.kv_len,
-                                    pairs_.offset.argument()};
-    if (pairs_.kv_lens) arguments.emplace_back(*pairs_.kv_lens);
-    for (const Function& function : functions_)
-      arguments.insert(arguments.end(), function.captures().begin(), function.captures().end());
-    arguments.insert(arguments.end(), results.begin(), results.end());
+    NamedArguments arguments(12);
+    arguments.add("batch", planes.batch)
+        .add("heads", planes.heads)
+        .add("q_len", extents.q_len)
+        .add("kv_len", extents.kv_len);
+    arguments.add("q_offset", pairs_.offset.argument()).add("kv_lens", pairs_.kv_lens);
+    for (const Function& function : functions_) arguments.add_unnamed(function.captures());
+    for (const ArrayView& array : results) arguments.add("", array);
     const int64_t most_brief = kMaxBriefSearch / std::max<int64_t>(planes.batch * planes.heads, 1);
     const bool brief = !results[0].device.is_cuda() && extents.q_len * extents.kv_len <= most_brief;
     SearchOptions options{
         pairs_.offset.dtype(), dtype_of(pairs_.kv_lens), brief, {functions_.begin(), functions_.end()}};
-    kernel_for(options)(arguments, stream);
+    const Kernel kernel = kernel_for(options);
+    kernel(arguments.line_up(kernel), stream);
     options.brief = !brief;
-    if (is_precompiling()) kernel_for(options).precompile(arguments);
+    if (is_precompiling()) kernel_for(options).precompile(arguments.values());
   }
 
   Planes planes;

@@ -42,8 +42,8 @@ bool needs_search(const MaskData& mask, Device device, const Stream& stream) {
 
 void trace_clear_marks() {
   const lang::Ref marks = lang::output(DType::F32, {lang::kAnySize});
-  lang::grid(ceil_div(marks.size(0), kMaxBlockSide),
-             [&](const lang::Expr& block) { marks.store({lang::cols(block * kMaxBlockSide, kMaxBlockSide)}, 0); });
+  lang::grid(lang::tiled(marks.size(0), kMaxBlockSide),
+             [&](const lang::TileRange& r) { marks.store({lang::cols(r)}, 0); });
 }
 
 // `marks` is NaN for each faulty query.
@@ -52,15 +52,15 @@ void trace_mark_rows(int queries) {
   const std::vector<int64_t> shape{kAnySize, kAnySize, kAnySize, kRowFields};
   const Ref marked = output(DType::I32, shape), listed = input(DType::I32, shape);
   const Ref marks = input(DType::F32, {kAnySize, kAnySize, kAnySize});
-  grid(listed.size(0) * listed.size(1) * listed.size(2), [&](const Expr& index) {
-    const Expr plane = trunc_div(index, listed.size(2)), rank = trunc_rem(index, listed.size(2));
-    const Expr b = trunc_div(plane, listed.size(1)), h = trunc_rem(plane, listed.size(1));
-    const Expr start = listed.at({b, h, rank, int{kRowStart}});
-    const Expr is_faulty = to_scalar(sum(marks.load({b, h, cols(start, queries)}), 1)) != 0;
-    marked.set({b, h, rank, int{kRowStart}}, start);
-    for (const auto& [field, value] : {std::pair<int, int>(kFirstVisit, kFaultyVisit), {kVisitCount, 1}})
-      marked.set({b, h, rank, field}, where(is_faulty, value, listed.at({b, h, rank, field})));
-  });
+  grid({tiled(listed.size(0), 1), tiled(listed.size(1), 1), tiled(listed.size(2), 1)},
+       [&](const std::vector<TileRange>& at) {
+         const Expr b = at[0].start, h = at[1].start, rank = at[2].start;
+         const Expr start = listed.at({b, h, rank, int{kRowStart}});
+         const Expr is_faulty = to_scalar(sum(marks.load({b, h, cols(start, queries)}), 1)) != 0;
+         marked.set({b, h, rank, int{kRowStart}}, start);
+         for (const auto& [field, value] : {std::pair<int, int>(kFirstVisit, kFaultyVisit), {kVisitCount, 1}})
+           marked.set({b, h, rank, field}, where(is_faulty, value, listed.at({b, h, rank, field})));
+       });
 }
 
 // A copy of the table of rows, for one call, in which the faulty ones have kFaultyVisit.
@@ -93,13 +93,12 @@ Visits::Visits(int queries, int keys) : data_(new Data{{checked_shape(queries, k
   require(data_->queries == queries, concat("it takes a plan in blocks of ", queries, " queries, not {}"),
           {data_->queries});
   const Ref& listed = data_->tables.rows;
-  const auto find_ranks = [&](const Expr& plane) {
-    const Expr b = trunc_div(plane, listed.size(1)), h = trunc_rem(plane, listed.size(1));
+  grid({tiled(listed.size(0), 1), tiled(listed.size(1), 1)}, [&](const std::vector<TileRange>& at) {
+    const Expr b = at[0].start, h = at[1].start;
     loop(0, listed.size(2), [&](const Expr& rank) {
       data_->ranks.set({b, h, trunc_div(listed.at({b, h, rank, int{kRowStart}}), queries)}, rank);
     });
-  };
-  grid(listed.size(0) * listed.size(1), find_ranks);
+  });
 }
 
 Expr Visits::q_len() const { return data_->q_len; }

@@ -3,6 +3,7 @@
 
 #include "paged/attend.h"
 #include "paged/batch.h"
+#include "zellige/signature.h"
 #include "zellige/support.h"
 
 namespace zellige::paged {
@@ -49,10 +50,10 @@ Expr first_rival(const Ref& slots, const Expr& row, const Expr& begin, const Exp
 void trace_append(const AppendOptions& options) {
   const int64_t page_size = options.page_size;
   const int width = options.width, heads_together = options.heads_together, together = options.rows_together;
-  const Ref cache = output(options.cache_dtype, {kAnySize, page_size, kAnySize, 2, width});
-  const Ref sources[] = {input(options.k_dtype, {kAnySize, kAnySize, width}),
-                         input(options.v_dtype, {kAnySize, kAnySize, width})};
-  const Expr scales[] = {parameter(DType::F32), parameter(DType::F32)};
+  const Ref cache = output("cache", options.cache_dtype, {kAnySize, page_size, kAnySize, 2, width});
+  const Ref sources[] = {input("k", options.k_dtype, {kAnySize, kAnySize, width}),
+                         input("v", options.v_dtype, {kAnySize, kAnySize, width})};
+  const Expr scales[] = {parameter("k_scale", DType::F32), parameter("v_scale", DType::F32)};
   const Expr tokens = sources[0].size(0);
   const Expr scans = (tokens <= kMostScanned) & options.may_collide, hashes = !scans & options.may_collide;
   const Batch batch(tokens, 0);
@@ -76,11 +77,10 @@ void trace_append(const AppendOptions& options) {
 
   // Each index takes some heads of one token.
   const auto for_tokens = [&](const Expr& count, const auto& body) {
-    const Expr tiles = ceil_div(cache.size(2), heads_together);
-    grid(count * tiles, [&](const Expr& index) {
-      const Expr row = cast(trunc_div(index, tiles), DType::I32), slot = slots.at({row});
+    grid({tiled(count, 1), tiled(cache.size(2), heads_together)}, [&](const std::vector<TileRange>& at) {
+      const Expr row = cast(at[0].start, DType::I32), slot = slots.at({row});
       when((row >= batch.first_row()) & (row < batch.end_row()) & (slot != kNoSlot),
-           [&] { body(row, slot, trunc_rem(index, tiles) * heads_together); });
+           [&] { body(row, slot, at[1].start); });
     });
   };
   const auto as_stored = [&](int which, const Expr& row, const Expr& first_head) {
@@ -148,9 +148,10 @@ void run_append(const linear::Site& site, const ArrayView& k, const ArrayView& v
                               site.is_cpu() ? kCpuRowsTogether : kGpuRowsTogether,
                               !k.device.is_cpu() || !site.is_cpu()};
 
-  std::vector<Argument> arguments{pairs, k, v, scales.k, scales.v};
-  for (const Argument& argument : Batch::arguments(batch)) arguments.push_back(argument);
-  site.launch(cached_kernel("append_kv", trace_append, options), arguments);
+  NamedArguments arguments(10);
+  arguments.add("cache", pairs).add("k", k).add("v", v).add("k_scale", scales.k).add("v_scale", scales.v);
+  Batch::add_arguments(batch, arguments);
+  site.run(cached_kernel("append_kv", trace_append, options), arguments);
 }
 
 }  // namespace zellige::paged

@@ -247,20 +247,16 @@ void run(const linear::Site& site, const Problem& problem, const Schedule& sched
                         !attend::Scaling::can_be_unit(problem.scale),
                         options.sinks ? std::optional(options.sinks->dtype) : std::nullopt};
   const Array marks = site.scratch(DType::Bool, {problem.q.shape[0], variant.heads()});
-  std::vector<Argument> arguments{marks,
-                                  problem.q,
-                                  problem.kv_pages,
-                                  out,
-                                  lse.value_or(ArrayView(nullptr, DType::F32, {0, variant.heads()}, out.device)),
-                                  problem.scale,
-                                  options.scales.v,
-                                  options.soft_cap.value_or(1),
-                                  std::min(options.sliding_window.value_or(kMaxLength), kMaxLength)};
-  for (const Argument& argument : Batch::arguments(problem.batch)) arguments.push_back(argument);
-  if (options.sinks) arguments.emplace_back(*options.sinks);
-  site.launch(cached_kernel("paged_attention", trace_attention, variant, schedule), arguments);
+  NamedArguments arguments(15);
+  arguments.add("marks", marks).add("q", problem.q).add("cache", problem.kv_pages).add("out", out);
+  arguments.add("lse", lse.value_or(ArrayView(nullptr, DType::F32, {0, variant.heads()}, out.device)));
+  arguments.add("scale", problem.scale).add("v_scale", options.scales.v).add("soft_cap", options.soft_cap.value_or(1));
+  arguments.add("window", std::min(options.sliding_window.value_or(kMaxLength), kMaxLength));
+  Batch::add_arguments(problem.batch, arguments);
+  arguments.add("sinks", options.sinks);
+  site.run(cached_kernel("paged_attention", trace_attention, variant, schedule), arguments);
   if (attend::may_need_repair(marks))
-    site.launch(cached_kernel("paged_attention_repair", trace_repair, variant, schedule), arguments);
+    site.run(cached_kernel("paged_attention_repair", trace_repair, variant, schedule), arguments);
 }
 
 }  // namespace zellige::paged

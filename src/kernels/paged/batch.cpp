@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "zellige/attention.h"
+#include "zellige/signature.h"
 
 namespace zellige::paged {
 
@@ -34,14 +35,15 @@ Expr any_between(const Expr& begin, const Expr& end, const std::function<Expr(co
 }  // namespace
 
 Tables::Tables(const Expr& tokens)
-    : kv_lens_(input(DType::I32, {kAnySize})),
-      page_indices_(input(DType::I32, {kAnySize, kAnySize})),
-      cu_q_lens_(input(DType::I32, {kAnySize})),
-      num_seqs_(input(DType::I32, {1})),
+    : kv_lens_(input("kv_lens", DType::I32, {kAnySize})),
+      page_indices_(input("page_indices", DType::I32, {kAnySize, kAnySize})),
+      cu_q_lens_(input("cu_q_lens", DType::I32, {kAnySize})),
+      num_seqs_(input("num_seqs", DType::I32, {1})),
       tokens_(tokens) {}
 
-std::vector<Argument> Tables::arguments(const PagedBatch& batch) {
-  return {batch.kv_lens, batch.page_indices, batch.cu_q_lens, batch.num_seqs};
+void Tables::add_arguments(const PagedBatch& batch, NamedArguments& arguments) {
+  arguments.add("kv_lens", batch.kv_lens).add("page_indices", batch.page_indices);
+  arguments.add("cu_q_lens", batch.cu_q_lens).add("num_seqs", batch.num_seqs);
 }
 
 Expr Tables::claimed() const {
@@ -79,14 +81,15 @@ Expr Tables::is_faulty(const Sequence& sequence, const Expr& pages, const Expr& 
 
 Batch::Batch(const Expr& tokens, int kinds)
     : Tables(tokens),
-      search_steps_(parameter(DType::I32)),
+      search_steps_(parameter("search_steps", DType::I32)),
       kinds_(kinds),
       live_(scratch(DType::I32, {1})),
       ends_(scratch(DType::I32, {kinds, kv_lens_.size(0)})) {}
 
-std::vector<Argument> Batch::arguments(const PagedBatch& batch) {
+void Batch::add_arguments(const PagedBatch& batch, NamedArguments& arguments) {
+  Tables::add_arguments(batch, arguments);
   const auto steps = static_cast<int64_t>(std::bit_width(static_cast<uint64_t>(batch.kv_lens.shape[0])));
-  return {batch.kv_lens, batch.page_indices, batch.cu_q_lens, batch.num_seqs, steps};
+  arguments.add("search_steps", steps);
 }
 
 void Batch::plan(int together, const std::function<std::vector<Expr>(const Sequence&)>& count,

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "zellige/language.h"
+#include "zellige/named_arguments.h"
 #include "zellige/paged.h"
 
 namespace zellige::paged {
@@ -22,7 +23,7 @@ class Tables {
  public:
   // `tokens` is how many rows there are.
   explicit Tables(const lang::Expr& tokens);
-  static std::vector<Argument> arguments(const PagedBatch& batch);
+  static void add_arguments(const PagedBatch& batch, NamedArguments& arguments);
 
   const lang::Ref& page_indices() const { return page_indices_; }
   // How many sequences are said to be live.
@@ -49,7 +50,7 @@ class Batch : public Tables {
  public:
   // Each sequence has `kinds` kinds of work, which `plan` counts.
   Batch(const lang::Expr& tokens, int kinds);
-  static std::vector<Argument> arguments(const PagedBatch& batch);
+  static void add_arguments(const PagedBatch& batch, NamedArguments& arguments);
 
   // A grid that must run before the calls below. A broken batch has no work, so each row has at most one owner. One
   // index counts, and further ones call `beside` for each live sequence.

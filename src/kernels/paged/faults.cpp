@@ -8,6 +8,7 @@
 #include "paged/batch.h"
 #include "zellige/attention.h"
 #include "zellige/memory.h"
+#include "zellige/signature.h"
 
 namespace zellige::paged {
 namespace {
@@ -44,16 +45,16 @@ bool are_equal_rows(const ArrayView& tokens, int64_t a, int64_t b) {
 
 // One index for each sequence, and a last one for the batch as a whole.
 void trace_marking(DType dtype) {
-  const Ref out = output(dtype, {kAnySize, kAnySize, kAnySize}), lse = output(DType::F32, {kAnySize, kAnySize});
-  const Expr pages = parameter(DType::I32), page_size = parameter(DType::I32), window = parameter(DType::I32);
+  const Ref out = output("out", dtype, {kAnySize, kAnySize, kAnySize}),
+            lse = output("lse", DType::F32, {kAnySize, kAnySize});
+  const Expr pages = parameter("pages", DType::I32), page_size = parameter("page_size", DType::I32),
+             window = parameter("window", DType::I32);
   const Tables tables(out.size(0));
   const auto mark = [&](const Expr& begin, const Expr& end) {
     loop(begin, minimum(end, out.size(0)), [&](const Expr& row) {
       loop(0, out.size(1), [&](const Expr& head) {
         lse.set({row, head}, NAN);
-        loop(0, ceil_div(out.size(2), kMarkedTogether), [&](const Expr& step) {
-          out.store({row, head, cols(step * kMarkedTogether, kMarkedTogether)}, NAN);
-        });
+        loop(tiled(out.size(2), kMarkedTogether), [&](const TileRange& r) { out.store({row, head, cols(r)}, NAN); });
       });
     });
   };
@@ -137,11 +138,12 @@ void refuse_collisions(const linear::Checks& checks, const ArrayView& k, const A
 
 void mark_faults(const linear::Site& site, const Problem& problem, const ArrayView& out,
                  const std::optional<ArrayView>& lse) {
-  std::vector<Argument> arguments{out, lse.value_or(ArrayView(nullptr, DType::F32, {0, 0}, out.device)),
-                                  problem.kv_pages.shape[0], problem.kv_pages.shape[1],
-                                  std::min(problem.options.sliding_window.value_or(kMaxLength), kMaxLength)};
-  for (const Argument& argument : Tables::arguments(problem.batch)) arguments.push_back(argument);
-  site.launch(cached_kernel("mark_faulty_pages", trace_marking, out.dtype), arguments);
+  NamedArguments arguments(9);
+  arguments.add("out", out).add("lse", lse.value_or(ArrayView(nullptr, DType::F32, {0, 0}, out.device)));
+  arguments.add("pages", problem.kv_pages.shape[0]).add("page_size", problem.kv_pages.shape[1]);
+  arguments.add("window", std::min(problem.options.sliding_window.value_or(kMaxLength), kMaxLength));
+  Tables::add_arguments(problem.batch, arguments);
+  site.run(cached_kernel("mark_faulty_pages", trace_marking, out.dtype), arguments);
 }
 
 }  // namespace zellige::paged

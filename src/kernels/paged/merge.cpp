@@ -7,6 +7,7 @@
 #include "linear/checks.h"
 #include "linear/norm.h"
 #include "zellige/paged.h"
+#include "zellige/support.h"
 
 namespace zellige {
 namespace {
@@ -72,10 +73,11 @@ void trace_parts(Body* body, int width, size_t inputs, const std::vector<ArrayTy
   for (size_t part = 0; 2 * part < arrays.size(); ++part) {
     const auto declare = part < inputs ? linear::input_like : linear::output_like;
     (part < inputs ? read : written)
-        .push_back({declare(arrays[2 * part], width), declare(arrays[2 * part + 1], kAnySize)});
+        .push_back({declare(concat("out", part), arrays[2 * part], width),
+                    declare(concat("lse", part), arrays[2 * part + 1], kAnySize)});
   }
-  const linear::RowBlocks blocks(read[0].out, static_cast<int>(std::clamp<int64_t>(kTileElements / width, 1, 64)));
-  grid(blocks.count(), [&](const Expr& index) { body(blocks[index], read, written, width); });
+  const int rows = static_cast<int>(std::clamp<int64_t>(kTileElements / width, 1, 64));
+  linear::grid_of_rows(read[0].out, rows, [&](const RowBlock& block) { body(block, read, written, width); });
 }
 
 void launch(std::string_view name, Body* body, std::vector<PartView> inputs, std::vector<PartView> outputs,

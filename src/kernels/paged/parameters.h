@@ -1,12 +1,13 @@
-// What the grids of paged attention share. Constructing Parameters declares the kernel's; attend.cpp lines up the
-// arguments to match.
+// What the grids of paged attention share. Constructing Parameters declares the kernel's.
 #pragma once
 
 #include <optional>
 
+#include "attention/repair.h"
 #include "attention/scaling.h"
 #include "paged/batch.h"
 #include "paged/schedule.h"
+#include "zellige/signature.h"
 
 namespace zellige::paged {
 
@@ -32,19 +33,20 @@ struct Parameters {
   const Variant& variant;
   const Schedule& schedule;
   bool is_careful;  // see attention/repair.h
-  lang::Ref marks = (is_careful ? lang::input : lang::output)(DType::Bool, {lang::kAnySize, variant.heads()});
-  lang::Ref q = lang::input(variant.dtype, {lang::kAnySize, variant.heads(), variant.head_size});
-  lang::Ref cache = lang::input(variant.cache_dtype,
+  lang::Ref marks = attend::declare_marks(is_careful, {lang::kAnySize, variant.heads()});
+  lang::Ref q = lang::input("q", variant.dtype, {lang::kAnySize, variant.heads(), variant.head_size});
+  lang::Ref cache = lang::input("cache", variant.cache_dtype,
                                 {lang::kAnySize, variant.page_size, int64_t{2} * variant.kv_heads, variant.head_size});
-  lang::Ref out = lang::output(variant.dtype, {lang::kAnySize, variant.heads(), variant.head_size});
-  lang::Ref lse = lang::output(DType::F32, {lang::kAnySize, variant.heads()});  // has no rows if it is not wanted
-  lang::Expr scale = lang::parameter(DType::F32);
-  lang::Expr v_scale = lang::parameter(DType::F32);
-  lang::Expr soft_cap = lang::parameter(DType::F32);
-  lang::Expr window = lang::parameter(DType::I32);
+  lang::Ref out = lang::output("out", variant.dtype, {lang::kAnySize, variant.heads(), variant.head_size});
+  lang::Ref lse =
+      lang::output("lse", DType::F32, {lang::kAnySize, variant.heads()});  // has no rows if it is not wanted
+  lang::Expr scale = lang::parameter("scale", DType::F32);
+  lang::Expr v_scale = lang::parameter("v_scale", DType::F32);
+  lang::Expr soft_cap = lang::parameter("soft_cap", DType::F32);
+  lang::Expr window = lang::parameter("window", DType::I32);
   Batch batch{q.size(0), kKindsOfWork};
   std::optional<lang::Ref> sinks =
-      variant.sinks ? std::optional(lang::input(*variant.sinks, {variant.heads()})) : std::nullopt;
+      variant.sinks ? std::optional(lang::input("sinks", *variant.sinks, {variant.heads()})) : std::nullopt;
 
   attend::Scaling scaling() const { return {scale, soft_cap, variant.has_soft_cap, variant.scales_first}; }
 
