@@ -46,6 +46,7 @@ RowBlock RowBlocks::operator[](const Expr& number) const {
 
 void grid_of_rows(const Ref& x, int rows, const std::function<void(const RowBlock&)>& body, const Schedule& schedule) {
   std::vector<Tiling> axes;
+  axes.reserve(x.rank() - 1);
   for (int axis = 0; axis < x.rank() - 1; ++axis) axes.push_back(tiled(x.size(axis), axis == x.rank() - 2 ? rows : 1));
   const auto one_block = [&](const std::vector<TileRange>& at) {
     Place place;
