@@ -18,7 +18,7 @@ class Trend(enum.Enum):
 
 
 def trend_of(op: Any, operands: Sequence[Any]) -> Trend:
-    signs = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}.get(op)
+    signs = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,), "invert": (-1,)}.get(op)
     factors = [x for x in operands if not hasattr(x, "trend")]
     if op == "multiply" and factors:
         signs = (1 if factors[0] >= 0 else -1,) * 2
@@ -37,6 +37,18 @@ class Counter(int):
     def __neg__(self) -> "Counter":
         return _counter(-int(self), trend_of("negative", [self]))
 
+    def __invert__(self) -> "Counter":
+        return _counter(~int(self), trend_of("invert", [self]))
+
+    def __abs__(self) -> "Counter":
+        return _counter(abs(int(self)), trend_of("absolute", [self]))
+
+    def __pos__(self) -> "Counter":
+        return self
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
 
 def _counter(value: int, trend: Trend) -> Counter:
     counter = Counter(value)
@@ -45,18 +57,22 @@ def _counter(value: int, trend: Trend) -> Counter:
 
 
 def _operator(name: str, is_reflected: bool) -> Callable[[Counter, Any], Any]:
-    function, op = getattr(operator, f"__{name}__"), {"sub": "subtract", "mul": "multiply"}.get(name, name)
+    function: Any = pow if name == "pow" else getattr(operator, f"__{name}__")
+    op = {"sub": "subtract", "mul": "multiply"}.get(name, name)
 
-    def method(self: Counter, other: Any) -> Any:
+    def method(self: Counter, other: Any, *modulus: Any) -> Any:
         if not isinstance(other, int):
             return NotImplemented
         operands = (other, self) if is_reflected else (self, other)
-        return _counter(function(*map(int, operands)), trend_of(op, operands))
+        value = function(*map(int, operands), *modulus)
+        if name == "pow" and (type(value) is not int or value.bit_length() > 63):
+            return value
+        return _counter(value, trend_of(op, operands))
 
     return method
 
 
-for _name in ("add", "sub", "mul", "floordiv", "mod", "lshift", "rshift", "and", "or", "xor"):
+for _name in ("add", "sub", "mul", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"):
     setattr(Counter, f"__{_name}__", _operator(_name, False))
     setattr(Counter, f"__r{_name}__", _operator(_name, True))
 
@@ -74,6 +90,11 @@ class Rolling:
         self.culprit: Hashable | None = None  # the innermost guess that an error passed through
         self.unbound: dict[str, Hashable] = {}  # by the guess that left the name without a value
         self._guesses: list[Hashable] = []
+
+    @property
+    def can_unroll(self) -> bool:
+        """Whether an error here leads to another trace, with a loop unrolled."""
+        return bool(self.depth and self._guesses)
 
     def stays_rolled(self, site: Hashable, steps: int) -> bool:
         if steps > MOST_UNROLLED:

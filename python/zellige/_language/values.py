@@ -17,6 +17,7 @@ from zellige._language.counters import Counter, Trend, trend_of
 from zellige._scalar import evaluation, unknowns, vocabulary
 
 COLUMN, ROW = 0, 1  # the IR's axis along which a vector runs
+COUNTING = frozenset(("add", "subtract", "negative", "floor_divide", "remainder", "left_shift", "right_shift"))
 
 NEEDS_A_VALUE = (
     "Python needs this value now, but it is known only when the kernel runs. A `@zl.kernel` or `@zl.function` may use "
@@ -116,8 +117,8 @@ class Value(unknowns.Traced):
         else:
             if are_numbers and (op in ("divide", "sqrt") or any(map(is_weak, operands))):
                 operands = [_as_float64(x) for x in operands]
-            elif not are_numbers:
-                operands = _beside_tiles(op, operands)
+            else:
+                operands = _as_integers(op, operands) if are_numbers else _beside_tiles(op, operands)
             try:
                 result = cls.combine(operands, lambda exprs: _core.apply(op, exprs))
             except CompileError:
@@ -289,6 +290,19 @@ def broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
 def _as_float64(x: Any) -> Any:
     is_integer = isinstance(x, Value) and x.expr.dtype in (DType.int64, DType.bool)
     return Value(_core.cast(x.expr, DType.float64)) if is_integer else x
+
+
+def _as_integers(op: str, operands: Sequence[Any]) -> Sequence[Any]:
+    """Python counts with its bools, and its powers of integers are exact, where a tile's are floats."""
+    exponent = operands[-1]
+    if op == "power" and isinstance(exponent, Value) and exponent.trend and trace.current().rolling.can_unroll:
+        raise CompileError(NEEDS_A_VALUE)
+    if op not in COUNTING:
+        return operands
+    return [
+        Value(_core.cast(x.expr, DType.int64)) if isinstance(x, Value) and x.expr.dtype is DType.bool else x
+        for x in operands
+    ]
 
 
 def _beside_tiles(op: str, operands: Sequence[Any]) -> Sequence[Any]:

@@ -96,6 +96,19 @@ def test_they_leave_out_both_ends_of_a_slice():
     check(windows, (x,), np.transpose([[np.sort(p)[len(p) // 2], p.min(), p[0], p.mean() + 0.5] for p in parts]))
 
 
+def test_blocks_that_cross_an_edge_are_sorted_through_ranges():
+    @zl.kernel
+    def blocks(x):
+        out = zl.empty(x.shape)
+        for i in zl.grid(3, tile=None):
+            for r in zl.tiles(zl.maximum(8 * i - 4, 0), zl.minimum(8 * i + 4, len(x)), tile=8):
+                out[r] = zl.sort(x[r])
+        return out
+
+    x = data(19)
+    check(blocks, (x,), np.concatenate([np.sort(part) for part in np.split(x, [4, 12])]))
+
+
 @pytest.mark.parametrize(("length", "dtype"), [(1, np.int8), (2, bool), (37, ml_dtypes.bfloat16), (300, np.float32)])
 def test_sorting_is_stable_and_takes_nan_as_the_greatest(length, dtype):
     @zl.kernel

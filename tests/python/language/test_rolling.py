@@ -66,6 +66,48 @@ def test_an_index_is_the_same_number(steps):
     check(numbers, (x, np.full(4, 127, np.int8), np.full(4, 0x187F, np.int32)), expected, 1e-15)
 
 
+@either_way
+@pytest.mark.parametrize("length", [9, 20])
+def test_rarer_arithmetic_on_an_index(steps, length):
+    @zl.kernel
+    def numbers(x, narrow):
+        out = zl.empty((8, len(x)), zl.float64)
+        for _ in zl.grid(1):
+            for j in range(steps(len(x))):
+                out[0, j] = x[~j]
+                out[1, j] = (j > 2) + (j > 1) + ((j > 4) - (j > 3))
+                out[2, j] = (len(x) > 2) - (len(x) > 99)
+                out[3, j] = x[abs(j - 3) - 1]
+                out[4, j] = x[j**2 - 1]
+                out[5, j] = x[divmod(j, 3)[0] - 1]
+                out[6, j] = x[+j - 1]
+                out[7, j] = narrow[j] * abs(j)
+        return out
+
+    x, j = data(length, dtype=np.float64), np.arange(length)
+    places = [abs(j - 3) - 1, j**2 - 1, j // 3 - 1, j - 1]
+    reads = [np.where((at >= 0) & (at < length), x[at % length], 0) for at in places]
+    counts = np.sum([j > 2, j > 1], 0) - (j == 4)
+    check(numbers, (x, np.full(length, 100, np.int8)), [x[::-1], counts, 1 + 0 * j, *reads, 100 * j], 0)
+
+
+@pytest.mark.parametrize("count", [8, 31, 62])
+def test_powers_of_an_index_are_exact(count):
+    @zl.kernel
+    def pack(bits, *, count):
+        out = zl.empty(2, zl.int64)
+        for _ in zl.grid(1):
+            word = residues = 0
+            for j in range(count):
+                word += bits[j] * 2**j * 2
+                residues += bits[j] * (3**j % 7)
+            out[0], out[1] = word.astype(zl.int64), residues.astype(zl.int64)
+        return out
+
+    residues = sum(3**j % 7 for j in range(count))
+    assert pack(np.ones(count, np.int8), count=count).tolist() == [2 * (2**count - 1), residues]
+
+
 @zl.kernel
 def recurrence(a, *, length):
     out = zl.empty(a.shape)
