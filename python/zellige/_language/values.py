@@ -115,6 +115,8 @@ class Value(unknowns.Traced):
             result = cls.combine(operands, lambda exprs: _core.cast(exprs[0], op))
             are_numbers = are_numbers and op is DType.bool
         else:
+            if op == "power" and _is_exact_only_unrolled(*operands) and trace.current().rolling.can_unroll:
+                raise CompileError(NEEDS_A_VALUE)
             if are_numbers and (op in ("divide", "sqrt") or any(map(is_weak, operands))):
                 operands = [_as_float64(x) for x in operands]
             else:
@@ -292,11 +294,13 @@ def _as_float64(x: Any) -> Any:
     return Value(_core.cast(x.expr, DType.float64)) if is_integer else x
 
 
+def _is_exact_only_unrolled(base: Any, exponent: Any) -> bool:
+    """A power of integers is a float if its exponent is traced."""
+    return isinstance(exponent, Value) and exponent.trend is not None and not is_float(base)
+
+
 def _as_integers(op: str, operands: Sequence[Any]) -> Sequence[Any]:
-    """Python counts with its bools, and its powers of integers are exact, where a tile's are floats."""
-    exponent = operands[-1]
-    if op == "power" and isinstance(exponent, Value) and exponent.trend and trace.current().rolling.can_unroll:
-        raise CompileError(NEEDS_A_VALUE)
+    """Python counts with its bools."""
     if op not in COUNTING:
         return operands
     return [

@@ -100,11 +100,11 @@ def test_powers_of_an_index_are_exact(count):
             word = residues = 0
             for j in range(count):
                 word += bits[j] * 2**j * 2
-                residues += bits[j] * (3**j % 7)
+                residues += bits[j] * (3**j % 7) + (bits[j].astype(zl.int64) + 2) ** (j % 30) % 5
             out[0], out[1] = word.astype(zl.int64), residues.astype(zl.int64)
         return out
 
-    residues = sum(3**j % 7 for j in range(count))
+    residues = sum(3**j % 7 + 3 ** (j % 30) % 5 for j in range(count))
     assert pack(np.ones(count, np.int8), count=count).tolist() == [2 * (2**count - 1), residues]
 
 
