@@ -18,6 +18,7 @@ from zellige._scalar import evaluation, unknowns, vocabulary
 
 COLUMN, ROW = 0, 1  # the IR's axis along which a vector runs
 COUNTING = frozenset(("add", "subtract", "negative", "floor_divide", "remainder", "left_shift", "right_shift"))
+MIXING = frozenset(("bitwise_and", "bitwise_or", "bitwise_xor", "floor_divide", "remainder"))
 
 NEEDS_A_VALUE = (
     "Python needs this value now, but it is known only when the kernel runs. A `@zl.kernel` or `@zl.function` may use "
@@ -115,7 +116,7 @@ class Value(unknowns.Traced):
             result = cls.combine(operands, lambda exprs: _core.cast(exprs[0], op))
             are_numbers = are_numbers and op is DType.bool
         else:
-            if op == "power" and _is_exact_only_unrolled(*operands) and trace.current().rolling.can_unroll:
+            if trace.current().rolling.can_unroll and _differs_unrolled(op, operands):
                 raise CompileError(NEEDS_A_VALUE)
             if are_numbers and (op in ("divide", "sqrt") or any(map(is_weak, operands))):
                 operands = [_as_float64(x) for x in operands]
@@ -294,9 +295,15 @@ def _as_float64(x: Any) -> Any:
     return Value(_core.cast(x.expr, DType.float64)) if is_integer else x
 
 
-def _is_exact_only_unrolled(base: Any, exponent: Any) -> bool:
-    """A power of integers is a float if its exponent is traced."""
-    return isinstance(exponent, Value) and exponent.trend is not None and not is_float(base)
+def _differs_unrolled(op: str, operands: Sequence[Any]) -> bool:
+    """A traced exponent makes a power of integers a float, and a traced index widens the word that it is mixed into."""
+    indices = [isinstance(x, Value) and x.trend is not None for x in operands]
+    if op == "power":
+        return indices[1] and not is_float(operands[0])
+    if op not in MIXING or not any(indices):
+        return False
+    dtypes = {x.expr.dtype for x in operands if isinstance(x, Value) and not is_float(x)}
+    return DType.int64 in dtypes and bool(dtypes - {DType.int64, DType.bool})
 
 
 def _as_integers(op: str, operands: Sequence[Any]) -> Sequence[Any]:

@@ -108,6 +108,26 @@ def test_powers_of_an_index_are_exact(count):
     assert pack(np.ones(count, np.int8), count=count).tolist() == [2 * (2**count - 1), residues]
 
 
+@pytest.mark.parametrize("rounds", [4, 24])
+def test_a_word_that_an_index_is_mixed_into_keeps_its_dtype(rounds):
+    @zl.kernel
+    def scramble(words, *, rounds):
+        out = zl.empty(words.shape, words.dtype)
+        for r in zl.grid(len(words), tile=4):
+            word = words[r]
+            for j in range(rounds):
+                word = (word ^ j) * 2654435761
+                word ^= word >> 15
+            out[r] = word
+        return out
+
+    words = expected = np.uint32([1, 2**31, 77, 2**32 - 1, 5])
+    for j in range(rounds):
+        expected = (expected ^ j) * 2654435761
+        expected ^= expected >> 15
+    assert scramble(words, rounds=rounds).tolist() == expected.tolist()
+
+
 @zl.kernel
 def recurrence(a, *, length):
     out = zl.empty(a.shape)
