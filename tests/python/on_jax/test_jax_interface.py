@@ -70,7 +70,7 @@ def test_the_declarations_match_xlas_header():
             claims.append(f"offsetof({ours}, {names[0]}) == offsetof(XLA_FFI_{theirs}, {names[-1]})")
             claims.append(f"sizeof({ours}::{names[0]}) == sizeof(XLA_FFI_{theirs}::{names[-1]})")
     program = '#include "runtime/xla/ffi_api.h"\n#include "xla/ffi/api/c_api.h"\n'
-    program += "using namespace zellige::runtime::xla;\n" + "".join(f"static_assert({claim});\n" for claim in claims)
+    program += "using namespace zellige::xla;\n" + "".join(f"static_assert({claim});\n" for claim in claims)
     folders = SOURCE, SOURCE.with_name("include"), jax.ffi.include_dir()
     command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", *(f"-I{folder}" for folder in folders)]
     compiled = subprocess.run([*command, "-xc++", "-"], input=program, text=True, capture_output=True)
