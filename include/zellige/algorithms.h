@@ -32,7 +32,8 @@ struct Sorted {
   Expr values;
   Expr places;  // int32: where each was, counted from the tile's start
 };
-// Equal elements keep their order, NaN counts as the greatest, and padding stays at the end.
+// Equal elements keep their order, NaN counts as the greatest, and padding stays where it is. But slice, pick and
+// argmax count places in the result from its first element, and top_k's elements start the tile.
 Sorted sort(const Expr& tile, int axis, bool descending = false);
 Sorted top_k(const Expr& tile, int axis, int k);
 

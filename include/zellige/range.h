@@ -15,8 +15,9 @@ namespace zellige::lang {
 // How much of one axis of a tile is real. Each bound is an int64 scalar, which may be negative, and is absent if it
 // leaves nothing out.
 struct Extent {
-  static constexpr int kAnyAxis = -1;    // lines up with everything
-  static constexpr int kWholeAxis = -2;  // all of an array's axis: lines up with a loop over as many positions
+  static constexpr int kAnyAxis = -1;     // lines up with everything
+  static constexpr int kWholeAxis = -2;   // all of an array's axis: lines up with a loop over as many positions
+  static constexpr int kSortedAxis = -3;  // of a sorted slice: places in it count from `first`
 
   // Reductions and products take the positions in [first, end). A slice that crosses an edge of its array has less.
   std::optional<Expr> first, end;

@@ -55,6 +55,7 @@ Expr with_extent(const Expr& tile, int axis, const Extent& extent) {
 
 int common_axis(int a, int b, int side) {
   if (a < b) std::swap(a, b);
+  if (b == Extent::kSortedAxis) return b;
   if (a == b || b == Extent::kAnyAxis) return a;
   if (a == Extent::kAnyAxis) return b;
   const std::vector<Tracer::LoopAxis>& loops = Tracer::current().loop_axes;
@@ -90,6 +91,12 @@ Expr inherit_extents(Expr result, const std::vector<Expr>& operands) {
     }
   }
   return result;
+}
+
+std::optional<Expr> origin_of(const Expr& tile, int axis) {
+  const Extent extent = extent_of(tile, axis);
+  if (extent.axis != Extent::kSortedAxis || !extent.first) return {};
+  return cast(clamp(*extent.first, 0, tile.side(axis)), DType::I32);
 }
 
 Expr is_within(const Extent& extent, int axis, int side) {

@@ -23,6 +23,9 @@ Extent meet(const Extent& a, const Extent& b, int side);
 // Gives `result` the least extents of those operands that are not broadcast.
 Expr inherit_extents(Expr result, const std::vector<Expr>& operands);
 
+// The position from which places along the axis count, if that is not the tile's start.
+std::optional<Expr> origin_of(const Expr& tile, int axis);
+
 // A bool column (axis 0) or row: which positions of a tile of this side lie in [first, end).
 Expr is_within(const Extent& extent, int axis, int side);
 

@@ -26,6 +26,13 @@ Expr zero_padded(const Expr& tile) {
   return fill_outside(fill_outside(tile, 0, extent_of(tile, 0), 0), 1, extent_of(tile, 1), 0);
 }
 
+Expr moved_to_start(const Expr& tile, int axis) {
+  const Extent own = extent_of(tile, axis);
+  const int side = tile.side(axis);
+  return with_extents(Spilled(tile).run(axis, *own.first, side), axis, {{}, own.count(side), own.length},
+                      extent_of(tile, 1 - axis));
+}
+
 // A tile of `count` positions along the axis, and as long as `like` across it.
 Spilled room_for(const Expr& like, DType dtype, int axis, int64_t count, int gathered_axis) {
   if (count > ir::kMaxTileElements) fail<CompileError>("a tile may have at most ", ir::kMaxTileElements, " elements");
@@ -107,6 +114,7 @@ Expr slice(const Expr& tile, int axis, int start, int count, int step) {
   const int64_t last = start + int64_t{count - 1} * step;
   if (count < 1 || step == 0 || std::min<int64_t>(start, last) < 0 || std::max<int64_t>(start, last) >= side)
     fail<CompileError>("a slice of a tile must have positions, all of them inside its ", side);
+  if (origin_of(tile, axis)) return slice(moved_to_start(tile, axis), axis, start, count, step);
   if (count == side && step == 1) return tile;
   if (step < 0 && Tracer::has_padding(tile, axis))
     fail<CompileError>("this axis of the tile may be short, so a slice of it cannot run backwards");
@@ -121,12 +129,17 @@ Expr slice(const Expr& tile, int axis, int start, int count, int step) {
 
 Expr pick(const Expr& tile, int axis, const Expr& position) {
   require_tile_and_axis("pick", tile, axis);
+  if (origin_of(tile, axis)) return pick(moved_to_start(tile, axis), axis, position);
   const Expr line = Spilled(fill_outside(tile, axis, extent_of(tile, axis), 0)).run(axis, position, 1);
   return with_extent(line, 1 - axis, extent_of(tile, 1 - axis));
 }
 
 Expr gather(const Expr& tile, const Expr& row, const Expr& col) {
   require_tile_and_axis("gather", tile, 0);
+  if (origin_of(tile, 0) || origin_of(tile, 1))
+    fail<CompileError>(
+        "a tile cannot index a sorted slice that may start before its array; start the slice from "
+        "`maximum(start, 0)`, or index `concatenate([tile], axis)`");
   return Spilled(zero_padded(tile)).elements(row, col);
 }
 

@@ -98,7 +98,8 @@ Sorted sort(const Expr& tile, int axis, bool descending) {
   const Expr count = cast(own.count(side), DType::I32), position = positions_along(axis, side);
   const Expr keys = cast(tile, tile.dtype() == DType::Bool ? DType::I32 : ir::computed_as(tile.dtype()));
   const Spilled values = Spilled::for_gathers(keys, axis);
-  const Spilled places = Spilled::for_gathers(full(tile.rows(), tile.cols(), position + first), axis);
+  const Spilled places =
+      Spilled::for_gathers(full(tile.rows(), tile.cols(), position + first - origin_of(tile, axis).value_or(0)), axis);
   if (own.first) values.store(values.run(axis, first, side));
 
   loop(1, std::bit_width(static_cast<unsigned>(side - 1)) + 1, [&](const Expr& level) {
@@ -113,10 +114,11 @@ Sorted sort(const Expr& tile, int axis, bool descending) {
       places.store(where(swaps, their_place, my_place));
     });
   });
-  // Its positions are no longer those of its range, but a store to that range is still what is meant.
-  const Extent along = own.first ? Extent{{}, count, own.length, own.axis} : own, across = extent_of(tile, 1 - axis);
-  return {with_extents(cast(values.run(axis, 0, side), tile.dtype()), axis, along, across),
-          with_extents(places.run(axis, 0, side), axis, along, across)};
+  // The elements go back between the padding, so that they line up with the slice that they came from.
+  const Extent along{own.first, own.end, own.length, own.first ? Extent::kSortedAxis : own.axis};
+  const Extent across = extent_of(tile, 1 - axis);
+  return {with_extents(cast(values.run(axis, -first, side), tile.dtype()), axis, along, across),
+          with_extents(places.run(axis, -first, side), axis, along, across)};
 }
 
 Sorted top_k(const Expr& tile, int axis, int k) {

@@ -61,7 +61,9 @@ Expr reduce_by(Reduction reduction, const Expr& tile, int axis, DType dtype) {
 Expr place_of_extreme(Reduction reduction, const Expr& tile, int axis) {
   const Expr is_extreme = (tile == reduce_by(reduction, tile, axis, tile.dtype())) | isnan(tile);
   const int size = tile.side(axis);
-  return min(where(is_extreme, cast(indices(size, axis), DType::I32), size), axis);
+  const Expr place = min(where(is_extreme, cast(indices(size, axis), DType::I32), size), axis);
+  const std::optional<Expr> origin = origin_of(tile, axis);
+  return origin ? place - *origin : place;
 }
 
 // Bytes are exact in bfloat16, and their sums of products in float32 while those stay within 2^24.

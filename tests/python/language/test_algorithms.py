@@ -96,6 +96,51 @@ def test_they_leave_out_both_ends_of_a_slice():
     check(windows, (x,), np.transpose([[np.sort(p)[len(p) // 2], p.min(), p[0], p.mean() + 0.5] for p in parts]))
 
 
+def test_what_is_sorted_or_scanned_lines_up_with_its_slice():
+    @zl.kernel
+    def blocks(x):
+        out = zl.empty((7, len(x)))
+        for i in zl.grid(3, tile=None):
+            s = 8 * i - 3
+            part = x[s : s + 8]
+            out[0, s : s + 8] = zl.sort(part)
+            out[1, s : s + 8] = zl.take_along_axis(part, zl.argsort(part))
+            out[2, s + zl.arange(8)] = zl.sort(part) - part
+            out[3, s : s + 8] = zl.sort(part).cumsum()
+            out[4, s : s + 8] = zl.associative_scan(zl.minimum, part)
+            out[5, s : s + 8] = zl.associative_scan(zl.minimum, part, reverse=True)
+            out[6, s : s + 8] = zl.sort(part * zl.full((2, 8), 1.0)).max(axis=0)
+        return out
+
+    def expected(p):
+        least = np.minimum.accumulate
+        return [np.sort(p), np.sort(p), np.sort(p) - p, np.sort(p).cumsum(), least(p), least(p[::-1])[::-1], np.sort(p)]
+
+    x = data(19)
+    check(blocks, (x,), np.hstack([expected(part) for part in np.split(x, [5, 13])]))
+
+
+def test_places_in_a_sorted_slice_count_from_its_first_element():
+    @zl.kernel
+    def windows(x):
+        out = zl.empty((5, len(x)))
+        for i in zl.grid(len(x), tile=None):
+            part = x[i - 3 : i + 4]
+            ordered, (values, places) = zl.sort(part), zl.top_k(part, 2)
+            out[0, i], out[1, i], out[2, i] = (ordered * 2)[:2].sum(), values[1], part[places[0]]
+            out[3, i], out[4, i] = ordered[ordered.argmax()], ordered[zl.argsort(ordered)[1]]
+        return out
+
+    x = data(9)
+    parts = [np.sort(x[max(i - 3, 0) : i + 4]) for i in range(9)]
+    check(windows, (x,), np.transpose([[2 * p[:2].sum(), p[-2], p[-1], p[-1], p[1]] for p in parts]))
+
+    @refused("cannot index a sorted slice")
+    def gathers(x):
+        for i in zl.grid(3, tile=None):
+            zl.sort(x[i - 3 : i + 4, 0])[zl.arange(2)]  # here
+
+
 def test_blocks_that_cross_an_edge_are_sorted_through_ranges():
     @zl.kernel
     def blocks(x):
