@@ -107,8 +107,8 @@ Expr log1p(const Expr& x);
 Expr sigmoid(const Expr& x);
 Expr sin(const Expr& x);
 Expr cos(const Expr& x);
-// A plain whole exponent from 0 to 64 keeps the dtype, and so does float64. In a mask or score function, any other
-// power of integers is a float64, exact up to 2^53. All else gives float32.
+// A plain whole exponent from 0 to 64 keeps the dtype, and so does float64. Any other power of integers is a
+// float64, exact up to 2^53. All else gives float32.
 Expr pow(const Expr& base, const Expr& exponent);
 // An integer, which wraps. A negative exponent gives the fraction's whole part.
 Expr integer_pow(const Expr& base, const Expr& exponent);

@@ -76,7 +76,7 @@ Expr pow(const Expr& base, const Expr& exponent) {
     return multiply_out(cast(base, dtype), static_cast<int>(*number));
   if (number == 0.5) return square_root(coerce(base, wide));
   if (number == -0.5) return constant(1, wide) / abs(square_root(coerce(base, wide)));  // as in attention's scale
-  if (!is_float(dtype)) return cast(power_of_integers(base, exponent), Tracer::current().is_function() ? F64 : F32);
+  if (!is_float(dtype)) return power_of_integers(base, exponent);
   const Expr x = coerce(base, wide), y = coerce(exponent, wide);
   return power_of_floats(x, y, dtype == F64 ? extended::pow : quick_magnitude);
 }

@@ -7,6 +7,7 @@ import numpy as np
 
 from zellige import _core, _dtypes
 from zellige._core import DType, Expr, Extent
+from zellige._language import bounds
 from zellige._language.array import Array
 from zellige._language.counters import Trend
 from zellige._language.tile import Tile, filled
@@ -125,7 +126,9 @@ def assemble(form: Form, exprs: Iterator[Expr], axes: Sequence[int] = BOTH) -> T
 
 
 def may_outgrow_int64(after: Any, before: Any) -> bool:
-    """Whether a step multiplies one of Python's integers into its own next value."""
+    """Whether a step multiplies one of Python's integers into its own next value, or adds much to it."""
+    if bounds.grows_quickly(after, before):
+        return True
     work, seen = [(after, False)], set()
     while work and is_python_number(after) and not is_float(after):
         x, is_scaled = work.pop()
@@ -141,7 +144,7 @@ def same_bounds(a: Tile, b: Tile) -> bool:
     return all(map(Extent.has_bounds_of, a.extents(), b.extents()))
 
 
-def with_bounds(tile: Tile, bounds: Sequence[Extent]) -> Tile:
+def with_bounds(tile: Tile, extents: Sequence[Extent]) -> Tile:
     """It keeps the loops that its axes run along."""
-    pairs = zip(bounds, tile.extents(), strict=True)
+    pairs = zip(extents, tile.extents(), strict=True)
     return tile.with_extents([Extent(new.first, new.end, new.length, own.axis) for new, own in pairs])

@@ -6,7 +6,7 @@ from typing import Any
 
 from zellige import _core
 from zellige._core import CompileError, DType, Expr
-from zellige._language import carry, exits, ranges, trace
+from zellige._language import bounds, carry, exits, ranges, trace
 from zellige._language.array import Array
 from zellige._language.carry import Form
 from zellige._language.loops import FOREVER, loop  # noqa: F401
@@ -16,11 +16,11 @@ from zellige._language.tile import Tile, dot
 from zellige._language.values import NEEDS_A_VALUE, Value, is_python_number, operand, scalar_of, widened
 
 
-def call_range(function: Any, *bounds: Any) -> Any:
+def call_range(function: Any, *ends: Any) -> Any:
     state = trace.active.get()
-    if function is range and state and state.in_grid and any(isinstance(bound, Value | Array) for bound in bounds):
-        return ranges.steps(bounds)
-    return function(*bounds)
+    if function is range and state and state.in_grid and any(isinstance(end, Value | Array) for end in ends):
+        return ranges.steps(ends)
+    return function(*ends)
 
 
 def call_isinstance(function: Any, x: Any, kinds: Any) -> Any:
@@ -74,6 +74,7 @@ def untraced_test(test: Any, statement: str) -> Any:
 
 
 def _merge(
+    test: Any,
     condition: Expr,
     sides: Sequence[_core.Branch],
     outcomes: Sequence[dict[str, Any]],
@@ -109,15 +110,20 @@ def _merge(
         zip(*tiles, strict=True),
     )
 
-    def result(leaf: Any, form: Form | None) -> Any:
+    def result(leaf: Any, other: Any, form: Form | None) -> Any:
         if form is None:
             return leaf
         a, b = next(pairs_of_tiles)
-        return carry.assemble(form, parts, [axis for axis in a.forms if axis in b.forms] or carry.BOTH)
+        tile = carry.assemble(form, parts, [axis for axis in a.forms if axis in b.forms] or carry.BOTH)
+        if tile.trend and bounds.of(test):
+            tile.bounds = bounds.either(leaf, other)
+        return tile
 
-    first = outcomes[0]
+    first, second = outcomes
     return {
-        name: carry.rebuild(first[name], iter([*map(result, carry.leaves(first[name]), forms)]))
+        name: carry.rebuild(
+            first[name], iter([*map(result, carry.leaves(first[name]), carry.leaves(second[name]), forms)])
+        )
         for name, forms in plans.items()
     }
 
@@ -154,7 +160,7 @@ def branch(test: Any, then: Body, otherwise: Body, bound: Sequence[str]) -> None
             names.explain(name, f"{{}} makes it {describe(a)} on one side and {describe(b)} on the other")
 
     sides, outcomes = zip(*_trace_sides(lambda: run(then), lambda: run(otherwise)), strict=True)
-    names.write(_merge(condition, sides, outcomes, lose))
+    names.write(_merge(test, condition, sides, outcomes, lose))
 
 
 def choose(test: Any, if_true: Body, if_false: Body) -> Any:
@@ -168,7 +174,7 @@ def choose(test: Any, if_true: Body, if_false: Body) -> Any:
 
     traced = _trace_sides(lambda: {"": names.run(if_true)}, lambda: {"": names.run(if_false)})
     sides, outcomes = zip(*traced, strict=True)
-    return _merge(condition, sides, outcomes, lose)[""]
+    return _merge(test, condition, sides, outcomes, lose)[""]
 
 
 def both(first: Any, second: Body) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 from zellige import _core
 from zellige._core import CompileError, Expr, Extent
-from zellige._language import carry, ranges, trace
+from zellige._language import bounds, carry, ranges, trace
 from zellige._language.carry import Form
 from zellige._language.counters import MOST_UNROLLED, MOST_UNROLLED_BY_CHOICE, Counter, Trend
 from zellige._language.names import UNSET, Body, Names, describe
@@ -28,6 +28,8 @@ class _Slot:
     form: Form | None = None  # None while it is thought to stay as it is
     has_fixed_extents: bool = True
     axes: Sequence[int] = carry.BOTH
+    is_plain: bool = True  # an int that no index and no data get into
+    after_step: bounds.Bounds | None = None  # of one that is not
 
 
 class _Steps:
@@ -67,8 +69,11 @@ class _Steps:
             if slot.form is None:
                 return slot.initial
             tile, first = carry.assemble(slot.form, parts, slot.axes if is_last else carry.BOTH), next(initial)
-            if self.loop.is_a_guess and tile.trend and type(slot.initial) is int:
+            if self.loop.is_a_guess and tile.trend and type(slot.initial) is int and slot.is_plain:
                 tile.trend = Trend.FALLS  # so that, as the int that it was, it counts from the end if negative
+            if self.loop.is_a_guess and tile.trend and self.loop.has_constant_bounds:
+                stays_pythons = slot.is_plain or slot.after_step is not None
+                tile.bounds = slot.after_step if is_last else bounds.carried(slot.initial, stays_pythons)
             return carry.with_bounds(tile, first.extents()) if slot.has_fixed_extents else tile
 
         values = {
@@ -94,6 +99,11 @@ class _Steps:
         leaves = [
             pair for name, slots in self.slots.items() for pair in zip(slots, carry.leaves(after[name]), strict=True)
         ]
+        if self.loop.is_a_guess and self.loop.has_constant_bounds:
+            for slot, leaf in leaves:
+                if slot.form and slot.form.is_number and type(slot.initial) is int and not bounds.is_plain(leaf):
+                    holds &= not slot.is_plain
+                    slot.is_plain, slot.after_step = False, bounds.either(leaf)
         tiles = [carry.conform(leaf, slot.form) for slot, leaf in leaves if slot.form]
         for (slot, _), first, tile in zip(self._carried(), self.initial, tiles, strict=True):
             slot.axes = list(tile.forms)
@@ -236,7 +246,13 @@ def _count(
             rolling.copies = copies
         return
     steps = ranges.steps([span.start, span.stop, span.step])
-    rolled = ranges.Loop(steps.steps, lambda number: steps.item(number) * sign, is_a_guess=length <= MOST_UNROLLED)
+
+    def index(number: Expr) -> Any:
+        item = steps.item(number)
+        item.bounds = bounds.Bounds((min(span[0], span[-1]), max(span[0], span[-1])))
+        return item * sign
+
+    rolled = ranges.Loop(steps.steps, index, is_a_guess=length <= MOST_UNROLLED, has_constant_bounds=True)
     _guess(state, rolled, body, bound, targets, stop)
 
 

@@ -67,6 +67,7 @@ class Loop:
     item: Callable[[Any], Any]  # from the step's number; or from a grid's ranges
     hints: tuple[bool, int, int] | None = None  # only a grid has them
     is_a_guess: bool = False  # it would be unrolled if it could not be rolled
+    has_constant_bounds: bool = False
 
     def __reversed__(self) -> "Loop":
         if self.hints is not None:

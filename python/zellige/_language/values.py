@@ -12,13 +12,14 @@ import numpy as np
 
 from zellige import _arrays, _core, _dtypes
 from zellige._core import CompileError, DType, Expr, Extent
-from zellige._language import launch, trace
+from zellige._language import bounds, launch, trace
 from zellige._language.counters import Counter, Trend, trend_of
 from zellige._scalar import evaluation, unknowns, vocabulary
 
 COLUMN, ROW = 0, 1  # the IR's axis along which a vector runs
 COUNTING = frozenset(("add", "subtract", "negative", "floor_divide", "remainder", "left_shift", "right_shift"))
 MIXING = frozenset(("bitwise_and", "bitwise_or", "bitwise_xor", "floor_divide", "remainder"))
+CHOOSING = frozenset(("where", "minimum", "maximum", "clip"))
 
 NEEDS_A_VALUE = (
     "Python needs this value now, but it is known only when the kernel runs. A `@zl.kernel` or `@zl.function` may use "
@@ -28,7 +29,7 @@ NEEDS_A_VALUE = (
 
 
 class Value(unknowns.Traced):
-    __slots__ = ("forms", "known", "ndim", "place", "terms", "trend", "weak")
+    __slots__ = ("bounds", "forms", "known", "ndim", "place", "terms", "trend", "weak")
     sink = evaluation.Core()
 
     def __init__(
@@ -44,6 +45,7 @@ class Value(unknowns.Traced):
         self.known = known
         self.weak = weak  # a Python float in all but name: it takes the dtype of what it meets
         self.trend = trend  # only of a Python int or bool in all but name, such as a loop's index
+        self.bounds: bounds.Bounds | None = None  # only if it would be one with its loops unrolled
         self.forms: dict[int, Expr] = {}  # of a vector
         self.terms: tuple[str, Sequence[Any]] | None = None  # how a scalar was computed
         self.place: Any = None  # where it was just loaded from
@@ -139,6 +141,9 @@ class Value(unknowns.Traced):
                 result.expr, result.weak = _core.cast(result.expr, DType.float64), True
             elif result.known is None:
                 result.trend = trend_of(op, given)
+                result.bounds = bounds.derive(op, given, result.expr.dtype is DType.bool)
+                if trace.current().rolling.can_unroll and bounds.may_overflow(result.bounds):
+                    raise CompileError(NEEDS_A_VALUE)
         return result
 
     def _assume(self, kind: type) -> Any:
@@ -235,6 +240,10 @@ def wrapped(index: Any, length: Any) -> Any:
     """Of the positions that come from a loop's index, only those such as `-1 - j` count from the end."""
     if isinstance(index, Value) and falls(index):
         return index.record("where", [index < 0, index + length, index])
+    if isinstance(index, Value) and bounds.may_count_from_end(index):
+        raise CompileError(
+            "a condition on a loop's index may make this position negative; to count from the end, add the length"
+        )
     return length + index if counts_from_end(index) else index
 
 
@@ -300,7 +309,10 @@ def _differs_unrolled(op: str, operands: Sequence[Any]) -> bool:
     indices = [isinstance(x, Value) and x.trend is not None for x in operands]
     if op == "power":
         return indices[1] and not is_float(operands[0])
-    if op not in MIXING or not any(indices):
+    if op in CHOOSING:
+        operands = operands[op == "where" :]
+        indices = [isinstance(x, Value) and x.bounds is not None for x in operands]
+    if op not in MIXING | CHOOSING or not any(indices):
         return False
     dtypes = {x.expr.dtype for x in operands if isinstance(x, Value) and not is_float(x)}
     return DType.int64 in dtypes and bool(dtypes - {DType.int64, DType.bool})

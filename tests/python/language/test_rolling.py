@@ -108,6 +108,40 @@ def test_powers_of_an_index_are_exact(count):
     assert pack(np.ones(count, np.int8), count=count).tolist() == [2 * (2**count - 1), residues]
 
 
+def test_a_power_of_integers_with_a_traced_exponent_is_not_rounded():
+    @zl.kernel
+    def powers(bases, exponents):
+        out = zl.empty(len(bases), zl.float64)
+        for r in zl.grid(len(bases)):
+            out[r] = bases[r] ** exponents[r]
+        return out
+
+    check(powers, (np.int32([3, -7, 2, 5]), np.int32([33, 17, -3, 0])), [3**33, -(7**17), 1 / 8, 1], 0)
+
+
+@pytest.mark.parametrize("count", [4, 24])
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda xp, t, j: xp.minimum(t, j),
+        lambda xp, t, j: xp.maximum(t, j),
+        lambda xp, t, j: xp.where(t > 0, j, t),
+        lambda xp, t, j: xp.clip(t, 0, j),
+    ],
+)
+def test_a_choice_of_an_index_keeps_the_dtype(choose, count):
+    @zl.kernel
+    def scaled(x, *, count):
+        out = zl.empty((count, 2), zl.int64)
+        for _ in zl.grid(1):
+            for j in range(count):
+                out[j, :] = choose(zl, x[:], j) * 100
+        return out
+
+    x = np.int8([2, 100])
+    assert scaled.interpret(x, count=count).tolist() == [(choose(np, x, j) * 100).tolist() for j in range(count)]
+
+
 @pytest.mark.parametrize("rounds", [4, 24])
 def test_a_word_that_an_index_is_mixed_into_keeps_its_dtype(rounds):
     @zl.kernel
@@ -236,6 +270,65 @@ def counts_from_the_end(x):
     return total
 
 
+def chooses_the_end(x):
+    total = 0
+    for t in range(40):
+        total += x[t - 1 if t else -1] * (t + 1)
+    return total
+
+
+def steps_back_from_a_choice(x):
+    total = 0
+    for t in range(40):
+        place = 0
+        if t % 3:
+            place = 5
+        total += x[place - 2]
+    return total
+
+
+def counts_with_a_bool(x):
+    total = 0
+    for t in range(40):
+        total += x[(t > 6) - 1]
+    return total
+
+
+def mirrors_a_count(x):
+    total, count = 0, 0
+    for _ in range(40):
+        total, count = total + x[5 - count], count + 1
+    return total
+
+
+def cubes_far(x):
+    total = 0
+    for t in range(40):
+        total += x[t] * ((t + 2**30) ** 3 % 11)
+    return total
+
+
+def shifts_far(x):
+    total = 0
+    for t in range(40):
+        total += x[t] * ((1 << 2 * t) % 11)
+    return total
+
+
+def multiplies_far(x):
+    total = 0
+    for t in range(40):
+        total += x[t] * (t * 6364136223846793005 % 11)
+    return total
+
+
+def adds_far(x):
+    total, a, b = 0, 1, 1
+    for _ in range(100):
+        total, a, b = total + x[a % 50], b, a + b
+    return total
+
+
 @pytest.mark.parametrize(
     "body",
     [
@@ -249,6 +342,14 @@ def counts_from_the_end(x):
         repeats,
         asks_for_its_type,
         counts_from_the_end,
+        chooses_the_end,
+        steps_back_from_a_choice,
+        counts_with_a_bool,
+        mirrors_a_count,
+        cubes_far,
+        shifts_far,
+        multiplies_far,
+        adds_far,
     ],
 )
 def test_a_long_loop_is_unrolled_if_python_needs_that(body):
@@ -263,6 +364,54 @@ def test_a_long_loop_is_unrolled_if_python_needs_that(body):
 
     x = small_integers(50)
     assert run.interpret(x) == body(x)
+
+
+@pytest.mark.parametrize("count", [4, 24])
+def test_a_position_that_an_index_or_data_got_into_never_counts_from_the_end(count):
+    @zl.kernel
+    def places(x, *, count):
+        out = zl.empty(3)
+        for _ in zl.grid(1):
+            total, place = 0, 0
+            for j in range(count):
+                total, place = total + x[place], j - 2
+            found, last = -1, 0
+            for j in range(count):
+                found, last = j if x[j] < 0 else found, j - count
+            out[0], out[1], out[2] = total, x[found], x[last]
+        return out
+
+    x = np.arange(1, 31, dtype=np.float32)
+    check(places, (x,), [x[0] + x[: count - 3].sum(), 0, 0], 0, count=count)
+
+
+def test_a_loop_that_compacts_stays_rolled():
+    @zl.kernel
+    def positives(x):
+        out = zl.zeros(100)
+        for _ in zl.grid(1):
+            count = 0
+            for j in range(100):
+                if x[j] > 0:
+                    out[count], count = x[j], count + 1
+        return out
+
+    assert positives.ir(data(100)).count("scatter") == 1
+
+
+def test_a_loop_too_long_to_unroll_refuses_to_choose_the_end():
+    @zl.kernel
+    def shifted(x, *, first):
+        out = zl.empty(5000)
+        for _ in zl.grid(1):
+            for j in range(5000):
+                out[j] = x[j - 1 if j else first]
+        return out
+
+    x = data(5000)
+    check(shifted, (x,), [x[0], *x[:-1]], 0, first=0)
+    with pytest.raises(zl.CompileError, match=r"(?s)may make this position negative.*j - 1 if j else first"):
+        shifted(x, first=-1)
 
 
 def test_only_the_loop_that_needs_it_is_unrolled_and_only_so_far():
