@@ -80,10 +80,29 @@ class RoleLowering {
     return emitter_.read_buffer(buffer, "0", "0");
   }
 
+  // Most loops count their steps as -floor(-x / n), for a constant n. ptxas 13.0 and 13.2 can rebuild such a
+  // bound inside its loop and negate its register before writing it, so the quotient is spelt with no negation.
+  std::optional<std::string> rounded_up_quotient(const Op& op) {
+    const auto operand_from = [&](const Op* user, OpKind kind) {
+      const Op* source = user ? facts_.definition(user->operands[0]) : nullptr;
+      return source && source->kind == kind ? source : nullptr;
+    };
+    if (op.kind != OpKind::Neg) return std::nullopt;
+    const Op* shift = operand_from(&op, OpKind::Shr);
+    const Op* division = shift ? shift : operand_from(&op, OpKind::FloorDiv);
+    const Op* negation = operand_from(division, OpKind::Neg);
+    if (!negation || !is_integer(facts_.type(op.result()).dtype)) return std::nullopt;
+    int64_t divisor = facts_.constant(division->operands[1]).value_or(0);
+    if (shift) divisor = divisor >= 1 && divisor <= 30 ? int64_t{1} << divisor : 0;
+    if (divisor < 2) return std::nullopt;
+    return concat("divide_rounding_up<", type_of(op.result()), ", ", divisor, ">(",
+                  emitter_.scalar(negation->operands[0]), ")");
+  }
+
   void lower_elementwise(const Op& op) {
     const Value result = op.result();
     if (!is_tile(result)) {
-      std::string expression = apply(emitter_, op, scalar_operands(emitter_, op));
+      std::string expression = rounded_up_quotient(op).value_or(apply(emitter_, op, scalar_operands(emitter_, op)));
       const bool may_change =
           op.kind == OpKind::Gather && facts_.is_written(op.operands[0]) && !facts_.is_scratch(op.operands[0]);
       if (may_change && !emitter_.placement.thread_per_index) expression = agree_on(result, expression);

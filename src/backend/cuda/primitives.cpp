@@ -106,6 +106,11 @@ template <class T> DEVICE T op_or(T a, T b) { return a | b; }
 template <class T> DEVICE T op_xor(T a, T b) { return a ^ b; }
 template <class T> DEVICE T op_shl(T a, T b) { return wrapping(b) < 8 * sizeof(T) ? wrapping(a) << b : 0; }
 template <class T> DEVICE T op_shr(T a, T b) { return a >> (wrapping(b) < 8 * sizeof(T) ? b : T(8 * sizeof(T) - 1)); }
+// -floor(-x / Divisor), in which the lowest x is its own negation.
+template <class T, T Divisor> DEVICE T divide_rounding_up(T x) {
+  constexpr T kLowest = T(1ull << (8 * sizeof(T) - 1));
+  return x == kLowest ? (kLowest + 1) / -Divisor + 1 : x / Divisor + (x % Divisor > 0);
+}
 template <class T> DEVICE bool op_eq(T a, T b) { return a == b; }
 template <class T> DEVICE bool op_ne(T a, T b) { return a != b; }
 template <class T> DEVICE bool op_lt(T a, T b) { return a < b; }

@@ -40,6 +40,16 @@ def check_mask(place, mask, arrays, **options):
     check(place, lambda q, k, v: zl.attention(q, k, v, mask, **options), reference(mask, **options), *arrays)
 
 
+@everywhere({str(size): size for size in (8, 32, 64, 128)})
+def test_lengths_with_no_mask_take_every_step(place, case):
+    """ptxas once miscompiled this loop's bound for narrow heads."""
+    q, k, v = normal((2, 2, 70, case), (2, 2, 400, case), (2, 2, 400, case))
+    got = place.call(lambda q, k, v, lengths: zl.attention(q, k, v, kv_lens=lengths), q, k, v, np.int32([290, 150]))
+    for b, length in enumerate((290, 150)):
+        wide = (torch.tensor(x[b, :, :end].astype(np.float64)) for x, end in ((q, 70), (k, length), (v, length)))
+        assert_near(got[b], torch.nn.functional.scaled_dot_product_attention(*wide).numpy(), TOLERANCES["bfloat16"])
+
+
 @everywhere({"full": None, "causal": causal})
 def test_first_contact(place, case):
     check_mask(place, case, qkv(200, heads=2))
