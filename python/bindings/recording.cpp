@@ -47,6 +47,9 @@ void run_mapped(const std::vector<Array>& inputs, const std::vector<bool>& mappe
   const ReleasedGil release;
   const Recording batch = recorded.recording.batched({outputs[0].shape[0]}, {mapped.begin(), mapped.end()},
                                                      static_cast<int>(outputs.size()));
+  // A plan's operand, and a function's tables, may be on the host.
+  for (Array& input : all)
+    if (input.device.is_cpu() && !device.is_cpu()) input = scratch_copy(input, device, stream);
   for (const Array& constant : recorded.constants) all.push_back(scratch_copy(constant, device, stream));
   all.insert(all.end(), outputs.begin(), outputs.end());
   constexpr int64_t kRow = 256;  // divides the size of all scratch
