@@ -19,7 +19,7 @@ from pathlib import Path
 
 GOOD = ("passed", "skipped")
 START, EXIT, REPORT = "(start)", "(exit)", "(report)"  # what a worker does besides its items
-_START_SECONDS, _EXIT_SECONDS = 150, 20
+_START_SECONDS, _REPORT_SECONDS, _EXIT_SECONDS = 150, 25, 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,7 +162,7 @@ class _Run:
         self._waiting = None  # until a worker has listed the items
         self._lock, self._working = threading.Lock(), stage.workers
         # The report needs a little time, and more if a worker must start for it.
-        self._items_clock = Clock(clock.left() * 0.94) if stage.has_report else clock
+        self._items_clock = Clock(max(clock.left() - _REPORT_SECONDS, clock.left() / 2)) if stage.has_report else clock
 
     def _record(self, item, start, output, status, message="", row=None):
         result = {"stage": self._stage.name, "item": item, "status": status, "message": message, "row": row}

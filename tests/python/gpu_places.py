@@ -40,7 +40,7 @@ class Torch:
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             call()  # compiles and plans
-        with torch.cuda.graph(graph, stream=stream):
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             results = call()
         return lambda: (graph.replay(), results)[1]
 

@@ -203,7 +203,9 @@ def test_numpy_arrays_and_tensors_take_such_functions_too(attention):
         "score": lambda s, b, h, i, j: s - slopes[h] * jnp.abs(i - j),
     }
     arrays = reference.random_qkv(N, heads=2)
-    assert_trees_close(attention(*arrays, **functions), jax.jit(functools.partial(dense, **functions))(*arrays))
+    with jax.default_matmul_precision("highest"):  # or a GPU rounds the reference to tf32
+        expected = jax.jit(functools.partial(dense, **functions))(*arrays)
+    assert_trees_close(attention(*arrays, **functions), expected)
 
 
 def test_new_numbers_and_tables_are_seen_and_compile_nothing():

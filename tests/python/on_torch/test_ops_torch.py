@@ -189,7 +189,7 @@ def test_a_cuda_graph_replays_on_new_values():
     tensors = [torch.randn(shape, device="cuda") for shape in ((6, 20), (20, 20), (20,))]
     ours(*tensors)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         out = ours(*tensors)
     tensors[0].normal_()
     graph.replay()

@@ -106,7 +106,7 @@ def test_a_compiled_function_may_call_attention(device):
 @gpu
 def test_mixed_devices_are_refused():
     x = torch.ones(1, 1, 8, 16)
-    with pytest.raises(ValueError, match="cuda.*cpu"):
+    with pytest.raises(ValueError, match="k is on cpu, but q is on cuda"):
         zl.attention(x.cuda(), x, x)
 
 
@@ -141,7 +141,7 @@ def test_a_cuda_graph_keeps_its_plan_and_follows_new_ids():
     tensors, positions = to_tensor(qkv, "cuda"), torch.arange(300, device="cuda")[None]
     ids, graph = positions // 90, torch.cuda.CUDAGraph()
     zl.attention(*tensors, plan)
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # JAX's threads may be at work
         planned, by_ids = zl.attention(*tensors, plan), zl.attention(*tensors, CAUSAL, segment_ids=ids)
         with pytest.raises(ValueError, match="pass tensors on the GPU"):
             zl.attention(*tensors, kv_lens=[5])
