@@ -38,7 +38,8 @@ Schedule for_wgmma(int64_t q_len, int64_t head_size, int64_t value_size) {
 }
 
 // With narrow heads the softmax takes longer than the products, and a third warpgroup hides more of it than a pipeline
-// does. As blocks of their own they also cover each other's starts and ends.
+// does. As blocks of their own they also cover each other's starts and ends. Head sizes up to 32 have not been timed
+// so.
 Schedule for_narrow_heads() {
   const lang::Schedule grid{.dynamic = true, .warpgroups = 1, .stages = 1, .blocks_at_once = 3};
   return {.blocks = {kWarpgroupRows, 128},
@@ -133,7 +134,7 @@ Schedule gpu_schedule(const Target& target, const ArrayView& q, const ArrayView&
   if (!demands.mask_reads_head) schedule = with_packed_heads(target, q, k, v).value_or(schedule);
   if (gpu::products_on(target, q.dtype) == gpu::Products::Wgmma && length > kWarpgroupRows) {
     const int64_t width = std::max(q.shape[3], v.shape[3]);
-    if (width <= 64 && !demands.is_heavy) schedule = for_narrow_heads();
+    if (width > 32 && width <= 64 && !demands.is_heavy) schedule = for_narrow_heads();
     apply_gpu_choices(Pass::Forward, width, schedule);
   }
 

@@ -45,8 +45,7 @@ TEST(Schedules, AttentionFitsAtEveryHeadSize) {
         const Array q = Array::empty(dtype, {1, 1, 100, head_size}), v = Array::empty(dtype, {1, 1, 100, value_size});
         return explain_attention(q, q, v, {}, target).explanation;
       };
-      const char* ring = std::max(head_size, value_size) > 64 ? "of depth 2" : "of depth 1";
-      EXPECT_THAT(explain(BF16, "sm_90a"), ::testing::AllOf(HasSubstr(ring), Not(HasSubstr("multiply-adds"))));
+      EXPECT_THAT(explain(BF16, "sm_90a"), ::testing::AllOf(HasSubstr("of depth 2"), Not(HasSubstr("multiply-adds"))));
       EXPECT_NO_THROW(explain(F32, "sm_86")) << head_size << " and " << value_size;
     }
   }

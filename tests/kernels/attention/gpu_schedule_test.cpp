@@ -177,6 +177,9 @@ TEST(GpuForward, AWeightThatOutweighsItsRowIsNotRounded) {
 TEST(GpuForward, ThreeBlocksOfNarrowHeadsShareAMultiprocessor) {
   const Array x = Array::empty(BF16, {1, 1, 256, 64});
   EXPECT_THAT(explain_attention(x, x, x, {}, "sm_90a").source, ::testing::HasSubstr("__launch_bounds__(160, 3)"));
+  const Example some({150, 300, 40, 64, 2, 2, 1, BF16});
+  EXPECT_TRUE(attends(Gpu(), some, {}));
+  EXPECT_TRUE(attends(Gpu(), some, {.mask = kModulo}, {kModulo}));
 }
 
 TEST(GpuChoices, NoneSerialisesItsProductsOrSpillsATile) {
