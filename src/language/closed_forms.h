@@ -21,7 +21,7 @@ Expr cbrt(const Expr& x);
 Expr log10(const Expr& x);
 Expr hypot(const Expr& x, const Expr& y);
 
-// The IR cannot reach a float's bits, so these take any NaN for positive.
+// These compare values and read no bits, so they take any NaN for positive.
 Expr signbit(const Expr& x);
 Expr copysign(const Expr& size, const Expr& sign);
 

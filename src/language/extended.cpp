@@ -72,7 +72,7 @@ double inverse_factorial(int n) {
   return 1 / factorial;
 }
 
-// 2^n for an int32 from -2^bits to 2^bits - 1, where `bits` is at most 10. The IR cannot reach a float's bits.
+// 2^n for an int32 from -2^bits to 2^bits - 1, where `bits` is at most 10.
 Expr power_of_two(const Expr& n, int bits) {
   Expr power = cast(whole_number(1) << (n & whole_number(15)), F64);
   for (int bit = 4; bit < bits; ++bit)

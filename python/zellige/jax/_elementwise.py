@@ -125,7 +125,7 @@ RULES: dict[str, Rule] = {
     "stop_gradient": _native("detach"),
 }
 
-# JAX's functions that work on a float's bits, which the core cannot reach.
+# JAX's functions that work on a float's bits, which mask and score functions cannot reach.
 ON_BITS: dict[str, Rule] = {"ldexp": _load_exponent, "signbit": _native("signbit")}
 
 # The commonest of JAX's functions with a custom derivative, written so that the plain one agrees with it at 0 too. The

@@ -120,6 +120,10 @@ bool Facts::is_written(Value array) const {
          std::ranges::any_of(found->second, [](const Op* op) { return ir::writes_memory(op->kind); });
 }
 
+bool Facts::keeps_memory_order(const Op& op) const {
+  return ir::writes_memory(op.kind) || (op.kind == OpKind::Gather && is_written(op.operands[0]));
+}
+
 bool Facts::in_loop(const Op& op) const {
   const Op* parent = parents_.at(&op);
   return parent != &grid_ && (parent->kind == OpKind::For || in_loop(*parent));

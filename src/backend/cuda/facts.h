@@ -57,6 +57,8 @@ class Facts {
   const std::vector<const ir::Op*>& accesses(ir::Value array) const { return accesses_.at(array); }
   bool is_scratch(ir::Value array) const;
   bool is_written(ir::Value array) const;  // scratch always counts as written
+  // Whether it writes memory or gathers from memory that the grid writes, and so cannot run ahead of its place.
+  bool keeps_memory_order(const ir::Op& op) const;
 
   const ir::Op* definition(ir::Value value) const { return definitions_[value.id]; }
   const ir::Block* block_of(ir::Value value) const { return blocks_[value.id]; }  // null outside the grid

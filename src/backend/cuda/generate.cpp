@@ -90,7 +90,6 @@ void add_grid(const Facts& sunk, const Facts& as_written, const Target& target, 
       const low::Kernel kernel = compile(facts, placement, budget, target, name, {});
       if (observe) compile(facts, placement, budget, target, name, observe);  // only the attempt that fits is shown
       module.kernels += concat(module.kernels.empty() ? "" : "\n", low::print_cuda(kernel));
-      module.low_level += low::print(kernel);
       module.explanation += explain(facts, placement, kernel);
       module.launches.push_back(kernel.launch);
       products.wgmma.insert(kernel.products.wgmma.begin(), kernel.products.wgmma.end());

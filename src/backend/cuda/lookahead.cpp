@@ -29,8 +29,7 @@ Lookahead::Lookahead(const Facts& facts, const std::vector<const Op*>& loads) {
     if (!varies(value)) {
       if (facts.block_of(value) != &body) inputs.push_back(value);
     } else if (op) {
-      is_possible = op->blocks.empty() && !ir::writes_memory(op->kind) &&
-                    !(op->kind == OpKind::Gather && facts.is_written(op->operands[0]));
+      is_possible = op->blocks.empty() && !facts.keeps_memory_order(*op);
       if (!is_possible) return;
       needed.insert(op);
       wanted.insert(wanted.end(), op->operands.begin(), op->operands.end());

@@ -62,7 +62,6 @@ struct Module {
   std::string prelude;
   std::string kernels;
   std::vector<KernelLaunch> launches;  // one for each grid
-  std::string low_level;               // the printed low-level form
   std::string explanation;             // in plain words: which path each load, dot and store took, and why
 };
 

@@ -214,7 +214,7 @@ class Placer {
     if (std::string reason = paged ? why_no_paged_boxes(load) : ""; !reason.empty()) return reason;
     if (facts_.is_written(load.operands[0])) return "the grid writes the array";
     for (const Op* op : facts_.slice({&load}).ops) {
-      if (ir::writes_memory(op->kind) || (op->kind == OpKind::Gather && facts_.is_written(op->operands[0]))) {
+      if (facts_.keeps_memory_order(*op)) {
         return "its origin or a condition around it depends on memory that the grid writes";
       }
     }

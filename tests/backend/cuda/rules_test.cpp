@@ -151,8 +151,11 @@ TEST(Producer, RingsShrinkToFit) {
 }
 
 // The low-level form's lines of one kind or another, without their details.
-std::string pipeline_of(const cuda::Module& module) {
-  std::string text = module.low_level.substr(module.low_level.find("consumers")), steps;
+std::string pipeline_of(const Kernel& kernel, const Arguments& arguments) {
+  std::string last_stage;
+  cuda::generate(ir::parse(kernel.ir(arguments)), {"sm_90a"},
+                 [&](std::string_view, const std::string& printed) { last_stage = printed; });
+  std::string text = last_stage.substr(last_stage.find("consumers")), steps;
   for (size_t at = 0; (at = text.find_first_not_of(' ', text.find('\n', at) + 1)) != text.npos;) {
     const std::string line = text.substr(at, text.find('\n', at) - at);
     for (const char* word : {"take", "release", "start %", "for", "}"}) {
@@ -166,7 +169,7 @@ std::string pipeline_of(const cuda::Module& module) {
 
 TEST(Waits, AccumulatingDotIsAwaitedAfterItsNextStart) {
   const Array a = numbers(BF16, {64, 64}), c = numbers(F32, {64, 64});
-  EXPECT_THAT(pipeline_of(module_of(matmul({}), {a, a, c})),
+  EXPECT_THAT(pipeline_of(matmul({}), {a, a, c}),
               HasSubstr("for take take start await1 release release } await0 release release"));
   for (const int stages : {1, 2, 3}) {
     for (const int k : {8, 32, 112}) expect_product({64, 16, 16, {.stages = stages}}, 200, 40, k);
@@ -188,7 +191,7 @@ TEST(Waits, SourceOrderIsThePipeline) {
     });
   });
   const Array x = numbers(BF16, {128, 16}), y = numbers(BF16, {128, 16}), c = numbers(F32, {192, 16});
-  EXPECT_THAT(pipeline_of(module_of(kernel, {x, y, c})),
+  EXPECT_THAT(pipeline_of(kernel, {x, y, c}),
               HasSubstr("take for take start take start await1 release reduce await0 release } release"));
   expect_exact(kernel, {x, y, c}, {c});
 }
