@@ -8,7 +8,8 @@
 namespace zellige {
 
 struct Target {
-  // "avx512", "avx2", "baseline", or a GPU from "sm_70" on, named as NVRTC names it. This machine need not have it.
+  // A CPU such as "avx512" or "neon" (docs/cpu.md), or a GPU from "sm_70" on, named as NVRTC names it. This machine
+  // need not have it.
   // A GPU's name is checked here, and a CPU's when code is generated for it.
   Target(std::string architecture);
   Target(const char* architecture) : Target(std::string(architecture)) {}
@@ -20,6 +21,8 @@ struct Target {
   bool is_gpu() const { return capability != 0; }
   bool has_mma() const { return capability >= 80; }            // and ldmatrix and cp.async
   bool has_wgmma() const { return architecture == "sm_90a"; }  // and TMA
+  // Whether a dot of two bfloat16 tiles is faster than one of float32, so that rounding an operand pays.
+  bool has_bfloat16_products() const { return has_mma() || architecture.find("_bf16") != std::string::npos; }
 
   std::string architecture;
   // These are 0 for a CPU.

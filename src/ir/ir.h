@@ -222,7 +222,7 @@ enum class OpKind : uint8_t {
 
   // No program holds these. The CPU back end makes them, and checks them itself (backend/cpu/orient.h).
   Copy,  // (tile) -> the same tile, which may lie in another buffer
-  Pack,  // (tile) -> its float32 panels for a dot, or those of its transpose if attributes.transpose_a
+  Pack,  // (tile) -> the same laid out for a dot, or its transpose if attributes.transpose_a
 };
 
 enum class Reduction : uint8_t {
