@@ -18,6 +18,9 @@ struct Extent {
   static constexpr int kAnyAxis = -1;     // lines up with everything
   static constexpr int kWholeAxis = -2;   // all of an array's axis: lines up with a loop over as many positions
   static constexpr int kSortedAxis = -3;  // of a sorted slice: places in it count from `first`
+  // These two line up with everything too. A store to a slice that starts before its array moves such a tile inside:
+  static constexpr int kRankedAxis = -4;  // of top_k: all the way
+  static constexpr int kJoinedAxis = -5;  // of concatenate: as far as its padding allows
 
   // Reductions and products take the positions in [first, end). A slice that crosses an edge of its array has less.
   std::optional<Expr> first, end;

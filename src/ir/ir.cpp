@@ -49,15 +49,14 @@ ElementAccess::ElementAccess(const Op& op) : array(op.operands.front()) {
 
 std::string_view name_of(OpKind kind) {
   constexpr static std::string_view kNames[] = {
-      "constant",     "size",         "iota",         "broadcast",  "transpose",   "reshape",    "extract",
-      "cast",         "bitcast",      "neg",          "abs",        "not",         "floor",      "sqrt",
-      "exp2",         "log2",         "tanh",         "erf",        "add",         "sub",        "mul",
-      "div",          "floor_div",    "mod",          "trunc_div",  "rem",         "min",        "max",
-      "and",          "or",           "xor",          "shl",        "shr",         "eq",         "ne",
-      "lt",           "le",           "fma",          "select",     "unpack_bits", "scan",       "reduce",
-      "dot",          "load",         "store",        "atomic_add", "load_pages",  "gather",     "scatter",
-      "scatter_add",  "for",          "if",           "observe",    "require",     "view_slice", "view_pick",
-      "view_permute", "view_reshape", "view_swizzle", "scratch",    "alloc",       "grid",       "copy",
+      "constant",  "size",         "iota",         "broadcast",    "transpose", "reshape", "extract",    "cast",
+      "bitcast",   "neg",          "abs",          "not",          "floor",     "sqrt",    "exp2",       "log2",
+      "tanh",      "erf",          "add",          "sub",          "mul",       "div",     "floor_div",  "mod",
+      "trunc_div", "rem",          "min",          "max",          "and",       "or",      "xor",        "shl",
+      "shr",       "eq",           "ne",           "lt",           "le",        "fma",     "select",     "unpack_bits",
+      "shuffle",   "scan",         "reduce",       "dot",          "load",      "store",   "atomic_add", "load_pages",
+      "gather",    "scatter",      "scatter_add",  "for",          "if",        "observe", "require",    "view_slice",
+      "view_pick", "view_permute", "view_reshape", "view_swizzle", "scratch",   "alloc",   "grid",       "copy",
       "pack"};
   static_assert(std::size(kNames) == static_cast<size_t>(OpKind::Pack) + 1);
   return kNames[static_cast<int>(kind)];

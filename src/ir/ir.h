@@ -159,6 +159,10 @@ enum class OpKind : uint8_t {
   // (int32 vectors) -> bool tile. With attributes.axis 1, each operand is m x 1, and element (r, c) is bit c % 32 of
   // operand c / 32 at row r; there are ceil(cols / 32) operands. Axis 0 is the transpose of that.
   UnpackBits,
+  // (int32 indices, tiles...) -> tile; see ir/shuffles.h. With attributes.axis 1, the tiles stand side by side, and
+  // element (r, c) is the one of theirs at row r and column indices(r, c), or zero if there is none. Either the indices
+  // or the tiles may have one row, which serves for all. Axis 0 is the transpose of that.
+  Shuffle,
   // (tile) -> the running sums along attributes.axis, each with its own element. int32, int64 or float. Expanded
   Scan,
   // (tile) -> the same with attributes.axis cut to size 1, by attributes.reduction. int32, int64 or float.

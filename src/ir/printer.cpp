@@ -59,7 +59,7 @@ class Printer {
     std::string list;
     if (op.kind == Constant) add_item(list, "value=" + print_constant(all.value, program_.type(op.result()).dtype));
     if (op.kind == Size || op.kind == Iota || op.kind == UnpackBits || op.kind == Scan || op.kind == Reduce ||
-        op.kind == LoadPages || (is_view(op.kind) && op.kind != ViewPermute))
+        op.kind == Shuffle || op.kind == LoadPages || (is_view(op.kind) && op.kind != ViewPermute))
       add_item(list, concat("axis=", all.axis));
     if (op.kind == Reduce || all.reduction != Reduction::Sum)
       add_item(list, concat("reduction=", name_of(all.reduction)));

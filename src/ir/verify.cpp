@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/evaluate.h"
+#include "ir/shuffles.h"
 #include "ir/text.h"
 #include "ir/views.h"
 #include "support/check.h"
@@ -164,6 +165,8 @@ class OpVerifier {
         return require_result(scratch_type(result().dtype, result().shape));
       case UnpackBits:
         return check_unpack_bits();
+      case Shuffle:
+        return require_result(shuffle_type(program_, op_.operands, tile_axis()));
       case Reduce:
         return check_reduce();
       case Dot:

@@ -300,7 +300,7 @@ Extent Tracer::extent(const Expr& x, int axis) const {
 }
 
 Expr Tracer::with_extent(Expr x, int axis, const Extent& extent) {
-  if (extent.axis < Extent::kSortedAxis || extent.axis >= std::ssize(loop_axes))
+  if (extent.axis < Extent::kJoinedAxis || extent.axis >= std::ssize(loop_axes))
     fail<CompileError>("a tile range is used outside the kernel that made it");
   const auto id = [&](const std::optional<Expr>& bound, int unbounded) {
     if (!bound) return -1;

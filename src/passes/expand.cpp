@@ -1,5 +1,6 @@
 // Moving elements about within a tile is what a back end's loads and stores already do well, so these ops go through a
 // block's scratch.
+#include "ir/shuffles.h"
 #include "ir/verify.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"
@@ -16,7 +17,7 @@ const ir::Attributes kWholeTile{.row_axis = 0, .col_axis = 1};
 
 class Expander : public Rewriter {
  public:
-  using Rewriter::Rewriter;
+  Expander(const ir::Program& source, bool spills_shuffles) : Rewriter(source), spills_shuffles_(spills_shuffles) {}
 
  private:
   std::vector<Value> rewrite(const Op& op, std::vector<Value> operands) override {
@@ -29,6 +30,9 @@ class Expander : public Rewriter {
         return {reshape(operands[0], source_.type(op.result()))};
       case Scan:
         return {scan(operands[0], op.attributes.axis)};
+      case Shuffle:
+        if (spills_shuffles_) return {shuffle(op, operands)};
+        [[fallthrough]];
       default:
         return copy(op, std::move(operands));
     }
@@ -43,9 +47,10 @@ class Expander : public Rewriter {
     return emit(kind, operands, ir::elementwise_type(result_, kind, operands));
   }
 
-  void store(Value buffer, Value tile) {
+  void store(Value buffer, Value tile, int row = 0, int col = 0) {
     const Type type = result_.type(tile);
-    append({Store, {buffer, number(0), number(0), number(type.rows()), number(type.cols()), tile}, {}, kWholeTile, {}});
+    const Value rows = number(type.rows()), cols = number(type.cols());
+    append({Store, {buffer, number(row), number(col), rows, cols, tile}, {}, kWholeTile, {}});
   }
 
   Value spill(Value tile) {
@@ -65,6 +70,21 @@ class Expander : public Rewriter {
     return emit(Gather, {spill(tile), binary(TruncDiv, place, width), binary(Rem, place, width)}, to);
   }
 
+  Value shuffle(const Op& op, const std::vector<Value>& operands) {
+    const ir::ShuffleOperands parts(source_, op);
+    const bool down = parts.axis == 0;
+    const int lines = source_.type(parts.tiles[0]).extent(1 - parts.axis);
+    const Type& type = source_.type(op.result());
+    std::vector<int64_t> shape{lines, lines};
+    shape[parts.axis] = parts.starts.back();
+    const Value buffer = emit(Scratch, {}, ir::scratch_type(type.dtype, shape));
+    for (size_t i = 0; i < parts.tiles.size(); ++i)
+      store(buffer, operands[1 + i], down ? parts.starts[i] : 0, down ? 0 : parts.starts[i]);
+    const Value line =
+        emit(Iota, {}, Type::tile(DType::I32, down ? 1 : lines, down ? lines : 1), {.axis = 1 - parts.axis});
+    return emit(Gather, {buffer, down ? operands[0] : line, down ? line : operands[0]}, type);
+  }
+
   // Each step adds the sums from twice as far back. What lies before the start loads as zero.
   Value scan(Value tile, int axis) {
     const Type type = result_.type(tile);
@@ -77,10 +97,12 @@ class Expander : public Rewriter {
     }
     return tile;
   }
+
+  const bool spills_shuffles_;
 };
 
 }  // namespace
 
-ir::Program expand(const ir::Program& program) { return Expander(program).run(); }
+ir::Program expand(const ir::Program& program) { return Expander(program, true).run(); }
 
 }  // namespace zellige::passes

@@ -110,6 +110,12 @@ Bounds bounds_of(const ir::Program& program, const Op& op, int result, const std
     case Broadcast:
     case Transpose:
       return of(op.operands[0]);
+    case Shuffle: {
+      Bounds all{0, 0};
+      for (const ir::Value tile : std::span(op.operands).subspan(1))
+        all = hull({all.low, all.high, of(tile).low, of(tile).high});
+      return all;
+    }
     case Select:
       return either(op.operands[1], op.operands[2]);
     case If:

@@ -100,6 +100,7 @@ class Generator : Builder {
   // rearrangements.cpp.
   Value rearrangement(const Type& type);
   Value reshape(const Type& type);
+  Value shuffle(const Type& type);
   Value scan(const Type& type);
   void fill_block_scratch(const Type& tile);
   void observe(Value value);

@@ -12,6 +12,7 @@ ir::Value Generator::rearrangement(const Type& type) {
     const Value tile = value(Type::tile(type.dtype, 1, 1));
     return emit(Extract, {tile}, type, bound(tile));
   }
+  if (dice_.percent(55)) return shuffle(type);
   if (dice_.percent(35)) {
     fill_block_scratch(type);
     return load(type);
@@ -27,6 +28,63 @@ ir::Value Generator::reshape(const Type& type) {
   const int height = dice_.pick(heights);
   const Value source = value(Type::tile(type.dtype, height, elements / height));
   return emit(Reshape, {source}, type, bound(source));
+}
+
+// Most are what the language makes of slices and joins, whose indices a back end can work out.
+ir::Value Generator::shuffle(const Type& type) {
+  const int axis = dice_.percent(70), length = type.extent(axis);
+  const Value position = iota(axis, length);
+  const auto scaled = [&](int step, int start) { return with_number(Add, with_number(Mul, position, step), start); };
+  std::vector<int> lengths{length};
+  Type part = type;
+  Value indices = position;
+  switch (dice_.below(8)) {
+    case 0: {  // a slice, which may leave its tile
+      const int step = dice_.pick({1, 1, 2, 2, 3, 4, -1, -2}), start = dice_.pick({0, 0, 1, 3, 16, -2});
+      const int reach = (length - 1) * std::abs(step);
+      lengths = {std::min(reach + dice_.pick({1, 2, 4, 17}), 512)};
+      indices = scaled(step, step > 0 ? start : reach + start);
+      break;
+    }
+    case 1: {  // a concatenation
+      const int first = dice_.percent(60) ? (length + 1) / 2 : dice_.between(1, length);
+      lengths = {first, std::max(length - first, 1)};
+      if (dice_.percent(20)) lengths.insert(lengths.begin(), dice_.pick({1, 16}));
+      break;
+    }
+    case 2:
+    case 3: {  // an interleaving, or each element several times
+      const int count = dice_.pick({2, 2, 2, 3, 4, 8}), each = (length + count - 1) / count;
+      lengths.assign(count < 8 && dice_.percent(70) ? count : 1, each);
+      indices = with_number(FloorDiv, position, count);
+      if (lengths.size() > 1)
+        indices = elementwise(Add, {indices, with_number(Mul, with_number(Mod, position, count), each)});
+      break;
+    }
+    case 4:
+      indices = dice_.percent(70) ? with_number(Xor, position, dice_.pick({1, 2, 7, 16, 32}))
+                                  : with_number(Mod, scaled(dice_.pick({1, 7}), dice_.below(9)), length);
+      break;
+    case 5:  // a shift that is known only as it runs
+      indices = elementwise(Add, {position, with_number(Rem, value(Type::scalar(I32)), 9)});
+      break;
+    default: {
+      lengths = {dice_.percent(50) ? side() : dice_.pick({4, 16, 24})};
+      if (dice_.percent(20)) lengths.push_back(side());
+      Type shape = type.with_dtype(I32);
+      if (dice_.percent(50)) (dice_.percent(50) ? shape : part).shape[1 - axis] = 1;
+      indices = value(shape.rows() * shape.cols() == 1 && dice_.percent(50) ? Type::scalar(I32) : shape);
+      if (dice_.percent(80)) indices = with_number(Mod, indices, lengths[0] + 2);
+    }
+  }
+  Values operands{indices};
+  double most = 0;
+  for (const int each : lengths) {
+    part.shape[axis] = each;
+    operands.push_back(value(part));
+    most = std::max(most, bound(operands.back()));
+  }
+  return emit(Shuffle, operands, type, most, {.axis = axis});
 }
 
 ir::Value Generator::scan(const Type& type) {

@@ -45,7 +45,7 @@ ir::Value Generator::value(const Type& type) {
     return dice_.percent(40) ? accumulation(type) : dot(type, {}, growth);
   }
 
-  if (dice_.percent(tensor_ ? 5 : 12)) return rearrangement(type);
+  if (dice_.percent(tensor_ ? 8 : 18)) return rearrangement(type);
   const int choice = dice_.below(100);
   if (choice < 8 && depth() < kMaxDepth) return carry_through_loop(type);
   if (choice < 13 && depth() < kMaxDepth) return choose_by_branch(type);

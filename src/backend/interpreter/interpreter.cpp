@@ -154,6 +154,18 @@ class Interpreter {
     tiles_[op.result().id] = std::move(sums);
   }
 
+  Scalar shuffled(const Op& op, int row, int col) const {
+    const bool down = op.attributes.axis == 0;
+    int64_t index = tile(op.operands[0]).at(row, col).as_int();
+    for (size_t i = 1; i < op.operands.size() && index >= 0; ++i) {
+      const Tile& part = tile(op.operands[i]);
+      const int length = down ? part.rows : part.cols;
+      if (index < length) return down ? part.at(static_cast<int>(index), col) : part.at(row, static_cast<int>(index));
+      index -= length;
+    }
+    return {};
+  }
+
   void run_loop(const Op& op) {
     const ir::Block& body = op.blocks[0];
     std::vector<Tile> carried = get_all(std::span(op.operands).subspan(2));
@@ -186,6 +198,8 @@ class Interpreter {
         const int bit = attributes.axis == 0 ? row : col;
         return Scalar::from_int(tile(op.operands[bit / 32]).at(row, col).as_int() >> bit % 32 & 1);
       }
+      case OpKind::Shuffle:
+        return shuffled(op, row, col);
       case OpKind::Reduce:
         return reduce(op, row, col);
       case OpKind::Dot:
