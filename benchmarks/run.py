@@ -15,6 +15,12 @@ SECTIONS = {
     "all-cores": "cpu.forward",
     "training": "cpu.training",
     "training-all-cores": "cpu.training",
+    "models": "shapes.models",
+    "models-all-cores": "shapes.models",
+    "lengths": "shapes.lengths",
+    "lengths-all-cores": "shapes.lengths",
+    "causal": "shapes.causal_lengths",
+    "causal-all-cores": "shapes.causal_lengths",
     "linear": "linear.rows",
     "linear-all-cores": "linear.rows",
     "paged": "paged.rows",
@@ -39,6 +45,7 @@ def parse(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
     parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--seed", type=int, default=0, help="of the random lengths")
     parser.add_argument("--no-flex", action="store_true", help="leave out FlexAttention, which is slow to compile")
     parser.add_argument("--flex-mode", help="torch.compile's mode on a GPU, such as max-autotune-no-cudagraphs")
     parser.add_argument("--smoke", action="store_true", help="small sizes, one round and no GPU, to test this program")
@@ -56,7 +63,7 @@ def parse(arguments=None):
 
 def size_thread_pools(section):
     """Each section has a process of its own, since thread pools take their size when their library loads."""
-    if section in ("one-core", "training", "linear"):
+    if section == "one-core" or f"{section}-all-cores" in SECTIONS:
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy only checks results; its threads must not spin meanwhile

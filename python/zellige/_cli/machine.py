@@ -8,7 +8,7 @@ from typing import Any
 
 from zellige import _core
 
-_PACKAGES = ("numpy", "torch", "triton", "jax", "flash-attn-3", "flash-attn-4")
+_PACKAGES = ("numpy", "torch", "triton", "jax", "onnxruntime", "openvino", "flash-attn-3", "flash-attn-4")
 
 
 def version_of(package: str) -> str | None:

@@ -1,3 +1,4 @@
+import importlib.util
 import itertools
 import json
 import math
@@ -64,6 +65,25 @@ def test_each_peer_computes_each_mask(tmp_path, monkeypatch, capsys):
 def test_jax_is_a_peer(tmp_path, mask, dtype):
     for cell in sweep(tmp_path, *ONE, "--masks", mask, "--dtypes", dtype, "--head-sizes=24/16", "--peers=jax")["cells"]:
         assert cell["best_peer"] == "jax", cell
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
+def test_an_inference_engine_is_a_peer_with_no_usage_reports(tmp_path, engine):
+    if not importlib.util.find_spec(engine):  # importing it here would start its reports
+        pytest.skip(f"{engine} is not installed")
+    flags = ["--lengths", "37", "decode", "--groupings=grouped", "--masks", "full", "causal", "window"]
+    for cell in sweep(tmp_path, *ONE, *flags, "--peers", engine)["cells"]:
+        result = cell["results"][engine]
+        assert result["correct"] if cell["direction"] == "forward" else "only forward" in result["skipped"], cell
+    assert os.environ["ORT_DISABLE_TELEMETRY"] if engine == "onnxruntime" else sys.modules["openvino_telemetry"] is None
+
+
+def test_random_lengths_follow_their_seed_and_cover_the_range(tmp_path):
+    drawn = cells.random_lengths(7, seed=1)
+    assert drawn == cells.random_lengths(7, seed=1) != cells.random_lengths(7, seed=2)
+    assert all(16 << octave <= int(length) <= 32 << octave for octave, length in enumerate(drawn))
+    document = sweep(tmp_path, *ONE, "--random-lengths=2", "--seed=1", "--passes=forward", "--peers")
+    assert [cell["length"] for cell in document["cells"]] == ["100", *cells.random_lengths(2, seed=1)]
 
 
 @pytest.mark.parametrize("spoiled", range(3))

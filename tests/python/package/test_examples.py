@@ -74,7 +74,10 @@ def test_a_sequence_parallel_block_has_one_devices_loss_in_both_frameworks():
 # The sections for all cores run the same code as those for one.
 @pytest.mark.parametrize(
     "section",
-    ["one-core", "training", "linear", "paged", "drop-ins", "language", "latency", "jax", "flex", "devices", "scaling"],
+    [
+        *("one-core", "training", "models", "lengths", "linear", "paged", "drop-ins", "language", "latency", "jax"),
+        *("flex", "devices", "scaling"),
+    ],
 )
 def test_a_benchmark_runs_at_a_small_size(section):
     assert run("benchmarks/run.py", "--smoke", section).count("\n| ") > 4

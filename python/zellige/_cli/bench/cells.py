@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ DECODE = "decode"  # a length: one query against the whole token count
 MASKS = ("full", "causal", "window", "documents", "modulo")
 GROUP = 4  # query heads to a key head, where they are grouped
 _MAX_LENGTH = 32768  # the check and the peers hold the whole mask, a byte a pair
+_SHORTEST_DRAWN, _LONGEST_DRAWN = 16, 2048
 
 Axes = Mapping[str, Sequence[Any]]
 
@@ -44,6 +46,13 @@ def default_axes(device: str) -> Axes:
         "mask": MASKS,
         "direction": ("forward", "backward"),
     }
+
+
+def random_lengths(count: int, seed: int) -> list[str]:
+    """One from each of `count` stretches that are equal on a log scale. No one can have tuned for a new seed's."""
+    draw, span = random.Random(seed).random, _LONGEST_DRAWN / _SHORTEST_DRAWN
+    lengths = (round(_SHORTEST_DRAWN * span ** ((stretch + draw()) / count)) for stretch in range(count))
+    return [str(length) for length in dict.fromkeys(lengths)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from zellige._cli.bench import engines
 from zellige._cli.bench.cells import MASKS
 from zellige._cli.bench.problem import Pattern, Problem, RefusedError
 from zellige._cli.bench.timing import Contender
@@ -236,6 +237,8 @@ def prepare(name: str, problem: Problem, flex_mode: str | None) -> Contender:
         "flex": lambda: _flex(problem, flex_mode),
         "jax": lambda: _jax(problem, "xla"),
         "jax-cudnn": lambda: _jax(problem, "cudnn"),
+        "onnxruntime": lambda: engines.onnx_runtime(problem),
+        "openvino": lambda: engines.open_vino(problem),
         "flash3": lambda: _flash(problem, "flash_attn_interface"),
         "flash4": lambda: _flash(problem, "flash_attn.cute"),
     }

@@ -15,7 +15,7 @@ from zellige._cli.bench.measure import measure, require_device
 
 # On a CPU, SDPA's own choice is its flash back end.
 DEFAULT_PEERS = {
-    "cpu": ("sdpa", "sdpa-math", "flex", "jax"),
+    "cpu": ("sdpa", "sdpa-math", "flex", "jax", "onnxruntime", "openvino"),
     "cuda": ("cudnn", "sdpa-flash", "sdpa-efficient", "sdpa-math", "flex", "jax", "jax-cudnn", "flash3", "flash4"),
 }
 PEERS = tuple(dict.fromkeys(DEFAULT_PEERS["cpu"] + DEFAULT_PEERS["cuda"]))
@@ -28,7 +28,7 @@ _FLAG_OF = {
     "mask": "masks",
     "direction": "passes",
 }
-OPTIONS = ("quick", "plot", "tokens", *_FLAG_OF.values())
+OPTIONS = ("quick", "plot", "tokens", "random_lengths", "seed", *_FLAG_OF.values())
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +40,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=flags.at_least(1), help="in each batch (default: 8192, or 32768 on a GPU)")
     lengths = flags.matching("[1-9][0-9]*|decode", "512 or decode")
     add("--lengths", nargs="+", type=lengths, metavar="N", help=f"{' '.join(axes['length'])}, and 32768 on a GPU")
+    add("--random-lengths", type=flags.at_least(1), metavar="N", help="so many from 16 to 2048, beside any --lengths")
+    add("--seed", type=flags.at_least(0), help="of those lengths (default: 0)")
     add("--head-sizes", nargs="+", type=flags.head_size, metavar="D[/DV]", help=" ".join(axes["head_size"]))
     for axis in ("dtype", "grouping", "mask", "direction"):
         add(f"--{_FLAG_OF[axis]}", nargs="+", choices=axes[axis])
@@ -65,6 +67,9 @@ def _choose_cells(options: argparse.Namespace, scale: cells.Scale) -> list[cells
         axis: list(dict.fromkeys(getattr(options, _FLAG_OF[axis]) or values))
         for axis, values in cells.default_axes(scale.device).items()
     }
+    if options.random_lengths:
+        drawn = cells.random_lengths(options.random_lengths, options.seed or 0)
+        axes["length"] = list(dict.fromkeys([*(options.lengths or ()), *drawn]))
     chosen = cells.quick_cells(axes, scale.device) if options.quick else cells.every_cell(axes)
     if not chosen:
         raise ValueError("[bench] these flags leave no cell: decoding has no backward pass")

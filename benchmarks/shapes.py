@@ -1,0 +1,74 @@
+"""Attention at the sizes that people run, beside SDPA, ONNX Runtime and OpenVINO."""
+
+import importlib.util
+import itertools
+import os
+import statistics
+
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # so that PyTorch's buffers have huge pages, as zellige's have
+
+from zellige._cli.bench.cells import Cell, Scale, random_lengths
+from zellige._cli.bench.measure import measure, require_correct
+from zellige._cli.bench.tables import ratio
+
+# The batch, heads, tokens, head size and mask. Llama's heads share their keys in fours.
+MODELS = {
+    "MiniLM": (64, 12, 40, 32, "full"),
+    "Swin-T": (256, 3, 49, 32, "full"),
+    "ViT-B/32": (16, 12, 50, 64, "full"),
+    "BERT base": (8, 12, 128, 64, "full"),
+    "ViT-B/16": (8, 12, 197, 64, "full"),
+    "DINOv2 base": (4, 12, 257, 64, "full"),
+    "SigLIP 400M": (1, 16, 729, 72, "full"),
+    "Whisper base": (1, 8, 1500, 64, "full"),
+    "CLIP text": (32, 8, 77, 64, "causal"),
+    "Llama 3 8B": (1, 32, 300, 128, "causal"),
+    "Phi-3 mini": (1, 32, 500, 96, "causal"),
+    "GPT-2": (1, 12, 1024, 64, "causal"),
+}
+AWKWARD_LENGTHS = ("17", "65", "129")  # one more than a vector or a block holds
+HEAD_SIZES = ("32", "64", "128")
+ENGINES = {"onnxruntime": ("onnx", "onnxruntime"), "openvino": ("openvino",)}
+
+
+def measured(cell, scale, options):
+    """The engines run only forward, and one that is not installed is left out."""
+    engines = [name for name, modules in ENGINES.items() if all(map(importlib.util.find_spec, modules))]
+    peers = ["sdpa", *(engines if cell.direction == "forward" else ())]
+    row = measure(cell, scale, peers, options.rounds, in_sweep=True)
+    require_correct(row, ["zellige", *peers])
+    return row
+
+
+def models(options):
+    """A layer of float32 attention in some encoders and decoders."""
+    for name, (batch, heads, length, head_size, mask) in list(MODELS.items())[: 3 if options.smoke else None]:
+        case = "float32", str(length), str(head_size), "grouped" if "Llama" in name else "equal", mask
+        scale = Scale("cpu", batch * length, heads)
+        forward, both = (measured(Cell(*case, direction), scale, options) for direction in ("forward", "both"))
+        yield {
+            "Model": name,
+            "Shape": f"{batch} x {heads} x {length} x {head_size}, {mask}",
+            "Forward, ms": f"{forward['results']['zellige']['ms']:.2f}",
+            **{f"over {peer}": ratio(speed_up) for peer, speed_up in forward["speed_ups"].items()},
+            "Both passes, over sdpa": ratio(both["speed_up"]),
+        }
+
+
+def lengths(options, mask="full"):
+    """Float32 attention over the best peer, on 8 heads and 2048 tokens in all, at awkward and at random lengths."""
+    chosen = sorted({*AWKWARD_LENGTHS, *random_lengths(9, options.seed)}, key=int)[: 1 if options.smoke else None]
+    columns = {f"{direction} {size}": [] for direction, size in itertools.product(("forward", "both"), HEAD_SIZES)}
+    for length in chosen:
+        for title, column in columns.items():
+            direction, size = title.split()
+            cell = Cell("float32", length, size, "equal", mask, direction)
+            column.append(measured(cell, Scale("cpu", 2048, heads=8), options)["speed_up"])
+        yield {"Length": length, **{title: ratio(column[-1]) for title, column in columns.items()}}
+    for name, summarise in (("geometric mean", statistics.geometric_mean), ("worst", min)):
+        yield {"Length": name, **{title: ratio(summarise(column)) for title, column in columns.items()}}
+
+
+def causal_lengths(options):
+    """The same as `lengths`, with a causal mask."""
+    yield from lengths(options, "causal")
