@@ -19,7 +19,7 @@ DENSE, HEAD_SIZES = ("full", "causal"), (64, 128)
 
 def compiled(name):
     """A C++ file of this folder, built for this CPU and for vectors of the width that zellige uses here."""
-    width = {"avx512": 64, "avx2": 32}.get(_core.default_cpu_target(), 16)
+    width = {"avx512": 64, "avx2": 32}.get(_core.default_cpu_target().partition("_")[0], 16)
     flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", f"-DVECTOR_BYTES={width}"]
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name(f"{name}.cpp"), f"{folder}/{name}.so"

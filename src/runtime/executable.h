@@ -21,7 +21,8 @@ class Executable {
 };
 
 // In runtime/cpu.
-// The targets that this machine can run, and a stand-in for "avx512" if the best is "avx2".
+// The targets that this machine can run, and if it has AVX2, stand-ins for "avx512" and "avx512_bf16" where it lacks
+// them.
 std::vector<std::string> cpu_targets_to_test();
 // The best one, unless ZELLIGE_CPU_TARGET names another.
 const Target& default_cpu_target();

@@ -156,6 +156,8 @@ Expr Builder::cast(LLVMOpcode opcode, Expr value, LLVMTypeRef element) {
   return wrap(LLVMBuildCast(raw(), opcode, value.ref, vector_of(element, value.lanes()), ""));
 }
 
+Expr Builder::reinterpret(Expr value, LLVMTypeRef type) { return wrap(LLVMBuildBitCast(raw(), value.ref, type, "")); }
+
 Expr Builder::resize(Expr integer, LLVMTypeRef element, bool is_signed) {
   return once({is_signed ? LLVMSExt : LLVMZExt, integer.ref, element}, [&] {
     return LLVMBuildIntCast2(raw(), integer.ref, vector_of(element, integer.lanes()), is_signed, "");
@@ -173,6 +175,14 @@ Expr Builder::intrinsic(std::string_view name, std::vector<LLVMTypeRef> overload
   std::vector<LLVMValueRef> refs(arguments.size());
   std::ranges::transform(arguments, refs.begin(), &Expr::ref);
   return wrap(LLVMBuildCall2(raw(), LLVMGlobalGetValueType(callee), callee, refs.data(), refs.size(), ""));
+}
+
+Expr Builder::intrinsic_on_bits(std::string_view name, std::vector<LLVMTypeRef> overloads, Exprs arguments,
+                                LLVMTypeRef result) {
+  LLVMValueRef callee = declare(name, overloads);
+  for (unsigned i = 0; i < arguments.size(); ++i)
+    arguments[i] = reinterpret(arguments[i], LLVMTypeOf(LLVMGetParam(callee, i)));
+  return reinterpret(intrinsic(name, overloads, arguments), result);
 }
 
 Expr Builder::splat(Expr value, int lanes) {
@@ -194,7 +204,7 @@ Expr Builder::shuffle(Expr a, Expr b, const std::vector<int>& picks) {
   return wrap(LLVMBuildShuffleVector(raw(), a.ref, b.ref, LLVMConstVector(mask.data(), mask.size()), ""));
 }
 
-Expr Builder::all(Expr mask) { return equal(wrap(LLVMBuildBitCast(raw(), mask.ref, int_type(mask.lanes()), "")), -1); }
+Expr Builder::all(Expr mask) { return equal(reinterpret(mask, int_type(mask.lanes())), -1); }
 
 Expr Builder::advance(Expr address, Expr offset) {
   if (offset.lanes() == 1 && LLVMIsNull(offset.ref)) return address;

@@ -74,10 +74,14 @@ class Builder {
   Expr multiply_add(Expr a, Expr b, Expr c);  // fused where the target can
   Expr cast(LLVMOpcode opcode, Expr value, LLVMTypeRef element);
   Expr bit_cast(Expr value, DType dtype) { return cast(LLVMBitCast, value, type_of(dtype)); }
+  Expr reinterpret(Expr value, LLVMTypeRef type);  // which may have other lanes
   Expr resize(Expr integer, LLVMTypeRef element, bool is_signed = true);
   Expr resize(Expr integer, DType dtype, bool is_signed = true) { return resize(integer, type_of(dtype), is_signed); }
   // `overloads` are the types that LLVM appends to the intrinsic's name.
   Expr intrinsic(std::string_view name, std::vector<LLVMTypeRef> overloads, const Exprs& arguments);
+  // The same for one whose types differ between versions of LLVM: only the bits of its arguments and result count.
+  Expr intrinsic_on_bits(std::string_view name, std::vector<LLVMTypeRef> overloads, Exprs arguments,
+                         LLVMTypeRef result);
 
   // Lanes.
   Expr splat(Expr value, int lanes);  // leaves a vector alone

@@ -15,20 +15,30 @@ namespace {
 
 std::string host_triple() { return take_message(LLVMGetDefaultTargetTriple()); }
 
+std::string triple_of(const Target& target) {
+  const std::string host = host_triple();
+  const bool is_native =
+      host.starts_with(target.architecture) || (host.starts_with("arm64") && target.architecture == "aarch64");
+  return is_native ? host : concat(target.architecture, "-unknown-linux-gnu");
+}
+
 // Needs LLVM's lock. Each is kept for the life of the process, since it takes a millisecond to set up.
 LLVMTargetMachineRef machine_for(const Target& target, LLVMCodeGenOptLevel level) {
   static auto& machines = *new std::map<std::pair<std::string_view, LLVMCodeGenOptLevel>, LLVMTargetMachineRef>;
   LLVMTargetMachineRef& machine = machines[{target.name, level}];
   if (machine) return machine;
-  const std::string triple = host_triple();
+  const std::string triple = triple_of(target);
   LLVMTargetRef architecture = nullptr;
   char* message = nullptr;
   if (LLVMGetTargetFromTriple(triple.c_str(), &architecture, &message)) {
-    ZL_UNREACHABLE("LLVM failed: ", take_message(message));
+    LLVMDisposeMessage(message);
+    fail("the target '", target.name, "' is for ", target.architecture, ", and this build generates code for ",
+         host_triple());
   }
   // The loader maps code and constants separately, and they may land more than 2 GiB apart.
-  return machine = LLVMCreateTargetMachine(architecture, triple.c_str(), std::string(target.cpu).c_str(), "", level,
-                                           LLVMRelocStatic, LLVMCodeModelLarge);
+  return machine = LLVMCreateTargetMachine(architecture, triple.c_str(), std::string(target.cpu).c_str(),
+                                           std::string(target.extensions).c_str(), level, LLVMRelocStatic,
+                                           LLVMCodeModelLarge);
 }
 
 LLVMCodeGenOptLevel level_for(const ir::Program& program) {
@@ -43,7 +53,7 @@ class Module {
       : machine_(machine_for(target, level_for(program))),
         context_(LLVMContextCreate()),
         module_(LLVMModuleCreateWithNameInContext(program.name.c_str(), context_.get())) {
-    LLVMSetTarget(module_.get(), host_triple().c_str());
+    LLVMSetTarget(module_.get(), triple_of(target).c_str());
     const Owned<LLVMTargetDataRef, LLVMDisposeTargetData> layout(LLVMCreateTargetDataLayout(machine_));
     LLVMSetModuleDataLayout(module_.get(), layout.get());
     int number = 0;

@@ -3,6 +3,7 @@
 #include "backend/cpu/dot_shape.h"
 #include "backend/cpu/fusion.h"
 #include "backend/cpu/layout.h"
+#include "backend/cpu/narrow_shape.h"
 #include "backend/cpu/orient.h"
 
 namespace zellige::cpu {
@@ -37,6 +38,10 @@ class CostModel {
     if (op.kind == OpKind::If) return std::max(of(op.blocks[0]), of(op.blocks[1]));
     const ir::Type domain = domain_of(program_, op);
     const double vectors = vectors_in(domain);
+    if (const ProductInstruction* instruction = instruction_of(op, target_)) {
+      if (op.kind == OpKind::Dot) return vectors * op.attributes.span / 2 * instruction->cost;
+      return (NarrowPack(program_, op, target_).transposes() ? kCyclesToTransposeVector : 1) * vectors;
+    }
     switch (op.kind) {
       case OpKind::Transpose:
         return is_alias(program_, op) ? 0 : kCyclesToTransposeVector * vectors;

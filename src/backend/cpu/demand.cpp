@@ -3,7 +3,7 @@
 #include <numeric>
 #include <utility>
 
-#include "backend/cpu/dot_shape.h"
+#include "backend/cpu/narrow_shape.h"
 
 namespace zellige::cpu {
 namespace {
@@ -151,7 +151,11 @@ class Finder {
   void connect(const Op& op) {
     if (op.kind == OpKind::Dot) return connect_dot(op);
     if (!op.blocks.empty()) return connect_control_flow(op);
-    if (op.kind == OpKind::Pack) {
+    if (op.kind == OpKind::Pack && instruction_of(op, target_)) {
+      const NarrowPack pack(program_, op, target_);
+      for (const int side : {0, 1})
+        flow({op.result(), side}, {op.operands[0], side ^ pack.is_turned}, pack.granule(side));
+    } else if (op.kind == OpKind::Pack) {
       const bool turned = op.attributes.transpose_a;
       flow({op.result(), 0}, {op.operands[0], turned}, kDepthGranule);
       flow({op.result(), 1}, {op.operands[0], !turned}, turned ? 1 : program_.type(op.result()).cols());

@@ -5,6 +5,7 @@
 
 #include "backend/cpu/dot_shape.h"
 #include "backend/cpu/elementwise.h"
+#include "backend/cpu/narrow_dot.h"
 #include "backend/cpu/steps.h"
 
 namespace zellige::cpu {
@@ -14,30 +15,37 @@ constexpr int kFloatBytes = 4;
 
 int unroll_for(int depth, const Target& target) { return std::gcd(depth, target.lanes == 8 ? kDepthGranule : 2); }
 
+DotShape with_tile_of(const std::optional<NarrowProducts>& narrow, DotShape shape) {
+  if (narrow) shape.tile.rows = narrow->rows_in_tile(shape);
+  return shape;
+}
+
 class DotEmitter {
  public:
-  DotEmitter(const Context& context, const Step& step)
+  DotEmitter(const Context& context, const Step& step, const std::optional<NarrowProducts>& narrow = {})
       : context_(context),
         builder_(context.builder),
         step_(step),
         op_(*step.op),
-        shape_(context.program, op_, context.target),
+        narrow_(narrow),
+        shape_(with_tile_of(narrow, {context.program, op_, context.target})),
         lanes_(shape_.result.lanes),
         bands_(ceil_div(shape_.result.rows, shape_.tile.rows)),
-        unroll_(unroll_for(shape_.depth, context.target)),
+        unroll_(narrow ? kDepthGranule : unroll_for(shape_.depth, context.target)),
         is_packed_(context.fusion.is_packed(op_.operands[1])),
         by_bands_(is_packed_ && shape_.goes_by_bands()),
         left_(context.view(op_.operands[0])),
         right_(context.view(op_.operands[1])),
         rows_(context.demanded(op_.result(), 0)),
         cols_(context.demanded(op_.result(), 1)),
-        trips_(context.reach(context.demands.depths[op_.result().id], shape_.depth, kDepthGranule) / unroll_) {
+        trips_((context.reach(context.demands.depths[op_.result().id], shape_.depth, kDepthGranule) + (unroll_ - 1)) /
+               unroll_) {
     if (!context.prefetches.of_steps.contains(&op_)) return;
     for (const WatchedLoad& load : context.prefetches.of_steps.at(&op_)) {
       if (load.load->kind == ir::OpKind::LoadPages)
         row_prefetchers_.emplace_back(context, load, bands_ * shape_.panels());
       else
-        prefetchers_.emplace_back(context, load, bands_ * shape_.panels(), shape_.depth / unroll_);
+        prefetchers_.emplace_back(context, load, bands_ * shape_.panels(), ceil_div(shape_.depth, unroll_));
     }
   }
 
@@ -97,9 +105,23 @@ class DotEmitter {
     }
   }
 
+  Exprs sums_of_tile(Expr row, Expr panel, RegisterTile tile, const std::function<void(Expr)>& on_each_trip) const {
+    if (narrow_) return narrow_->sums_of_tile(row, panel, tile, trips_, on_each_trip);
+    const Expr zero = builder_.int64(0);
+    const Exprs rows = rows_of_left(row, tile.rows);
+    const Expr vectors = is_packed_ ? right_.at(panel * rows_in_panel(shape_.depth), zero)
+                                    : right_.at(zero, panel * shape_.panel_cols());
+    const Exprs zeros(tile.rows * tile.vectors, builder_.zero(DType::F32, lanes_));
+    return builder_.repeat(trips_, 1, zeros, [&](Expr trip, Exprs next) {
+      on_each_trip(trip);
+      for (int i = 0; i < unroll_; ++i) add_products(rows, vectors, trip * unroll_ + i, next);
+      return next;
+    });
+  }
+
   // The accumulator joins last. No product then waits for it to be loaded, and a long sum gathers less error.
   void emit_tile(Expr band, Expr panel, RegisterTile tile) const {
-    const Expr zero = builder_.int64(0), row = band * shape_.tile.rows, col = panel * shape_.panel_cols();
+    const Expr row = band * shape_.tile.rows, col = panel * shape_.panel_cols();
     const Expr pass = by_bands_ ? band * shape_.panels() + panel : panel * bands_ + band;
     for (const RowPrefetcher& prefetcher : row_prefetchers_) prefetcher.emit(pass);
     std::vector<std::pair<Expr, Expr>> strips;
@@ -111,13 +133,8 @@ class DotEmitter {
       for (int v = 0; v < tile.vectors; v += kCacheLine / (lanes_ * kFloatBytes)) builder_.prefetch(in_result(r, v));
     }
 
-    const Exprs rows = rows_of_left(row, tile.rows);
-    const Expr vectors = is_packed_ ? right_.at(panel * rows_in_panel(shape_.depth), zero) : right_.at(zero, col);
-    const Exprs zeros(tile.rows * tile.vectors, builder_.zero(DType::F32, lanes_));
-    const Exprs sums = builder_.repeat(trips_, 1, zeros, [&](Expr trip, Exprs next) {
+    const Exprs sums = sums_of_tile(row, panel, tile, [&](Expr trip) {
       for (const auto& [start, pitch] : strips) builder_.prefetch(builder_.advance(start, trip * pitch));
-      for (int i = 0; i < unroll_; ++i) add_products(rows, vectors, trip * unroll_ + i, next);
-      return next;
     });
     for (int i = 0; i < sums.size(); ++i) {
       const int r = i / tile.vectors, v = i % tile.vectors;
@@ -130,6 +147,7 @@ class DotEmitter {
   Builder& builder_;
   const Step& step_;
   const ir::Op& op_;
+  const std::optional<NarrowProducts> narrow_;
   const DotShape shape_;
   const int lanes_, bands_, unroll_;
   const bool is_packed_, by_bands_;
@@ -141,6 +159,12 @@ class DotEmitter {
 
 }  // namespace
 
-void emit_dot(const Context& context, const Step& step) { DotEmitter(context, step).emit(); }
+void emit_dot(const Context& context, const Step& step) {
+  if (!instruction_of(*step.op, context.target)) return DotEmitter(context, step).emit();
+  const NarrowProducts narrow(context, *step.op);
+  context.builder.either(
+      narrow.may_flush(), [&] { DotEmitter(context, step, narrow.without_flushing()).emit(); },
+      [&] { DotEmitter(context, step, narrow).emit(); });
+}
 
 }  // namespace zellige::cpu

@@ -42,7 +42,9 @@ DotShape::DotShape(const ir::Type& type, int depth, const Target& target)
     : result(type, target), depth(depth), tile(choose_register_tile(result, target)) {}
 
 DotShape::DotShape(const ir::Program& program, const ir::Op& dot, const Target& target)
-    : DotShape(program.type(dot.result()), program.type(dot.operands[0]).extent(dot.attributes.transpose_a ? 0 : 1),
+    : DotShape(program.type(dot.result()),
+               dot.attributes.span > 0 ? dot.attributes.span
+                                       : program.type(dot.operands[0]).extent(dot.attributes.transpose_a ? 0 : 1),
                target) {}
 
 ir::Type DotShape::packed_type() const {

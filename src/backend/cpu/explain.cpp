@@ -3,7 +3,7 @@
 
 #include "backend/cpu/access_path.h"
 #include "backend/cpu/compile.h"
-#include "backend/cpu/dot_shape.h"
+#include "backend/cpu/narrow_shape.h"
 #include "backend/cpu/page_access.h"
 #include "backend/cpu/steps.h"
 #include "ir/text.h"
@@ -113,8 +113,12 @@ class Explainer {
     const auto& demand = plan_.demands.of_tiles[op.result().id];
     const bool stops =
         !demand[0].edges.empty() || !demand[1].edges.empty() || !plan_.demands.depths[op.result().id].empty();
-    return concat(what, "vectors, ", by(shape.tile.rows, shape.panel_cols()),
-                  " at a time in registers, from one operand ", packing, stops ? "; it stops at the arrays' ends" : "");
+    const ProductInstruction* narrow = instruction_of(op, plan_.target);
+    const std::string how =
+        narrow ? concat("by ", narrow->name, ", from both operands packed in groups of ", narrow->depth)
+               : concat("from one operand ", packing);
+    return concat(what, "vectors, ", by(shape.tile.rows, shape.panel_cols()), " at a time in registers, ", how,
+                  stops ? "; it stops at the arrays' ends" : "");
   }
 
   std::string describe_elements(const Op& op) const {
@@ -151,6 +155,10 @@ class Explainer {
 std::string explain(const ir::Program& program, const Target& target) {
   std::string text =
       concat("Target ", target.name, ": ", target.registers, " vector registers of ", target.lanes, " lanes.\n");
+  for (const ProductInstruction& row : target.products) {
+    text += concat("  ", row.name, " multiplies ", name_of(row.left), " by ", name_of(row.right), " in ", row.cost,
+                   " of float32's time.\n");
+  }
   int number = 0;
   for (const Op* grid : ir::grids(program)) {
     const GridPlan plan(program, *grid, target);

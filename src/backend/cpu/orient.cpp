@@ -6,7 +6,7 @@
 #include <tuple>
 #include <utility>
 
-#include "backend/cpu/dot_shape.h"
+#include "backend/cpu/narrow_shape.h"
 #include "support/check.h"
 
 namespace zellige::cpu {
@@ -23,6 +23,7 @@ constexpr int kMaxRowsWithoutPacking = 12;
 // Nor does it for a tile that is in the arena already and fits the first-level cache.
 constexpr int kMaxElementsWithoutPacking = 8192;
 constexpr int kMinDepthForRowSums = 16;
+constexpr int kAsFloat32 = -1;  // in place of a product instruction's row
 
 bool has_one_element(const Type& type) { return type.rows() == 1 && type.cols() == 1; }
 
@@ -182,10 +183,37 @@ class Orienter {
   // Made once for each shape of panel, in the block that defines the tile.
   Value packed(Form form, bool transposed, const DotShape& shape) {
     const bool turns = form.transposed != transposed;
-    Value& made = packs_[{form.value, turns, shape.panel_cols()}];
+    Value& made = packs_[{form.value, turns, shape.panel_cols(), kAsFloat32}];
     if (made) return made;
     return made = append(definitions_.at(form.value).depth, {OpKind::Pack, {form.value}, {}, {.transpose_a = turns}},
                          shape.packed_type());
+  }
+
+  // As `packed`, for either operand of a narrow dot.
+  Value narrow_packed(Value tile, bool transposed, ir::Attributes attributes, int panel_cols) {
+    const Form form = forms_[tile.id];
+    attributes.transpose_a = form.transposed != transposed;
+    attributes.span = panel_cols;
+    Value& made = packs_[{form.value, attributes.transpose_a, panel_cols, attributes.step}];
+    if (made) return made;
+    Op pack = {OpKind::Pack, {form.value}, {}, attributes};
+    const Type type = NarrowPack(out_, pack, target_).type();
+    return made = append(definitions_.at(form.value).depth, std::move(pack), type);
+  }
+
+  // `flags` say whether the left operand and the right are transposed.
+  bool try_to_rewrite_as_narrow(Op op, bool transposed, std::array<bool, 2> flags, const DotShape& shape) {
+    const std::optional<NarrowChoice> choice = choose_narrow(
+        source_, source_definitions_, {op.operands[transposed], op.operands[!transposed]}, shape, target_);
+    if (!choice) return false;
+    op.operands[0] = narrow_packed(choice->sources[0], !flags[0], choice->attributes, 0);
+    op.operands[1] = narrow_packed(choice->sources[1], flags[1], choice->attributes, shape.panel_cols());
+    if (op.operands.size() > 2) op.operands[2] = get(op.operands[2], transposed);
+    op.attributes = choice->attributes;
+    op.attributes.transpose_a = true;
+    op.attributes.span = shape.depth;
+    define(std::move(op), transposed);
+    return true;
   }
 
   // A right operand as it was before any widening, if a dot with this result should read that where it lies. What is
@@ -195,7 +223,8 @@ class Orienter {
     for (const Op* op = source_definitions_[tile.id]; op && op->kind == OpKind::Cast;
          op = source_definitions_[tile.id]) {
       const DType from = source_.type(op->operands[0]).dtype;
-      if (!is_float(from) || bytes_of(from) >= bytes_of(source_.type(tile).dtype)) break;
+      const bool is_exact = is_float(from) || from == DType::I8 || from == DType::U8;
+      if (!is_exact || bytes_of(from) >= bytes_of(source_.type(tile).dtype)) break;
       tile = op->operands[0];
     }
     const Form form = forms_[tile.id];
@@ -246,9 +275,10 @@ class Orienter {
     const bool transposed = prefers_transposed(type);
     const bool flags[] = {op.attributes.transpose_a != transposed, op.attributes.transpose_b != transposed};
     const int left = transposed ? 1 : 0, right = 1 - left;
-    const Form a = widened(op.operands[left]);
     const int depth = source_.type(op.operands[0]).extent(op.attributes.transpose_a ? 0 : 1);
     const DotShape shape(transpose_if(transposed, type), depth, target_);
+    if (try_to_rewrite_as_narrow(op, transposed, {flags[left], flags[right]}, shape)) return;
+    const Form a = widened(op.operands[left]);
     const std::optional<Form> thin = thin_operand(op.operands[right], shape.result);
     const bool is_turned = thin && thin->transposed != flags[right];
     if (is_turned && depth % target_.lanes == 0)
@@ -345,7 +375,7 @@ class Orienter {
   std::vector<Form> forms_;                  // by id in the source
   std::map<Value, Definition> definitions_;  // of the new tiles
   std::map<std::pair<Value, Variant>, Value> variants_;
-  std::map<std::tuple<Value, bool, int>, Value> packs_;
+  std::map<std::tuple<Value, bool, int, int>, Value> packs_;
   std::vector<Block> open_;  // the blocks being built, outermost first
   int loop_depth_ = 0;       // of the innermost among them that is a loop
 };

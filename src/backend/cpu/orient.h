@@ -15,6 +15,7 @@
 //   - a tile is loaded and stored in the orientation that it has in memory, and a vector as 1 x n;
 //   - the operands of a dot are float32, and the right one is not flagged as transposed, but may be a `pack`
 //     (dot_shape.h). Only with few rows may it be narrower, or be flagged, and then the left is not;
+//   - or else the dot is narrow, and both of its operands are packs (narrow_shape.h);
 //   - a conversion or transposition sits outside every loop that does not define its operand;
 //   - each tile that enters or leaves a `for` or an `if` goes through a `copy` on both sides,
 //     so all that meet in one carried value can always share a buffer. buffers.h makes most of the copies free.

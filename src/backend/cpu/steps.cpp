@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "backend/cpu/compile.h"
-#include "backend/cpu/dot_shape.h"
+#include "backend/cpu/narrow_shape.h"
 #include "backend/cpu/page_access.h"
 #include "support/check.h"
 
@@ -73,7 +73,7 @@ void emit_step(Context& context, const Step& step) {
     case OpKind::Transpose:
       return emit_transpose(context, op);
     case OpKind::Pack:
-      return emit_pack(context, op);
+      return instruction_of(op, context.target) ? emit_narrow_pack(context, op) : emit_pack(context, op);
     case OpKind::Load:
       return emit_load(context, op);
     case OpKind::LoadPages:

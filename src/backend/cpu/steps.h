@@ -27,8 +27,13 @@ inline constexpr int kGroup = 4;  // lanes, within which shuffles are cheap
 
 // In transpose.cpp. Picks count from 0 in each group of four lanes of `a`, and from 4 in the same group of `b`.
 Expr shuffle_groups(Expr a, Expr b, std::array<int, 4> picks);
+Exprs transpose_groups(const Exprs& rows);  // of four vectors
+Expr concatenate(Exprs pieces);             // as many as a power of two
 void emit_transpose(const Context& context, const ir::Op& op);
 void emit_pack(const Context& context, const ir::Op& op);
+
+// In narrow_pack.cpp.
+void emit_narrow_pack(const Context& context, const ir::Op& op);
 
 // In tile_access.cpp.
 View view_in_array(const Context& context, const ir::Op& op);  // whether or not the tile is inside it

@@ -1,92 +1,74 @@
 #include "backend/cpu/target.h"
 
-#include <llvm-c/TargetMachine.h>
-
 #include <algorithm>
 
-#include "backend/cpu/llvm_support.h"
+#include "backend/cpu/host.h"
 #include "support/check.h"
 
 namespace zellige::cpu {
 namespace {
 
-struct Candidate {
-  Target target;
-  std::string_view features;  // what the host needs, beyond the needs of the candidates after this one
-};
-
-constexpr Candidate kCandidates[] = {
-#if defined(__x86_64__)
-    {{.name = "avx512",
-      .cpu = "x86-64-v4",
-      .tuned_for = "skylake-avx512",
-      .lanes = 16,
-      .registers = 32,
-      .has_floor = true,
-      .has_float16 = true,
-      .has_gather = true,
-      .has_scalef = true},
-     "avx512f avx512bw avx512cd avx512dq avx512vl"},
-    {{.name = "avx2",
-      .cpu = "x86-64-v3",
-      .tuned_for = "skylake",
-      .lanes = 8,
-      .registers = 16,
-      .has_floor = true,
-      .has_float16 = true,
-      .has_gather = true},
-     "avx2 bmi bmi2 f16c fma lzcnt movbe"},
-#endif
-#if defined(__aarch64__)
-    {{.name = "baseline", .registers = 32, .has_floor = true}, ""},
-#else
-    {{.name = "baseline"}, ""},
-#endif
-};
-
-bool has_all(const std::string& host_features, std::string_view needed) {
-  while (!needed.empty()) {
-    const size_t end = std::min(needed.find(' '), needed.size());
-    if (host_features.find(concat('+', needed.substr(0, end), ',')) == std::string::npos) return false;
-    needed.remove_prefix(std::min(end + 1, needed.size()));
-  }
-  return true;
+Target extended(Target target, std::string_view name, std::string_view extensions, ProductTable products) {
+  target.extends = target.name;
+  target.name = name;
+  target.extensions = extensions;
+  target.products = products;
+  return target;
 }
 
-const Target& avx512_stand_in() {
-  static const Target stand_in = [] {
-    Target target = find_target("avx512");
-    target.name = kAvx512StandIn;
-    target.cpu = find_target("avx2").cpu;
-    target.has_scalef = false;
-    return target;
-  }();
-  return stand_in;
+std::vector<Target> make_targets() {
+  const Target avx2 = {.name = "avx2",
+                       .architecture = "x86_64",
+                       .cpu = "x86-64-v3",
+                       .tuned_for = "skylake",
+                       .lanes = 8,
+                       .registers = 16,
+                       .has_floor = true,
+                       .has_float16 = true,
+                       .has_gather = true,
+                       .products = avx2_products()};
+  const Target avx512 = {.name = "avx512",
+                         .architecture = "x86_64",
+                         .cpu = "x86-64-v4",
+                         .tuned_for = "skylake-avx512",
+                         .lanes = 16,
+                         .registers = 32,
+                         .has_floor = true,
+                         .has_float16 = true,
+                         .has_gather = true,
+                         .has_scalef = true};
+  Target avx512_bf16 = extended(avx512, "avx512_bf16", "+avx512vnni,+avx512bf16", avx512_bf16_products());
+  avx512_bf16.has_bfloat16 = true;
+  Target stand_in = avx512;
+  stand_in.name = kAvx512StandIn;
+  stand_in.cpu = avx2.cpu;
+  stand_in.has_scalef = false;
+  const Target neon = {
+      .name = "neon", .architecture = "aarch64", .registers = 32, .has_floor = true, .has_float16 = true};
+  return {avx512_bf16,
+          extended(avx512, "avx512_vnni", "+avx512vnni", avx512_vnni_products()),
+          avx512,
+          avx2,
+          extended(neon, "neon_bf16", "+dotprod,+bf16", neon_bf16_products()),
+          neon,
+          {.name = "baseline"},
+          stand_in,
+          extended(stand_in, kBf16StandIn, "", modelled_avx512_bf16_products())};
 }
 
 }  // namespace
 
 const Target& find_target(std::string_view name) {
-  if (name == kAvx512StandIn) return avx512_stand_in();
+  static const auto& targets = *new std::vector<Target>(make_targets());
+  const auto found = std::ranges::find(targets, name, &Target::name);
+  if (found != targets.end()) return *found;
   std::string known;
-  for (const Candidate& candidate : kCandidates) {
-    if (candidate.target.name == name) return candidate.target;
-    known += concat(known.empty() ? "" : ", ", candidate.target.name);
+  for (const Target& target : targets) {
+    if (!target.name.starts_with('_')) known += concat(known.empty() ? "" : ", ", target.name);
   }
   fail("there is no CPU target '", name, "'; choose one of ", known);
 }
 
-std::vector<std::string> host_targets() {
-  const std::string host_features = take_message(LLVMGetHostCPUFeatures()) + ',';
-  std::vector<std::string> names;
-  for (const Candidate& candidate : kCandidates) {
-    if (has_all(host_features, candidate.features)) {
-      names.emplace_back(candidate.target.name);
-    } else {
-      names.clear();
-    }
-  }
-  return names;
-}
+std::vector<std::string> host_targets() { return targets_for(this_host()); }
 
 }  // namespace zellige::cpu

@@ -14,27 +14,6 @@ namespace {
 static_assert(kDepthGranule % kGroup == 0);
 constexpr int kRowsAhead = 8;  // the hardware does not prefetch from one row of a tile to the next
 
-Exprs transpose_groups(const Exprs& rows) {
-  Exprs columns;
-  for (const std::array<int, kGroup> pairs : {std::array{0, 4, 1, 5}, std::array{2, 6, 3, 7}}) {
-    const Expr top = shuffle_groups(rows[0], rows[1], pairs), bottom = shuffle_groups(rows[2], rows[3], pairs);
-    columns.push_back(shuffle_groups(top, bottom, {0, 1, 4, 5}));
-    columns.push_back(shuffle_groups(top, bottom, {2, 3, 6, 7}));
-  }
-  return columns;
-}
-
-Expr concatenate(Exprs pieces) {
-  for (; pieces.size() > 1; pieces.resize(pieces.size() / 2)) {
-    std::vector<int> picks(2 * pieces[0].lanes());
-    std::iota(picks.begin(), picks.end(), 0);
-    for (size_t i = 0; i < pieces.size() / 2; ++i) {
-      pieces[i] = pieces[0].builder->shuffle(pieces[2 * i], pieces[2 * i + 1], picks);
-    }
-  }
-  return pieces[0];
-}
-
 // Gives `store` each vector of the transpose, with its row and column there, for the first `rows` x `cols` of `tile`.
 void transpose(const Context& context, ir::Value tile, DType as, Expr rows, Expr cols,
                const std::function<void(Expr row, Expr col, Expr vector)>& store) {
@@ -77,6 +56,27 @@ Expr shuffle_groups(Expr a, Expr b, std::array<int, kGroup> picks) {
     for (const int pick : picks) all_picks.push_back(start + pick % kGroup + pick / kGroup * a.lanes());
   }
   return a.builder->shuffle(a, b, all_picks);
+}
+
+Exprs transpose_groups(const Exprs& rows) {
+  Exprs columns;
+  for (const std::array<int, kGroup> pairs : {std::array{0, 4, 1, 5}, std::array{2, 6, 3, 7}}) {
+    const Expr top = shuffle_groups(rows[0], rows[1], pairs), bottom = shuffle_groups(rows[2], rows[3], pairs);
+    columns.push_back(shuffle_groups(top, bottom, {0, 1, 4, 5}));
+    columns.push_back(shuffle_groups(top, bottom, {2, 3, 6, 7}));
+  }
+  return columns;
+}
+
+Expr concatenate(Exprs pieces) {
+  for (; pieces.size() > 1; pieces.resize(pieces.size() / 2)) {
+    std::vector<int> picks(2 * pieces[0].lanes());
+    std::iota(picks.begin(), picks.end(), 0);
+    for (size_t i = 0; i < pieces.size() / 2; ++i) {
+      pieces[i] = pieces[0].builder->shuffle(pieces[2 * i], pieces[2 * i + 1], picks);
+    }
+  }
+  return pieces[0];
 }
 
 void emit_transpose(const Context& context, const ir::Op& op) {

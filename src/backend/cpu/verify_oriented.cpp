@@ -1,4 +1,4 @@
-#include "backend/cpu/dot_shape.h"
+#include "backend/cpu/narrow_shape.h"
 #include "backend/cpu/orient.h"
 #include "ir/verify.h"
 #include "support/check.h"
@@ -16,6 +16,7 @@ class OrientedVerifier {
       : program_(program), target_(target), definitions_(ir::definitions(program)) {}
 
   void check(const Op& op) const {
+    if (instruction_of(op, target_)) return check_narrow(op);
     for (size_t i = 0; i < op.operands.size(); ++i) {
       const Value operand = op.operands[i];
       if (is_made_by(OpKind::Pack, operand)) require(op, op.kind == OpKind::Dot && i == 1, "reads a packed tile");
@@ -96,6 +97,23 @@ class OrientedVerifier {
                           : right.extent(turned) == shape.depth && right.extent(1 - turned) == shape.result.cols;
     require(op, fits, "has a right operand of the wrong shape");
     require(op, op.operands.size() == 2 || type(op.operands[2]) == type(op.result()), "adds to a tile of another type");
+  }
+
+  void check_narrow(const Op& op) const {
+    if (op.kind == OpKind::Pack)
+      return require(op, type(op.result()) == NarrowPack(program_, op, target_).type(), "has the wrong size");
+    const DotShape shape(program_, op, target_);
+    for (const int i : {0, 1}) {
+      const Op* made = definitions_[op.operands[i].id];
+      require(op,
+              is_made_by(OpKind::Pack, op.operands[i]) && instruction_of(*made, target_) == instruction_of(op, target_),
+              "has an operand that is not packed for its instruction");
+      const NarrowPack pack(program_, *made, target_);
+      require(op,
+              pack.depth == shape.depth && pack.width == type(op.result()).extent(i) &&
+                  pack.panel_cols == i * shape.panel_cols(),
+              "has an operand of the wrong shape");
+    }
   }
 
   const ir::Program& program_;

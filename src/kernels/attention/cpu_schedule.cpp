@@ -1,12 +1,16 @@
 #include "attention/schedule.h"
+#include "zellige/target.h"
 
 namespace zellige::attend {
 
 // 64 x 64 is as fast as any larger block, and finer for masks. A few queries get a smaller one, in which the back end
 // runs its lanes along the keys.
-Schedule cpu_schedule(const Target&, const ArrayView& q, const ArrayView& k, const ArrayView&) {
+Schedule cpu_schedule(const Target& target, const ArrayView& q, const ArrayView& k, const ArrayView&) {
   const int64_t length = q.shape[2];
-  if (length > kFewQueries) return {.blocks = {length <= 32 ? 32 : 64, 64}};
+  // Weights that no loop carries are rounded as they are packed.
+  const bool narrow = q.dtype == DType::BF16 && target.has_bfloat16_products();
+  if (length > kFewQueries)
+    return {.blocks = {length <= 32 ? 32 : 64, 64}, .narrow_weights = narrow, .overlaps_steps = !narrow};
   const int queries = length == 1 ? 1 : length <= 4 ? 4 : 8;
   return {.blocks = {queries, 64}, .heads_packed = heads_to_pack(q, k, queries, 64), .indices_wanted = 128};
 }

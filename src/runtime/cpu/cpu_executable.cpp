@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "backend/cpu/compile.h"
+#include "backend/cpu/narrow_shape.h"
 #include "ir/evaluate.h"
 #include "ir/text.h"
 #include "runtime/binary_cache.h"
@@ -21,10 +22,11 @@ namespace {
 
 std::string code_of(const ir::Program& program) { return concat(cpu::toolchain(), '\n', ir::print(program)); }
 
-std::string find_or_compile(const ir::Program& program, const cpu::Target& target) {
+std::string find_or_compile(const ir::Program& program, const cpu::Target& asked) {
+  const cpu::Target& target = cpu::plainest_target(program, asked);
   const std::string code = code_of(program);
   if (std::optional<std::string> found = find_precompiled(target.name, code)) return std::move(*found);
-  require_leave_to_compile(program.name, target.name);
+  require_leave_to_compile(program.name, asked.name);
   return cached_binary(concat(target.name, '\n', code), [&] { return cpu::compile(program, target); });
 }
 
@@ -91,9 +93,11 @@ class CpuExecutable final : public Executable {
   std::deque<Grid> grids_;
 };
 
+bool can_run(std::string_view target) { return std::ranges::count(cpu_targets(), target) > 0; }
+
 void require_runnable(const std::string& target, std::string_view asked_by) {
-  const std::vector<std::string> targets = cpu_targets_to_test();
-  if (std::ranges::find(targets, target) != targets.end()) return;
+  const bool stands_in = target == cpu::kAvx512StandIn || target == cpu::kBf16StandIn;
+  if (can_run(stands_in ? "avx2" : target)) return;
   std::string choices;
   for (const std::string& choice : cpu_targets()) choices += concat(choices.empty() ? "" : ", ", choice);
   fail(asked_by, " '", target, "' is not one that this CPU can run; choose one of ", choices);
@@ -103,7 +107,8 @@ void require_runnable(const std::string& target, std::string_view asked_by) {
 
 std::vector<std::string> cpu_targets_to_test() {
   std::vector<std::string> targets = cpu_targets();
-  if (targets.front() == "avx2") targets.emplace_back(cpu::kAvx512StandIn);
+  if (can_run("avx2") && !can_run("avx512")) targets.emplace_back(cpu::kAvx512StandIn);
+  if (can_run("avx2") && !can_run("avx512_bf16")) targets.emplace_back(cpu::kBf16StandIn);
   return targets;
 }
 
@@ -123,8 +128,8 @@ std::unique_ptr<Executable> make_cpu_executable(const ir::Program& program, cons
 }
 
 void precompile_for_cpu(const ir::Program& program, const Target& target) {
-  add_precompiled(target.architecture, code_of(program),
-                  [&] { return object_file_for(program, cpu::find_target(target.architecture)); });
+  const cpu::Target& plainest = cpu::plainest_target(program, cpu::find_target(target.architecture));
+  add_precompiled(plainest.name, code_of(program), [&] { return object_file_for(program, plainest); });
 }
 
 Listing list_for_cpu(const ir::Program& program, const Target& target) {

@@ -69,14 +69,14 @@ inline bool same_number(ir::Scalar a, ir::Scalar b, DType dtype) {
 }
 
 // `output` is the argument that the kernel writes. It ends up holding the result.
-inline void expect_as_interpreted(const Kernel& kernel, const std::vector<Argument>& arguments,
-                                  const ArrayView& output) {
+inline void expect_as_interpreted(const Kernel& kernel, const std::vector<Argument>& arguments, const ArrayView& output,
+                                  const std::vector<std::string>& targets = runtime::cpu_targets_to_test()) {
   const size_t bytes = output.size() * bytes_of(output.dtype);
   const std::string before(static_cast<const char*>(output.data), bytes);
   kernel.interpret(arguments);
   std::vector<ir::Scalar> expected(output.size());
   for (int64_t i = 0; i < output.size(); ++i) expected[i] = element(output, i);
-  for (const std::string& target : runtime::cpu_targets_to_test()) {
+  for (const std::string& target : targets) {
     std::memcpy(output.data, before.data(), bytes);
     kernel.run_on(target, arguments);
     for (int64_t i = 0; i < output.size(); ++i) {

@@ -14,6 +14,7 @@ from zellige._cli.command import main
 
 HERE = Path(__file__).parents[1]
 OTHER_TARGET = _core.cpu_targets()[-1]  # the host's worst
+PLAIN_TARGET = _core.default_cpu_target().partition("_")[0]  # kernels with no narrow product are stored under it
 NOBODY = 65534
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 
@@ -121,6 +122,14 @@ def test_a_short_last_batch_needs_no_other_backward_kernel(python):
     assert counts == counts[:1] * 4
 
 
+def test_a_plain_target_serves_the_cpus_that_extend_it(python, tmp_path):
+    source = PRELUDE + "import ml_dtypes\nattend(None, dtype=ml_dtypes.bfloat16, length=71)\n"
+    assert precompile(tmp_path / "kernels", "--target", PLAIN_TARGET, source=source) == 0
+    for target in _core.cpu_targets():
+        if target.startswith(PLAIN_TARGET):
+            assert finish(python(source + COUNT, ZELLIGE_PRECOMPILED_DIR="kernels", ZELLIGE_CPU_TARGET=target)) == "0\n"
+
+
 def test_targets_that_this_machine_lacks_are_compiled_for(tmp_path, capsys):
     if not _core.cuda_status().nvrtc or os.uname().machine != "x86_64":
         pytest.skip("needs NVRTC and x86")
@@ -201,7 +210,7 @@ def test_a_folder_with_two_names_is_listed_once(folder, capsys, monkeypatch):
     monkeypatch.setenv("ZELLIGE_PRECOMPILED_DIR", f"{folder}/")
     monkeypatch.setenv("ZELLIGE_CACHE_DIR", str(folder))
     assert main(["doctor"]) == 0
-    assert capsys.readouterr().out.count(f"kernels for {_core.default_cpu_target()}") == 1
+    assert capsys.readouterr().out.count(f"kernels for {PLAIN_TARGET}") == 1
 
 
 def test_a_compile_can_be_made_an_error(python, folder):
@@ -210,7 +219,7 @@ def test_a_compile_can_be_made_an_error(python, folder):
     assert out == "0\n"
     assert f"CompileError: [attention] is not precompiled for {_core.default_cpu_target()}" in error
     report = doctor(python, **environment)
-    assert all(words in report for words in (f"kernels for {_core.default_cpu_target()}", "forbidden", "passed"))
+    assert all(words in report for words in (f"kernels for {PLAIN_TARGET}", "forbidden", "passed"))
     assert "missing, empty or unreadable" in doctor(python, ZELLIGE_PRECOMPILED_DIR="absent")
 
 

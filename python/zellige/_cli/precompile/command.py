@@ -16,7 +16,13 @@ from typing import NamedTuple
 from zellige import _core
 from zellige._cli import flags
 
-_CPU_TARGETS = ("avx512", "avx2", "baseline") if platform.machine() == "x86_64" else ("baseline",)
+# Each target, and those of the other CPUs that its kernels are to serve.
+_FAMILIES: dict[str, tuple[str, ...]] = (
+    {"avx512": ("avx512_vnni", "avx512_bf16"), "avx2": (), "baseline": ()}
+    if platform.machine() == "x86_64"
+    else {"neon": ("neon_bf16",), "baseline": ("neon", "neon_bf16")}
+)
+_CPU_TARGETS = tuple(dict.fromkeys(name for head, others in _FAMILIES.items() for name in (head, *others)))
 _ATTENTION_FLAGS = ("dtypes", "head_sizes", "heads", "kv_heads", "masks", "backward", "max_length")
 
 
@@ -40,7 +46,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--target", nargs="+", type=_target, required=True, help=f"{', '.join(_CPU_TARGETS)}, sm_80, sm_90a, ...")
     add("-o", "--output", metavar="FOLDER", help="default: ZELLIGE_PRECOMPILED_DIR, or else the disk cache's folder")
     add("--threads", type=count, help="that the target's CPU will run on (default: as many as here)")
-    hosts = _CPU_TARGETS[:2]
+    hosts = tuple(_FAMILIES)[:2]
     add("--hosts", nargs="+", choices=_CPU_TARGETS, default=hosts, help=f"a GPU's CPUs (default: {' '.join(hosts)})")
     add("program", nargs=argparse.REMAINDER, metavar="-- PROGRAM ...", help="precompile every kernel that it calls")
     add = parser.add_argument_group(
@@ -89,8 +95,13 @@ def _entries(folder: Path | None = None) -> list[_Entry]:
     return [_Entry(os.fsdecode(path), target, problem) for path, target, problem in entries]
 
 
-def _count(folder: Path, target: str) -> int:
-    return sum(entry.target.partition(" ")[0] == target for entry in _entries(folder))
+def _names_for(target: str) -> set[str]:
+    """A CPU's kernel is stored under the plainest target that gives the same code."""
+    return {target} if target.startswith("sm_") else {target, target.partition("_")[0]}
+
+
+def _count(folder: Path, targets: set[str]) -> int:
+    return sum(entry.target.partition(" ")[0] in targets for entry in _entries(folder))
 
 
 def _describe(entries: Sequence[_Entry]) -> list[str]:
@@ -111,9 +122,20 @@ def report() -> list[str]:
     if named and all(entry.folder != named for entry in entries):
         lines += [named, "  is missing, empty or unreadable"]
     targets = {entry.target for entry in entries if entry.target}
-    if targets and _core.default_cpu_target() not in targets:
+    if targets and targets.isdisjoint(_names_for(_core.default_cpu_target())):
         lines.append(f"  none is for this CPU, which uses {_core.default_cpu_target()}")
     return lines or ["none"]
+
+
+def _rehearse(options: argparse.Namespace, targets: Sequence[str], environment: dict[str, str]) -> None:
+    """The first target decides the schedules."""
+    environment = environment | {"ZELLIGE_REHEARSAL": " ".join([str(options.threads or 0), *targets])}
+    for program in _programs(options, targets[0].startswith("sm_")):
+        if status := subprocess.run(program, env=environment, check=False).returncode:
+            folder = environment["ZELLIGE_PRECOMPILED_DIR"]
+            raise RuntimeError(
+                f"[precompile] the run for {targets[0]} ended with status {status}; {folder} is incomplete"
+            )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -124,15 +146,14 @@ def run(options: argparse.Namespace) -> int:
     if folder.resolve() == Path(os.fsdecode(_core.cache_directory())).resolve():
         environment["ZELLIGE_CACHE_MB"] = "0"  # or it would hold each kernel twice
     for target in dict.fromkeys(options.target):
-        is_gpu = target.startswith("sm_")
-        environment["ZELLIGE_REHEARSAL"] = " ".join([str(options.threads or 0), target, *options.hosts * is_gpu])
-        before = _count(folder, target)
-        for program in _programs(options, is_gpu):
-            if status := subprocess.run(program, env=environment, check=False).returncode:
-                raise RuntimeError(
-                    f"[precompile] the run for {target} ended with status {status}; {folder} is incomplete"
-                )
-        if not (after := _count(folder, target)):
+        family = _FAMILIES.get(target, ())
+        names = _names_for(target) | set(family)
+        before = _count(folder, names)
+        _rehearse(options, [target, *(options.hosts if target.startswith("sm_") else family)], environment)
+        for other in family:
+            if other.endswith("_bf16") and _count(folder, {other}):  # some kernels have a schedule of their own there
+                _rehearse(options, [other], environment)
+        if not (after := _count(folder, names)):
             raise RuntimeError("[precompile] the program called no kernel of this build of zellige")
         if after == before:
             print(f"Nothing was added for {target}: the folder had every kernel, or the program called none.")
