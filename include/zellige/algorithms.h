@@ -42,8 +42,12 @@ Expr bit_cast(const Expr& x, DType dtype);
 
 // A bijection of int32 or of int64, in which each bit flips half of the others.
 Expr mix_bits(const Expr& x);
+// An int32 for each element of a tile, at two multiplications, from results of mix_bits: two independent ones for each
+// row, and one for each column. Its low bits are weak, so compare it with a threshold.
+Expr mix_pair(const Expr& row, const Expr& col, const Expr& second_row);
 // Each depends only on the seed and on the counters, which are integers that broadcast, such as an element's indices.
-// With one counter, the bits are SplitMix64's stream from the state mix_bits(seed). They are not for cryptography.
+// The three are independent of each other. With one counter, the bits are SplitMix64's stream from the state
+// mix_bits(seed). They are not for cryptography.
 Expr random_bits(const Expr& seed, const std::vector<Expr>& counters);     // int64
 Expr random_uniform(const Expr& seed, const std::vector<Expr>& counters);  // float32 in [0, 1)
 Expr random_normal(const Expr& seed, const std::vector<Expr>& counters);   // float32

@@ -12,14 +12,6 @@ namespace {
 using namespace lang;
 using enum DType;
 
-// The language's own right shift copies the sign.
-Expr fold(const Expr& x, int shift) {
-  const int bits = 8 * bytes_of(x.dtype());
-  return x ^ ((x >> shift) & ((int64_t{1} << (bits - shift)) - 1));
-}
-
-Expr times(const Expr& x, uint64_t factor) { return x * constant(factor, x.dtype()); }
-
 Expr mix64(const Expr& x) { return mix_bits(x + 0x1E3779B97F4A7C15); }
 
 }  // namespace
@@ -59,8 +51,8 @@ Expr Dropout::keeps(const Expr& b, const Expr& h, const Expr& i, const Expr& j) 
   const auto hash = [](const Expr& position, const Expr& key) {
     return mix_bits(cast(position, I32) + cast(key, I32));
   };
-  const Expr first = fold(times(hash(i, moved(head, 2)) ^ hash(j, moved(sample, 3)), 0x85EBCA6B), 15);
-  return times(first ^ hash(i, moved(head >> 32, 2)), 0xC2B2AE35) >= threshold_;
+  const Expr query = hash(i, moved(head, 2)), key = hash(j, moved(sample, 3));
+  return mix_pair(query, key, hash(i, moved(head >> 32, 2))) >= threshold_;
 }
 
 }  // namespace zellige::attend

@@ -261,7 +261,7 @@ def draw(seed, m, n, *, tile):
     for r, c in zl.grid(m, n, tile=tile):
         bits[c] = zl.random_bits(seed, c.indices)
         uniform[r, c] = zl.random_uniform(seed, r.indices[:, None], c.indices)
-        normal[r, c] = zl.random_normal(seed + 1, r.indices[:, None], c.indices)
+        normal[r, c] = zl.random_normal(seed, r.indices[:, None], c.indices)
     return bits, uniform, normal
 
 
@@ -277,6 +277,18 @@ def test_random_numbers_depend_only_on_the_seed_and_the_counters():
         assert abs(cdf(np.sort(x, None)) - np.arange(x.size) / x.size).max() < 2 / x.size**0.5
         for a, b in [(x[1:], x[:-1]), (x[:, 1:], x[:, :-1]), (x[:, :200], np.roll(x[:, :200].T, 1, 0))]:
             assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 0.02
+
+
+def test_the_kinds_of_random_numbers_are_independent():
+    @zl.kernel
+    def kinds(n):
+        out = zl.empty((3, n))
+        for r in zl.grid(n):
+            out[0, r], out[1, r] = zl.random_bits(3, r.indices), zl.random_uniform(3, r.indices)
+            out[2, r] = zl.random_normal(3, r.indices) ** 2
+        return out
+
+    assert abs(np.corrcoef(kinds(40000)) - np.eye(3)).max() < 0.02
 
 
 def test_a_constant_table():
