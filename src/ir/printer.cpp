@@ -10,7 +10,8 @@ void add_item(std::string& list, const std::string& item) { list += (list.empty(
 
 std::string print_constant(Scalar value, DType dtype) {
   if (!is_float(dtype)) return concat(value.as_int());
-  return std::isnan(value.as_float()) ? "nan" : concat(value.as_float());
+  if (!std::isnan(value.as_float())) return concat(value.as_float());
+  return std::signbit(value.as_float()) ? "-nan" : "nan";
 }
 
 // A backslash and two hexadecimal digits stand for any byte that is not plain.

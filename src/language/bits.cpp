@@ -37,7 +37,6 @@ Expr from_bits(const Expr& given, DType dtype) {
 
 Expr bit_cast(const Expr& x, DType dtype) {
   const DType from = x.dtype();
-  if (Tracer::current().is_function()) fail<CompileError>("a bit cast cannot stand in a mask or score function");
   if (from == dtype) return x;
   const auto is_allowed = [](DType each) { return each != Bool && !is_float8(each); };
   if (bytes_of(from) != bytes_of(dtype) || !is_allowed(from) || !is_allowed(dtype)) {

@@ -6,7 +6,7 @@
 #include "language/arithmetic.h"
 #include "language/extended.h"
 #include "language/slopes.h"
-#include "zellige/language.h"
+#include "zellige/algorithms.h"
 
 namespace zellige::lang {
 namespace {
@@ -20,6 +20,7 @@ class Reals {
   Expr operator()(double number) const { return constant(number, dtype()); }
   Expr operand(const Expr& x) const { return coerce(x, dtype()); }
   Expr result(const Expr& value) const { return cast(value, result_); }
+  Expr bits(const Expr& x) const { return bit_cast(operand(x), are_wide() ? DType::I64 : DType::I32); }
 
   // The sum of coefficient(n) * x^(2n + 1), for n below `terms`.
   Expr odd_series(const Expr& x, int terms, double (*coefficient)(int)) const {
@@ -207,15 +208,16 @@ Expr hypot(const Expr& x, const Expr& y) {
 }
 
 Expr signbit(const Expr& x) {
-  const Reals real({x});
-  const Expr y = real.operand(x);
-  return where(y == real(0), real(1) / y, y) < real(0);
+  const Expr bits = Reals({x}).bits(x);
+  return bits < constant(0, bits.dtype());
 }
 
+// On the bits, since a target may negate a NaN as it likes.
 Expr copysign(const Expr& size, const Expr& sign) {
   const Reals real({size, sign});
-  const Expr x = real.operand(size);
-  return real.result(where(signbit(x) != signbit(sign), -x, x));
+  const Expr x = real.operand(size), bits = real.bits(x);
+  const Expr flip = (bits ^ real.bits(sign)) & constant(real.are_wide() ? INT64_MIN : INT32_MIN, bits.dtype());
+  return real.result(with_slope_of(bit_cast(bits ^ flip, x.dtype()), where(flip, -x, x)));
 }
 
 }  // namespace zellige::lang

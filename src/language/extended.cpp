@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include "language/tracer.h"
+#include "zellige/algorithms.h"
 
 namespace zellige::lang::extended {
 namespace {
@@ -72,18 +73,16 @@ double inverse_factorial(int n) {
   return 1 / factorial;
 }
 
-// 2^n for an int32 from -2^bits to 2^bits - 1, where `bits` is at most 10.
-Expr power_of_two(const Expr& n, int bits) {
-  Expr power = cast(whole_number(1) << (n & whole_number(15)), F64);
-  for (int bit = 4; bit < bits; ++bit)
-    power = where(n & whole_number(1 << bit), power * real(std::ldexp(1.0, 1 << bit)), power);
-  return where(n < whole_number(0), power * real(std::ldexp(1.0, -(1 << bits))), power);
+// 2^n, for an int32 that makes it a normal number.
+Expr power_of_two(const Expr& n, DType dtype = F64) {
+  if (dtype == F32) return bit_cast((n + whole_number(127)) << whole_number(23), F32);
+  return bit_cast(cast(n + whole_number(1023), I64) << constant(52, I64), F64);
 }
 
-// x * 2^n, for n within 1100 of zero. Only the last product can round.
+// x * 2^n, for n up to twice as far from zero. Only the last product can round.
 Expr scaled(const Expr& x, const Expr& n) {
   const Expr half = n >> whole_number(1);
-  return x * power_of_two(half, 10) * power_of_two(n - half, 10);
+  return x * power_of_two(half, x.dtype()) * power_of_two(n - half, x.dtype());
 }
 
 // A number is 2^exponent * mantissa, with a mantissa from about 0.71 to 1.41.
@@ -95,13 +94,8 @@ Expr nearest_exponent(const Expr& x) { return cast(floor(lang::log2(cast(x, F32)
 
 // In float32 alone, since a score function may take it of each pair, and some GPUs are slow at float64.
 Reduced reduced_single(const Expr& x) {
-  const auto inverse_power = [](const Expr& n, int most) {
-    return cast(whole_number(1) << (whole_number(most) - n), F32) * single(std::ldexp(1.0, -most));
-  };
   const Expr exponent = nearest_exponent(x);
-  Expr factor = inverse_power(exponent >> whole_number(4), 8);
-  for (int step = 0; step < 3; ++step) factor = factor * factor;
-  return {cast(exponent, F32), x * factor * factor * inverse_power(exponent & whole_number(15), 15)};
+  return {cast(exponent, F32), scaled(x, -exponent)};
 }
 
 Reduced reduced(const Expr& x) {
@@ -112,7 +106,7 @@ Reduced reduced(const Expr& x) {
     exponent = exponent + where(is_large, whole_number(step), where(is_small, whole_number(-step), whole_number(0)));
   }
   const Expr last = nearest_exponent(rest);
-  return {cast(exponent + last, F64), rest * power_of_two(-last, 7)};
+  return {cast(exponent + last, F64), rest * power_of_two(-last)};
 }
 
 // The logarithm of m is twice the inverse hyperbolic tangent of (m - 1) / (m + 1).
@@ -147,7 +141,7 @@ Expr with_log_corners(const Expr& x, const Expr& logarithm) {
 // Of a float64, as a float32.
 Expr short_exp2(const Expr& given) {
   const Expr x = clamp(given, real(-200), real(200)), n = nearest_whole(x);
-  return cast(series((x - n) * ln2().high, 12, inverse_factorial) * power_of_two(cast(n, I32), 8), F32);
+  return cast(series((x - n) * ln2().high, 12, inverse_factorial) * power_of_two(cast(n, I32)), F32);
 }
 
 // e^x is 2^n * (1 + excess).
@@ -211,7 +205,7 @@ Expr pow(const Expr& x, const Expr& y) {
 
 Expr expm1(const Expr& x) {
   const Exponential e = exponential({maximum(x, real(-50)), real(0)});
-  const Expr power = power_of_two(e.n, 7);
+  const Expr power = power_of_two(e.n);
   const Pair sum = plus(exact_sum(power, real(-1)), {e.excess.high * power, e.excess.low * power});
   return where(x < real(50), sum.rounded(), e.value());
 }

@@ -18,9 +18,9 @@ std::string literal(ir::Scalar value, DType dtype) {
   if (dtype == DType::I64) return value.as_int() == INT64_MIN ? "i64(1ull << 63)" : concat(value.as_int(), "ll");
   const double number = value.as_float();
   if (!std::isfinite(number)) {
-    const std::string_view bits = std::isnan(number) ? "0x7FC00000u" : number > 0 ? "0x7F800000u" : "0xFF800000u";
-    const std::string single = concat("bit_cast<f32>(", bits, ")");
-    return dtype == DType::F32 ? single : concat("f64(", single, ")");
+    const std::string top = concat(std::signbit(number) ? "0xF" : "0x7", "F");
+    if (dtype == DType::F32) return concat("bit_cast<f32>(", top, std::isnan(number) ? "C" : "8", "00000u)");
+    return concat("bit_cast<f64>(", top, std::isnan(number) ? "F8" : "F0", "000000000000ull)");
   }
   std::string text = concat(number);
   if (text.find_first_of(".e") == text.npos) text += ".0";

@@ -82,7 +82,9 @@ CLOSED = "tan asin acos atan sinh cosh asinh acosh atanh log10"
 
 
 def closed(module, exact, rounded):
-    signs = [f"{module}.signbit(x) & (x == x)", f"{module}.copysign(x, {module}.where(y == y, y, 1))"]
+    signs = [f"{module}.signbit(x)", f"{module}.copysign(x, y)", f"{module}.signbit({module}.copysign(x, y))"]
+    if module != "torch":  # whose graphs and casts drop the sign of a constant NaN
+        signs.append(f"{module}.copysign(x, -np.nan)")
     rounded = [*calls(module, "x", CLOSED), *calls(module, "x, y", "atan2 hypot"), *rounded]
     return types.SimpleNamespace(exact=signs + exact, rounded=rounded)
 
@@ -127,7 +129,7 @@ FORMULAS = {
 }
 GROUPS = {"common": LIBRARIES, "closed forms": CLOSED_FORMS, "formulas": FORMULAS}
 
-SPECIAL = [0.0, -0.0, 1, -1, 2, -2, 3, 0.5, -0.5, 0.1, -2.5, 8, 1000, 1e-12, -1e12, np.inf, -np.inf, np.nan]
+SPECIAL = [0.0, -0.0, 1, -1, 2, -2, 3, 0.5, -0.5, 0.1, -2.5, 8, 1000, 1e-12, -1e12, np.inf, -np.inf, np.nan, -np.nan]
 
 
 def function_of(text):
