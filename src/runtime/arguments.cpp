@@ -143,6 +143,17 @@ ArgumentClasses check_arguments(const ir::Program& program, Arguments arguments,
   return result;
 }
 
+void check_first_arguments(const ir::Program& program, Arguments first) {
+  const Checker checker(program, first);
+  for (size_t index = 0; index < first.size(); ++index) {
+    if (checker.type(index).is_array()) {
+      checker.check_array(index);
+    } else {
+      checker.check_scalar(index);
+    }
+  }
+}
+
 void forget_alignment(std::string& classes) {
   for (char& letter : classes) letter %= kAlignedFlag;
 }

@@ -28,6 +28,9 @@ ArrayView suited_to(const ir::Type& type, ArrayView array);
 // Throws std::invalid_argument or TypeError.
 ArgumentClasses check_arguments(const ir::Program& program, Arguments arguments, const std::vector<bool>& tiled);
 
+// The same for each of the first arguments by itself.
+void check_first_arguments(const ir::Program& program, Arguments first);
+
 // For a CPU, whose code is the same either way.
 void forget_alignment(std::string& classes);
 

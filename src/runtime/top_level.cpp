@@ -123,6 +123,25 @@ ir::Frame evaluate_without_memory(const ir::Program& program, Arguments argument
   });
 }
 
+std::vector<int64_t> evaluate_sizes(const ir::Program& program, Arguments first, std::span<const Value> sizes) {
+  check_first_arguments(program, first);
+  ir::Frame frame = bind_arguments(program, first);
+  std::vector<bool> is_known(program.types.size());
+  for (size_t i = 0; i < first.size(); ++i) is_known[program.body.arguments[i].id] = true;
+  const auto knows = [&](Value value) -> bool { return is_known[value.id]; };
+  for (const Op& op : program.body.ops) {
+    const bool is_scalar = op.kind == Constant || op.kind == Size || ir::is_elementwise(op.kind);
+    if (!is_scalar || !std::ranges::all_of(op.operands, knows)) continue;
+    frame.set(op.result(), evaluate_scalar(program, op, frame));
+    is_known[op.result().id] = true;
+  }
+  if (!std::ranges::all_of(sizes, knows))
+    fail<CompileError>("[", program.name, "] a result's size comes from that of scratch");
+  std::vector<int64_t> numbers;
+  for (const Value size : sizes) numbers.push_back(frame.scalar(size).as_int());
+  return numbers;
+}
+
 DerivedArrays::DerivedArrays(const ir::Program& program) {
   const std::vector<bool> tiled = tiled_arrays(program);
   std::set<Value> accessed;

@@ -19,6 +19,9 @@ ir::Frame evaluate_top_level(const ir::Program& program, Arguments arguments, co
 // The same, with allocations that must not be read.
 ir::Frame evaluate_without_memory(const ir::Program& program, Arguments arguments);
 
+// Integers of the top level that depend only on the first arguments, which it checks.
+std::vector<int64_t> evaluate_sizes(const ir::Program& program, Arguments first, std::span<const ir::Value> sizes);
+
 // The arrays of the top level that are no parameters, but are classed in each call as parameters are: the views that
 // grids use, and the allocations whose alignment matters.
 class DerivedArrays {
