@@ -44,6 +44,7 @@ class Trace:
         self.is_named = False  # whether the function itself has shown its library
         self.is_settled = False
         self.watches_autograd = is_score and caller == TORCH and own_backward.is_recording()
+        self.jax_scalars: list[Any] = []  # those that it has computed with
         self._relied_on: set[str] = set()
         self._made_fraction = False
 

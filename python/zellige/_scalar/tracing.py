@@ -1,5 +1,6 @@
 """Runs a mask or score function on stand-ins that record its arithmetic in the C++ language."""
 
+import contextvars
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -19,6 +20,12 @@ from zellige._scalar.unknowns import Scalar, cast, to_expr
 Made = TypeVar("Made")
 
 POSITIONS = (np.int64,) * 4  # b, h, i and j, as a function that uses JAX gets them
+
+_may_turn_to_jax = contextvars.ContextVar("may_turn_to_jax", default=False)
+
+
+class _ComputesInJax(Exception):
+    """The function made a JAX scalar, as `x[7]` does. Only its jaxpr shows whether an index was out of range."""
 
 
 def note_among(arguments: Sequence[Any], library: str) -> None:
@@ -48,8 +55,11 @@ def body(function: Callable[..., Any], q: Any = None) -> Callable[..., _core.Exp
         token = terms.current.set(state)
         try:
             result = function(*map(Scalar, given))
-            if state.must_run_again():
+            first, state.jax_scalars = state.jax_scalars if _may_turn_to_jax.get() else [], []
+            if state.must_run_again() or first:
                 result = function(*map(Scalar, given))
+            if any(a is not b for a, b in zip(first, state.jax_scalars, strict=False)):
+                raise _ComputesInJax
             if type(result) is not Scalar:
                 result = one_value(result)
             if is_score and isinstance(result, Scalar) and result.term.fraction:
@@ -63,19 +73,26 @@ def body(function: Callable[..., Any], q: Any = None) -> Callable[..., _core.Exp
 
 def trace(function: Callable[..., Any], dtypes: Sequence[type], make: Callable[[Callable[..., Any]], Made]) -> Made:
     """`make(function)`, where `make` calls it on traced scalars. If it needs JAX's own, JAX traces it on `dtypes`."""
+    token = _may_turn_to_jax.set(True)
     try:
         return make(function)
+    except _ComputesInJax:
+        first_error, needs_jax = None, False
     except Exception as error:
         # `i.dtype` and `jnp.any(i == array)` fail before they reach JAX, which has no trouble with them.
         needs_jax = faults.comes_from_jax(error)
         if not needs_jax and (isinstance(error, _core.CompileError) or not faults.passed_code_that_imports_jax(error)):
             raise
         first_error = error
+    finally:
+        _may_turn_to_jax.reset(token)
     try:
         imported = _frameworks.jax.imported(function, dtypes)
     except Exception:
         if needs_jax:
             raise
+        if first_error is None:
+            return make(function)
         raise first_error from None
     finally:
         del first_error  # or its traceback keeps this frame, and the function's tables, until a full collection

@@ -104,6 +104,7 @@ def _operand_of_array(value: Any) -> terms.Operand:
     if not isinstance(value, np.generic | np.ndarray):
         terms.current.get().note(library_of(value))
         if _arrays.is_jax(value):
+            terms.current.get().jax_scalars.append(value)
             if not is_known_integer(value):
                 return read(value, ()).term
         elif capture_in_function(value).cuda_index >= 0 or is_learned(value):

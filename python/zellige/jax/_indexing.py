@@ -87,7 +87,7 @@ def _start(x: Any, axis: int, start: Any, taken: int, probes: list[Any] | None) 
     return _clamp(start, size - 1)
 
 
-def _depending_on(probes: list[Any] | None, value: Any) -> Any:
+def depending_on(probes: list[Any] | None, value: Any) -> Any:
     """The core's check follows the choice, and its optimiser then drops it."""
     return functools.reduce(lambda chosen, probe: where(probe, chosen, chosen), probes or (), value)
 
@@ -124,7 +124,7 @@ def _slice(shape: Any, x: Any, *, start_indices: Any, strides: Any, **params: An
 def _dynamic_slice(shape: Any, x: Any, *starts: Any, is_subscript: bool, **params: Any) -> Element:
     probes: list[Any] | None = [] if is_subscript else None
     first = [_start(x, axis, at(start, ()), shape[axis], probes) for axis, start in enumerate(starts)]
-    return lambda index: _depending_on(probes, at(x, list(map(_add, first, index))))
+    return lambda index: depending_on(probes, at(x, list(map(_add, first, index))))
 
 
 def _concatenate(shape: Any, *parts: Any, dimension: int) -> Element:
@@ -170,7 +170,7 @@ def _gather(shape: Any, x: Any, starts: Any, *, dimension_numbers: Any, slice_si
             source[axis] = _add(_start(x, axis, start, slice_sizes[axis], probes), source[axis])
             if fills:
                 inside = inside & (start >= 0) & (start <= last)
-        value = _depending_on(probes, at(x, source))
+        value = depending_on(probes, at(x, source))
         return where(inside, value, np.asarray(params["fill_value"], x.dtype).item() if fills else None)
 
     return element

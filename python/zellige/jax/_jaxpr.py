@@ -20,10 +20,11 @@ from zellige._scalar.evaluation import apply
 from zellige._scalar.faults import UnsupportedPrimitive
 from zellige._scalar.promotion import JAX
 from zellige._scalar.unknowns import Traced
-from zellige.jax import _elementwise, _indexing, _modes, _tables, _widths
+from zellige.jax import _elementwise, _indexing, _modes, _suspects, _tables, _widths
 from zellige.jax._indexing import Lazy, at
 from zellige.jax._library import is_traced
 from zellige.jax._primitives import vary_alike
+from zellige.jax._suspects import Suspect, plain
 from zellige.jax._widths import Widths
 
 _LIBRARY_FOLDERS = (_modes.JAX_FOLDER, faults.PACKAGE)
@@ -133,6 +134,17 @@ def _user_line(equation: Any) -> faults.Line | None:
     return next((line for line in lines if not line.file.startswith(_LIBRARY_FOLDERS)), None)
 
 
+def _lazy(x: Any) -> Any:
+    return x.lazy() if isinstance(x, Suspect) else x
+
+
+def _read_table(table: Any, indices: Sequence[Any]) -> _indexing.Element:
+    if not isinstance(table, Suspect):
+        return _indexing.read_table(table, indices)
+    whole = Suspect(table.value, {size: jnp.broadcast_to(x, table.value.shape) for size, x in table.strays.items()})
+    return lambda index: whole.checked(lambda x: _indexing.read_table(x, indices)(index))
+
+
 class _Importer:
     def __init__(self, differentiable: bool, widths: Widths) -> None:
         self._widths = widths
@@ -169,7 +181,7 @@ class _Importer:
         self._is_taken = outer & is_chosen
         results = self._inline(callee, operands)
         self._is_taken = outer
-        return results
+        return [*map(_lazy, results)]
 
     def _results(self, equation: Any) -> list[Any]:
         return [jax.ShapeDtypeStruct(x.aval.shape, self._widths.in_kernel(x.aval.dtype)) for x in equation.outvars]
@@ -191,7 +203,7 @@ class _Importer:
             rule = jax.make_jaxpr(with_tangents)(avals, [avals[n] for n in moving])
         held = [self._elementwise("stop_gradient", x, [x], {}) if n in moving else x for n, x in enumerate(operands)]
         tangents = [self._elementwise("convert_element_type", operands[n], [operands[n]], {}) for n in moving]
-        results = _Importer(False, self._widths).run(rule.jaxpr, rule.consts, [*held, *tangents])
+        results = [*map(_lazy, _Importer(False, self._widths).run(rule.jaxpr, rule.consts, [*held, *tangents]))]
         pairs = zip(self._results(equation), results, results[len(equation.outvars) :], strict=False)
         return [self._elementwise("with_slope_of", aval, [value, tangent], {}) for aval, value, tangent in pairs]
 
@@ -202,21 +214,24 @@ class _Importer:
         if name in _CALLS:
             is_on_bits = params.get("name") in _elementwise.ON_BITS and _function_of(params["jaxpr"])[1]
             if is_on_bits and any(isinstance(x, Lazy) for x in operands) and _is_float(operands[0].dtype):
-                return [self._elementwise(params["name"], self._results(equation)[0], operands, {})]
+                return [self._elementwise(params["name"], self._results(equation)[0], [*map(_lazy, operands)], {})]
             return self._inline(params.get("jaxpr") or params["call_jaxpr"], operands)
         is_read = equation.primitive is _tables.read_p
         if not any(isinstance(operand, Lazy) for operand in operands):
-            if is_read and equation.outvars[0].aval.size != 1:
-                return [_tables.read_in_jax(*operands, **params)]
-            is_beyond_jax = name in _elementwise.RULES and any(map(self._widths.would_wrap, operands))
-            if not is_read and not (is_beyond_jax and any(isinstance(x, jax.Array) for x in operands)):
-                return _compute(equation, operands, self._widths)
+            values = [*map(plain, operands)]
+            if is_read and equation.outvars[0].aval.size != 1 and not any(isinstance(x, Suspect) for x in operands):
+                table, indices = (params["table"](), values) if params["table"] else (values[-1], values[:-1])
+                return [_suspects.follow_read(table, indices, _tables.read_in_jax(*values, **params))]
+            is_beyond_jax = name in _elementwise.RULES and any(map(self._widths.would_wrap, values))
+            if not is_read and not (is_beyond_jax and any(isinstance(x, jax.Array) for x in values)):
+                return _suspects.follow(equation, operands, _compute(equation, values, self._widths))
 
+        last, operands = operands[-1], [*map(_lazy, operands)]
         avals = self._results(equation)
         has_gradient = self._differentiable and any(_is_float(aval.dtype) for aval in avals)
         if is_read:
-            table, indices = (params["table"](), operands) if params["table"] else (operands[-1], operands[:-1])
-            return [Lazy(avals[0].shape, avals[0].dtype, _indexing.read_table(table, indices))]
+            table, indices = (params["table"](), operands) if params["table"] else (last, operands[:-1])
+            return [Lazy(avals[0].shape, avals[0].dtype, _read_table(table, indices))]
         if name == "stop_gradient" and not has_gradient:
             return operands
         if name in _CUSTOM_DERIVATIVES:
@@ -286,7 +301,7 @@ def evaluate(jaxpr: Any, consts: Sequence[Any], *arguments: Traced, widths: Widt
     with terms.current.get().written_in(JAX):
         parameters = [parameter(var.aval, argument) for var, argument in zip(jaxpr.invars, arguments, strict=True)]
         (result,) = _Importer(_is_float(results[0].dtype), widths or Widths()).run(jaxpr, consts, parameters)
-        return at(result, [0] * len(result.shape))
+        return at(_lazy(result), [0] * len(plain(result).shape))
 
 
 def imported(function: Callable[..., Any], dtypes: Sequence[type]) -> Callable[..., Any]:

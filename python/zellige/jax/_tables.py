@@ -57,7 +57,7 @@ def importing() -> Iterator[None]:
 
 
 def read(table: Any, indices: tuple[Any, ...]) -> Any:
-    if not _is_importing.get() or not any(map(_library.is_traced, indices)):
+    if not _is_importing.get():
         return _library.read(table, indices)
     positions = jnp.broadcast_arrays(*map(jnp.asarray, indices))
     if isinstance(table, np.ndarray):

@@ -130,6 +130,62 @@ def test_a_subscript_beyond_an_array_is_refused_unless_nothing_depends_on_it(shi
     np.testing.assert_array_equal(found[1:12], ROW[np.arange(1, 12) + shift] > 0)
 
 
+PREPARED = {
+    "subscript": lambda row, ids: row[ids],
+    "take": lambda row, ids: jnp.take(row, ids),
+    "arithmetic": lambda row, ids: jnp.minimum(row[ids] * 2, 999) // 2,
+    "moved": lambda row, ids: jnp.concatenate([row, row[ids][::-1]])[13:][::-1],
+    "rows": lambda row, ids: jnp.stack([row, 0 * row], 1)[ids].sum(1),
+    "columns": lambda row, ids: jnp.stack([row, row])[:, ids].T[:, 1],
+    "as an index": lambda row, ids: row[jnp.arange(13)[ids]],
+    "gathered again": lambda row, ids: row[ids][jnp.arange(4)],
+    "table": lambda row, ids: zl.table(row)[ids],
+    "made a table": lambda row, ids: zl.table(row[ids]),
+}
+
+
+@pytest.mark.parametrize("form", PREPARED)
+def test_a_subscript_that_depends_on_no_position_is_judged_too(form):
+    def visible(ids, guard=lambda j: False):
+        def mask(b, h, i, j):
+            return guard(j) | (PREPARED[form](jnp.asarray(ROW), jnp.asarray(ids))[jnp.positive(j)] > 0)
+
+        return zl.plan(mask, 1, 4).to_dense().ravel().tolist()
+
+    assert visible([3, -1, 12, 0]) == (ROW[[3, -1, 12, 0]] > 0).tolist()
+    for stray in (13, -14):
+        with pytest.raises(ValueError, match=f"the mask reads index {stray}"):
+            visible([3, -1, stray, 0])
+    assert visible([3, -1, 13, 0], lambda j: j == 2) == [ROW[3] > 0, ROW[-1] > 0, True, ROW[0] > 0]
+
+
+@pytest.mark.parametrize(
+    ("bias", "expected"),
+    [
+        (lambda x, ids, i: x[ids][i], [1, np.nan, 1]),
+        (lambda x, ids, i: x[ids[1]], [np.nan] * 3),
+        (lambda x, ids, i: x[ids[0]] + x[-4], [1, 1, 1]),
+        (lambda x, ids, i: jnp.sort(x[ids])[i], [np.nan] * 3),
+        (lambda x, ids, i: jnp.where(ids < 4, x[ids], 0)[i], [1, 1, 1]),
+        (lambda x, ids, i: ((ids < 4) & (x[ids] > 0))[i], [1, 1, 1]),
+        (lambda x, ids, i: x.at[ids].get(mode="clip")[i], [1, 1, 1]),
+    ],
+)
+def test_such_a_subscript_gives_nan_rows_if_it_is_traced(bias, expected):
+    def attend(q, ids, x):
+        return zl.attention(q, q, q, score=lambda s, b, h, i, j: s + bias(x, ids, i) * j)
+
+    out = jax.jit(attend)(np.ones((1, 3, 16), np.float32), np.int32([0, 4, -4]), np.float32([1, 2, 3, 4]))
+    np.testing.assert_allclose(out[0, :, 0], expected, rtol=1e-6)
+
+
+def test_a_constant_subscript_is_judged_in_a_function_that_needs_no_jaxpr():
+    row = jnp.asarray(ROW)
+    assert zl.plan(lambda b, h, i, j: j > row[12], 1, 60).to_dense().sum() == (np.arange(60) > ROW[12]).sum()
+    with pytest.raises(ValueError, match="the mask reads index 13"):
+        zl.plan(lambda b, h, i, j: j > row[13], 1, 60).to_dense()
+
+
 @pytest.mark.skipif(not hasattr(jax, "ds"), reason="needs jax.ds")
 def test_a_slice_that_runs_past_an_array_is_refused():
     def mask(b, h, i, j):
