@@ -1,4 +1,4 @@
-"""The tutorial's kernels: their speed beside the library's, and how long one takes to trace."""
+"""Kernels of one's own: the tutorial's beside the library's, the cost of a call, and how compile time grows."""
 
 import functools
 import itertools
@@ -6,13 +6,15 @@ import re
 import runpy
 import statistics
 import tempfile
+import timeit
 from pathlib import Path
 
+import jax
 import numpy as np
 import torch
 
 import zellige as zl
-from zellige._cli.bench.tables import columns
+from zellige._cli.bench.tables import columns, ratio
 from zellige._cli.bench.timing import milliseconds, time_calls
 
 TUTORIAL = Path(__file__).parents[1] / "docs" / "tutorial.md"
@@ -37,8 +39,89 @@ def attention_row(attention, device, head_size, name, mask, options):
     return {"Device": device, "Mask": name, "Head size": head_size, **columns(times)}
 
 
+def scaling_by(read):
+    @zl.kernel
+    def scale(x, y):
+        out = zl.empty(x.shape, x.dtype)
+        for r in zl.grid(len(x), tile=64):
+            out[r] = x[r] * read() + y[r]
+        return out
+
+    return scale
+
+
+def call_rows(options):
+    """Each is the best of several bursts."""
+    model = torch.nn.Sequential(torch.nn.LayerNorm(64))
+    array, tensor, jax_array = np.ones(64, np.float32), torch.ones(64), jax.device_put(np.ones(64, np.float32))
+    plain, jitted = scaling_by(lambda: 2.0), jax.jit(lambda x, y: x * 2 + y)
+    of_attribute, of_weight = scaling_by(lambda: model[0].eps), scaling_by(lambda: model[0].weight[7].item())
+    calls = {
+        "NumPy": lambda: plain(array, array),
+        "NumPy, reading `model[0].eps`": lambda: of_attribute(array, array),
+        "NumPy, reading `model[0].weight[7]`": lambda: of_weight(array, array),
+        "PyTorch": lambda: plain(tensor, tensor),
+        "eager JAX": lambda: plain(jax_array, jax_array).block_until_ready(),
+        "the same sum under `jax.jit`, without zellige": lambda: jitted(jax_array, jax_array).block_until_ready(),
+    }
+    burst = 2 if options.smoke else 1000
+    for name, call in calls.items():
+        call()
+        yield {"A call on 64 elements": name, "µs": f"{min(timeit.repeat(call, number=burst)) / burst * 1e6:.1f}"}
+
+
+@zl.function
+def chain(x, rows, count):
+    tile = x[rows, 0:16]
+    for step in list(range(count // 2)):
+        tile = zl.maximum(tile * (1 + 1 / (step + 2)), -step)
+    return tile
+
+
+@zl.function
+def loads(x, rows, count):
+    return sum(x[rows, step : step + 16] for step in range(count // 2))
+
+
+@zl.function
+def carried(x, rows, count):
+    tiles = [zl.full((rows, 16), float(start)) for start in range(count // 2)]
+    for step in range(x.shape[1]):
+        part = x[rows, step : step + 16]
+        tiles = [tile + part for tile in tiles]
+    return sum(tiles)
+
+
+def stage_times(body, count):
+    """A listing runs the passes again, so their time is taken off."""
+    salt = np.random.default_rng().random()  # which keeps the disk's cache out of it
+
+    @zl.kernel
+    def work(x):
+        out = zl.empty((len(x), 16))
+        for rows in zl.grid(len(x), tile=4):
+            out[rows, :] = body(x, rows, count) + salt
+        return out
+
+    x = np.zeros((8, 2048), np.float32)
+    first, passes = milliseconds(lambda: work.ir(x)), milliseconds(lambda: work.ir(x))
+    cpu, cuda = milliseconds(lambda: work(x)), milliseconds(lambda: work.source(x, target="sm_90a"))
+    return {"tracing": first - passes, "passes": passes, "CPU code": cpu - passes, "CUDA source": cuda - passes}
+
+
+def growth_rows(options):
+    """Each is the best of three."""
+    counts, tries = ((4, 40), 1) if options.smoke else ((100, 1000), 3)
+    for body in chain, loads, carried:
+        runs = [[stage_times(body, count) for _ in range(tries)] for count in counts]
+        for stage in runs[0][0]:
+            few, many = (min(times[stage] for times in each) for each in runs)
+            by_count = {f"{count} operations, ms": f"{ms:.2f}" for count, ms in zip(counts, (few, many), strict=True)}
+            yield {"Kernel": body.__name__, "Stage": stage, **by_count, "Growth": ratio(many / few)}
+
+
 def rows(options):
-    """The tutorial's attention beside the library's, and its matmul from the call to optimised IR."""
+    """The tutorial's attention and matmul, small calls, and compile time at ten times the operations."""
     cases = [("cpu", 64), ("cpu", 128), *[("cuda", 128)] * torch.cuda.is_available()]
     with tempfile.TemporaryDirectory() as folder:
         kernels = tutorial_kernels(folder)
@@ -48,3 +131,5 @@ def rows(options):
         # Each new compile-time value traces again.
         times = [milliseconds(functools.partial(kernels["matmul"].ir, a, a, step=step)) for step in range(32, 53)]
     yield {"Work": "tracing and lowering the matmul", "ms": f"{statistics.median(times):.2f}"}
+    yield from call_rows(options)
+    yield from growth_rows(options)
