@@ -39,6 +39,7 @@ nb::bytes signature_of(nb::handle operands, bool with_layout);
 void bind_arrays(nb::module_& module);
 void bind_tracing(nb::module_& module);
 void bind_language(nb::module_& module);
+void bind_state(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_functions(nb::module_& module);
 void bind_direct(nb::module_& module);

@@ -81,6 +81,7 @@ NB_MODULE(_core, module) {
   bind_arrays(module);
   bind_tracing(module);
   bind_language(module);
+  bind_state(module);
   bind_attention(module);
   bind_functions(module);
   bind_direct(module);

@@ -1,6 +1,10 @@
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string_view.h>
+
 #include <vector>
 
 #include "bindings.h"
+#include "zellige/exact_integers.h"
 #include "zellige/front_end.h"
 #include "zellige/function.h"
 
@@ -18,6 +22,14 @@ void bind_tracing(nb::module_& module) {
       .def_prop_ro("dtype", &Expr::dtype)
       .def_prop_ro("rows", &Expr::rows)
       .def_prop_ro("cols", &Expr::cols);
+  using lang::ExactIntegers;
+  nb::class_<ExactIntegers>(module, "ExactIntegers")
+      .def(nb::init<std::optional<int>>(), nb::arg().none())
+      .def("apply", &ExactIntegers::apply)
+      .def("note_loop", &ExactIntegers::note_loop)
+      .def("note_from_end", &ExactIntegers::note_from_end)
+      .def("note_position", &ExactIntegers::note_position)
+      .def("find_doubt", &ExactIntegers::find_doubt);
   module.def("op_names", lang::op_names);
   module.def("apply",
              [](const std::string& name, const std::vector<Expr>& operands) { return lang::apply(name, operands); });

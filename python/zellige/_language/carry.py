@@ -7,7 +7,6 @@ import numpy as np
 
 from zellige import _core, _dtypes
 from zellige._core import DType, Expr, Extent
-from zellige._language import bounds
 from zellige._language.array import Array
 from zellige._language.counters import Trend
 from zellige._language.tile import Tile, filled
@@ -123,21 +122,6 @@ def assemble(form: Form, exprs: Iterator[Expr], axes: Sequence[int] = BOTH) -> T
         return Tile(next(exprs), len(form.sides), weak=weak, trend=Trend.MIXED if form.is_number and not weak else None)
     both = {axis: next(exprs) for axis in BOTH}
     return Tile.vector({axis: both[axis] for axis in axes})
-
-
-def may_outgrow_int64(after: Any, before: Any) -> bool:
-    """Whether a step multiplies one of Python's integers into its own next value, or adds much to it."""
-    if bounds.grows_quickly(after, before):
-        return True
-    work, seen = [(after, False)], set()
-    while work and is_python_number(after) and not is_float(after):
-        x, is_scaled = work.pop()
-        if x is before and is_scaled:
-            return True
-        if isinstance(x, Tile) and x.terms and (id(x), is_scaled) not in seen:
-            seen.add((id(x), is_scaled))
-            work += [(each, is_scaled or x.terms[0] in ("multiply", "left_shift")) for each in x.terms[1]]
-    return False
 
 
 def same_bounds(a: Tile, b: Tile) -> bool:

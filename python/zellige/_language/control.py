@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from zellige import _core
-from zellige._core import CompileError, DType, Expr
-from zellige._language import bounds, carry, exits, ranges, trace
+from zellige._core import CompileError, DType, Expr, is_same
+from zellige._language import carry, exits, ranges, trace
 from zellige._language.array import Array
 from zellige._language.carry import Form
 from zellige._language.loops import FOREVER, loop  # noqa: F401
 from zellige._language.names import UNSET, Body, Names, describe
-from zellige._language.snapshot import MISSING, is_same
+from zellige._language.snapshot import MISSING
 from zellige._language.tile import Tile, dot
 from zellige._language.values import NEEDS_A_VALUE, Value, is_python_number, operand, scalar_of, widened
 
@@ -115,8 +115,7 @@ def _merge(
             return leaf
         a, b = next(pairs_of_tiles)
         tile = carry.assemble(form, parts, [axis for axis in a.forms if axis in b.forms] or carry.BOTH)
-        if tile.trend and bounds.of(test):
-            tile.bounds = bounds.either(leaf, other)
+        tile.is_guess = all(getattr(x, "is_guess", isinstance(x, int)) for x in (test, leaf, other))
         return tile
 
     first, second = outcomes

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from zellige import _arrays, _ops
+from zellige._core import DType
 from zellige._language import inspection, library_state, plan_call, rewrite, trace, tuning
 from zellige._language.plans import PlanKind
 from zellige._language.specialization import SCALARS, Specialization
@@ -17,12 +18,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 TRACES_KEPT = 64  # for each signature, and that many signatures
 
+_codes: dict[tuple[type, Any], DType] = {}  # by an array's class and its library's dtype
+
 
 def _frozen(value: Any) -> Any:
     """Tells apart values that Python calls equal, such as 1 and 1.0."""
     if isinstance(value, tuple):
         return type(value), tuple(map(_frozen, value))
     return type(value), repr(value) if isinstance(value, float) else value
+
+
+def _key_of(options: dict[str, Any]) -> Hashable:
+    return tuple([(name, _frozen(value)) for name, value in options.items()])
 
 
 class Kernel:
@@ -39,6 +46,7 @@ class Kernel:
         self._defaults = {
             p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.default is not p.empty
         }
+        self._frozen_defaults = _key_of(self._defaults)
         self._traces: dict[Hashable, list[Specialization]] = {}
         self._backward: Callable[..., Any] | None = None
 
@@ -110,30 +118,40 @@ class Kernel:
     def _name_of(self, number: int) -> str:
         return self._positional[number] if number < len(self._positional) else f"argument {number}"
 
+    def _label(self, number: int) -> str:
+        return f"[{self.__name__}] {self._name_of(number)}"
+
     def _kind_of(self, number: int, argument: Any) -> Any:
+        kind = type(argument)
+        if kind is float or (kind is int and argument.bit_length() < 64):
+            return kind
+        if library := _arrays.find_library(argument):
+            if (code := _codes.get((kind, argument.dtype))) is None:
+                code = _codes[kind, argument.dtype] = library.dtype(argument, self._label(number))
+            return code, argument.ndim
         if argument is None:
             return None
-        if library := _arrays.find_library(argument):
-            return library.dtype(argument, f"[{self.__name__}] {self._name_of(number)}"), argument.ndim
         if isinstance(argument, Plan):
             return PlanKind(*(size is not None for size in argument._template.sizes[2:]))
         if not _ops.is_number(argument):
             raise TypeError(
-                f"[{self.__name__}] {self._name_of(number)} must be an array, a number, a plan or None, but is a "
+                f"{self._label(number)} must be an array, a number, a plan or None, but is a "
                 f"{type(argument).__name__}; a keyword-only parameter, after `*`, may be any compile-time value"
             )
         if isinstance(argument, int) and not isinstance(argument, bool):
-            _arrays.integer(argument, f"[{self.__name__}] {self._name_of(number)}")
+            _arrays.integer(argument, self._label(number))
         symbolic = {"SymBool": bool, "SymInt": int, "SymFloat": float}.get(type(argument).__name__)
         return symbolic or next(kind for kind in SCALARS if isinstance(argument, kind))
 
     def _specialize(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Specialization, list[Any]]:
         arguments, options = self._bind(args, kwargs)
+        frozen = self._frozen_defaults
         if kwargs:
             options = {name: _arrays.pinned(value) for name, value in options.items()}
+            frozen = _key_of(options)
         arguments = [each.item() if isinstance(each, np.generic) else each for each in arguments]
         kinds = tuple([self._kind_of(number, argument) for number, argument in enumerate(arguments)])
-        key = (kinds, *[(name, _frozen(value)) for name, value in options.items()])
+        key = kinds, frozen
         try:
             traces = self._traces.get(key, [])
         except TypeError as error:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from zellige import _core
-from zellige._core import CompileError, Expr, Extent
-from zellige._language import bounds, carry, ranges, trace
+from zellige._core import CompileError, Expr, Extent, is_same
+from zellige._language import carry, ranges, trace
 from zellige._language.carry import Form
-from zellige._language.counters import MOST_UNROLLED, MOST_UNROLLED_BY_CHOICE, Counter, Trend
+from zellige._language.counters import MOST_UNROLLED, MOST_UNROLLED_BY_CHOICE, Counter
 from zellige._language.names import UNSET, Body, Names, describe
-from zellige._language.snapshot import MISSING, is_same
+from zellige._language.snapshot import MISSING
 from zellige._language.tile import Tile
 
 MOST_PASSES = 16
@@ -28,8 +28,6 @@ class _Slot:
     form: Form | None = None  # None while it is thought to stay as it is
     has_fixed_extents: bool = True
     axes: Sequence[int] = carry.BOTH
-    is_plain: bool = True  # an int that no index and no data get into
-    after_step: bounds.Bounds | None = None  # of one that is not
 
 
 class _Steps:
@@ -69,11 +67,7 @@ class _Steps:
             if slot.form is None:
                 return slot.initial
             tile, first = carry.assemble(slot.form, parts, slot.axes if is_last else carry.BOTH), next(initial)
-            if self.loop.is_a_guess and tile.trend and type(slot.initial) is int and slot.is_plain:
-                tile.trend = Trend.FALLS  # so that, as the int that it was, it counts from the end if negative
-            if self.loop.is_a_guess and tile.trend and self.loop.has_constant_bounds:
-                stays_pythons = slot.is_plain or slot.after_step is not None
-                tile.bounds = slot.after_step if is_last else bounds.carried(slot.initial, stays_pythons)
+            tile.is_guess = self.loop.is_a_guess and isinstance(slot.initial, int)
             return carry.with_bounds(tile, first.extents()) if slot.has_fixed_extents else tile
 
         values = {
@@ -83,6 +77,8 @@ class _Steps:
         return values
 
     def _step(self, number: Any, exprs: Sequence[Expr] = ()) -> list[Expr]:
+        if self.loop.hints is None:
+            trace.current().integers.note_loop(number, self.loop.steps, self.loop.is_a_guess)
         values = self._bind(exprs)
         if self.stop:  # the core runs no step once it holds
             self.names.write(values | {self.stop: False})
@@ -92,18 +88,7 @@ class _Steps:
             holds &= self._review(name, after.get(name, MISSING))
         if not holds:
             raise trace.Retrace
-        if self.loop.is_a_guess:
-            pairs = (zip(carry.leaves(after[x]), carry.leaves(values[x]), strict=True) for x in self.slots)
-            if any(isinstance(a, Tile) and carry.may_outgrow_int64(a, b) for a, b in itertools.chain(*pairs)):
-                raise CompileError("this loop needs Python's own integers")
-        leaves = [
-            pair for name, slots in self.slots.items() for pair in zip(slots, carry.leaves(after[name]), strict=True)
-        ]
-        if self.loop.is_a_guess and self.loop.has_constant_bounds:
-            for slot, leaf in leaves:
-                if slot.form and slot.form.is_number and type(slot.initial) is int and not bounds.is_plain(leaf):
-                    holds &= not slot.is_plain
-                    slot.is_plain, slot.after_step = False, bounds.either(leaf)
+        leaves = (pair for x, slots in self.slots.items() for pair in zip(slots, carry.leaves(after[x]), strict=True))
         tiles = [carry.conform(leaf, slot.form) for slot, leaf in leaves if slot.form]
         for (slot, _), first, tile in zip(self._carried(), self.initial, tiles, strict=True):
             slot.axes = list(tile.forms)
@@ -249,11 +234,15 @@ def _count(
 
     def index(number: Expr) -> Any:
         item = steps.item(number)
-        item.bounds = bounds.Bounds((min(span[0], span[-1]), max(span[0], span[-1])))
+        item.is_guess = True
         return item * sign
 
-    rolled = ranges.Loop(steps.steps, index, is_a_guess=length <= MOST_UNROLLED, has_constant_bounds=True)
-    _guess(state, rolled, body, bound, targets, stop)
+    try:
+        _guess(state, ranges.Loop(steps.steps, index, is_a_guess=True), body, bound, targets, stop)
+    except CompileError as error:
+        if length > MOST_UNROLLED:
+            error.args = (f"{error} (A loop of more than {MOST_UNROLLED} steps is never unrolled.)",)
+        raise
 
 
 def _guess(
@@ -264,10 +253,8 @@ def _guess(
     rolling.depth += 1
     try:
         _roll(rolled, body, bound, targets, stop)
-    except Exception as error:
+    except Exception:
         rolling.culprit = rolling.culprit or site
-        if not rolled.is_a_guess and isinstance(error, CompileError):
-            error.args = (f"{error} (A loop of more than {MOST_UNROLLED} steps is never unrolled.)",)
         raise
     finally:
         rolling.depth -= 1

@@ -66,8 +66,7 @@ class Loop:
     steps: Any  # how many; or of a grid, the tiling of each axis
     item: Callable[[Any], Any]  # from the step's number; or from a grid's ranges
     hints: tuple[bool, int, int] | None = None  # only a grid has them
-    is_a_guess: bool = False  # it would be unrolled if it could not be rolled
-    has_constant_bounds: bool = False
+    is_a_guess: bool = False  # Python could run it, so it means what it would if it were unrolled
 
     def __reversed__(self) -> "Loop":
         if self.hints is not None:
@@ -164,6 +163,8 @@ def steps(bounds: Sequence[Any]) -> Loop:
         count = _apply("negative", _apply("floor_divide", _apply("subtract", first, stop), step))
 
     def item(number: Expr) -> Tile:
-        return Tile(_apply("add", number if is_plain else _apply("multiply", number, step), first), trend=Trend.RISES)
+        apply = trace.current().integers.apply
+        moved = number if is_plain else apply("multiply", [number, scalar_of(step)])
+        return Tile(apply("add", [moved, first]), trend=Trend.RISES)
 
     return Loop(count, item)

@@ -8,6 +8,7 @@ library_state.py goes on from there.
 import array
 import collections
 import contextlib
+import ctypes
 import dis
 import functools
 import operator
@@ -18,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from zellige import _arrays
+from zellige import _arrays, _core
 
 MISSING: Any = object()
 
@@ -30,7 +31,7 @@ STATELESS = frozenset((
     "_operator", "re", "types", "typing", "zellige",
 ))  # fmt: skip
 _ATOMS = frozenset((int, float, bool, complex, str, bytes, type(None), range, slice))
-_CONTAINERS = (list, dict, set, collections.deque, bytearray)
+_CONTAINERS = (list, dict, set, collections.deque, bytearray, types.MappingProxyType)
 _WRAPPERS = (collections.ChainMap, collections.UserDict, collections.UserList, collections.UserString)
 _SMALL_TENSOR = 256  # of a larger one, only the elements that the trace reads are watched
 _IMPORT = dis.opmap["IMPORT_NAME"]
@@ -42,15 +43,6 @@ def cell_value(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return MISSING
-
-
-def is_same(a: Any, b: Any) -> bool:
-    """The same object, or equal numbers or strings of one type."""
-    if a is b or type(a) is not type(b):
-        return a is b
-    if type(a) is tuple:
-        return len(a) == len(b) and all(map(is_same, a, b))
-    return repr(a) == repr(b) if isinstance(a, float | np.floating) else isinstance(a, int | str | bytes) and a == b
 
 
 @functools.lru_cache(maxsize=1024)
@@ -87,8 +79,11 @@ def _home_of(value: Any) -> Any:
     return value.__module__ if isinstance(value, type | types.FunctionType) else type(value).__module__
 
 
-def _items(container: Any) -> tuple[Any, ...]:
-    return (*container, *container.values()) if isinstance(container, dict) else tuple(container)
+def _elements(tensor: Any) -> Callable[[], Any]:
+    """It is called only once the tensor is known to lie where it did."""
+    if tensor.is_cpu and tensor.is_contiguous():
+        return functools.partial(ctypes.string_at, tensor.data_ptr(), tensor.nbytes)
+    return lambda: tuple(tensor.flatten().tolist())
 
 
 def _slot(owner: Any, descriptor: Any) -> Any:
@@ -143,14 +138,14 @@ class Snapshot:
         if isinstance(value, np.ndarray):
             self._watch(value.tobytes, "an array")
         elif isinstance(value, (*_CONTAINERS, tuple)) and self._is_new(value, "items"):
-            for item in self._watch(functools.partial(_items, value), "a container"):
+            for item in self._watch_items(value, "a container"):
                 self._watch_contents(item)
 
     def watch_tensor(self, tensor: Any, with_elements: bool) -> None:
         if self._is_new(tensor, "layout"):
-            self._watch(lambda: (tensor.data_ptr(), tensor.dtype, *tensor.shape), "a tensor")
+            self._watch(lambda: (tensor.data_ptr(), tensor.dtype, *tensor.shape, *tensor.stride()), "a tensor")
         if with_elements and self._is_new(tensor, "elements"):
-            self._watch(lambda: tuple(tensor.flatten().tolist()), "a tensor")
+            self._watch(_elements(tensor), "a tensor")
 
     def _is_new(self, owner: Any, part: str) -> bool:
         is_new = (id(owner), part) not in self._watched
@@ -164,11 +159,7 @@ class Snapshot:
 
     def change(self) -> str | None:
         """What has changed, if anything."""
-        for read, value, label in self._checks:
-            now = read()
-            if now is not value and not is_same(now, value):
-                return label
-        return "a library's state" if self.is_volatile else None
+        return _core.first_change(self._checks) or ("a library's state" if self.is_volatile else None)
 
     def is_library(self, module: Any) -> bool:
         return (package := package_of(module)) != self._package and _is_installed(package)
@@ -181,6 +172,10 @@ class Snapshot:
         value = read()
         self._checks.append((read, value, label))
         return value
+
+    def _watch_items(self, container: Any, label: str) -> list[Any]:
+        parts = (container, container.values()) if hasattr(container, "values") else (container,)
+        return [item for part in parts for item in self._watch(functools.partial(tuple, part), label)]
 
     def _visit(self, value: Any, name: str) -> None:
         if type(value) in _ATOMS or value is MISSING or id(value) in self._seen:
@@ -198,9 +193,7 @@ class Snapshot:
         elif isinstance(value, tuple | frozenset):
             self._visit_all([*value, type(value)], name)
         elif isinstance(value, _CONTAINERS):
-            self._visit_all(self._watch(functools.partial(_items, value), f"the {type(value).__name__} `{name}`"), name)
-        elif isinstance(value, types.MappingProxyType):
-            self._visit_all(self._watch(lambda: (*value, *value.values()), f"the mapping `{name}`"), name)
+            self._visit_all(self._watch_items(value, f"the {type(value).__name__} `{name}`"), name)
         elif isinstance(value, array.array | memoryview):
             self._watch(value.tobytes, f"the array `{name}`")
         elif isinstance(value, functools.partial):

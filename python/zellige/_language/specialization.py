@@ -21,11 +21,17 @@ from zellige._language.values import Value, formula_of
 from zellige._scalar import faults
 
 SCALARS = {bool: DType.bool, int: DType.int64, float: DType.float64}
+LIMITS = (16, 32, 62, 2**12, 2**16, 2**20, 2**24)
 
 
 def _pinned_shape(array: Array) -> list[int]:
     sizes: Any = (size.known and size.known.pinned if isinstance(size, Value) else size for size in array.shape)
     return [-1 if size is None else size for size in sizes]
+
+
+def _limit_of(number: Tile) -> int:
+    """The trace then serves only calls in which it is about as large."""
+    return next((limit for limit in LIMITS if abs(number) <= limit), 2**63 - 1)
 
 
 class _Noting(list[Any]):
@@ -57,8 +63,10 @@ class Specialization(_ops.Op):
         self.snapshot = Snapshot(function, *options.values())
         self.change: Callable[[], str | None] = self.snapshot.change
         default_tiles, rolling = DefaultTiles(), Rolling()
+        self._doubt: int | None = None
         while True:
-            state = trace.Trace(arguments, function.__code__.co_filename, default_tiles, rolling)
+            integers = _core.ExactIntegers(self._doubt)
+            state = trace.Trace(arguments, function.__code__.co_filename, default_tiles, rolling, integers)
             rolling.start()
             with contextlib.suppress(Resize, trace.Retrace):
                 self._trace(state, function, kinds, options)
@@ -87,6 +95,7 @@ class Specialization(_ops.Op):
             with library_state.watching(self.snapshot):
                 returned = function(*stand_ins, **options)
             results = self._conclude(returned, arrays)
+            self._check_integers(state, stand_ins)
             uses = [(each, each.storage.is_written) for each in arrays] + [(each, True) for each in results]
             return [(each.ref, each.storage.name, _pinned_shape(each), is_written) for each, is_written in uses]
 
@@ -94,6 +103,7 @@ class Specialization(_ops.Op):
         try:
             self.kernel = _core.trace_kernel(re.sub(r"[^A-Za-z0-9_]", "_", self.name)[:100], body)
         except Exception as error:
+            self._doubt = None
             name = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
             if state.rolling.unroll_one(name[1] if name else None):
                 raise trace.Retrace from None
@@ -102,6 +112,19 @@ class Specialization(_ops.Op):
             raise blamed.with_traceback(error.__traceback__) from error.__cause__
         finally:
             trace.active.reset(token)
+
+    def _check_integers(self, state: trace.Trace, stand_ins: Sequence[Any]) -> None:
+        """If one is in doubt, the next trace raises an error on its line, which unrolls a loop or refuses."""
+        if state.integers.find_doubt([]) is None:
+            return
+        numbers = [x for each in stand_ins for x in (each.shape if isinstance(each, Array) else [each])]
+        limits = [(x.expr, _limit_of(x)) for x in numbers if isinstance(x, Tile) and x.expr.dtype is DType.int64]
+        if (doubt := state.integers.find_doubt(limits)) is None:
+            return
+        if self._doubt is not None:
+            raise CompileError("one of its integers may pass 64 bits, or make a position negative")
+        self._doubt = doubt
+        raise trace.Retrace
 
     def _declare(self, number: int, kind: Any) -> Any:
         if kind is None:

@@ -24,6 +24,7 @@ class Trace:
     file: str
     default_tiles: DefaultTiles
     rolling: Rolling
+    integers: _core.ExactIntegers
     in_grid: bool = False
     open_branches: int = 0
     guards: list[tuple[Formula, Any]] = dataclasses.field(default_factory=list)

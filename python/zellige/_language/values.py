@@ -12,7 +12,7 @@ import numpy as np
 
 from zellige import _arrays, _core, _dtypes
 from zellige._core import CompileError, DType, Expr, Extent
-from zellige._language import bounds, launch, trace
+from zellige._language import launch, trace
 from zellige._language.counters import Counter, Trend, trend_of
 from zellige._scalar import evaluation, unknowns, vocabulary
 
@@ -29,7 +29,7 @@ NEEDS_A_VALUE = (
 
 
 class Value(unknowns.Traced):
-    __slots__ = ("bounds", "forms", "known", "ndim", "place", "terms", "trend", "weak")
+    __slots__ = ("forms", "is_guess", "known", "ndim", "place", "terms", "trend", "weak")
     sink = evaluation.Core()
 
     def __init__(
@@ -45,7 +45,7 @@ class Value(unknowns.Traced):
         self.known = known
         self.weak = weak  # a Python float in all but name: it takes the dtype of what it meets
         self.trend = trend  # only of a Python int or bool in all but name, such as a loop's index
-        self.bounds: bounds.Bounds | None = None  # only if it would be one with its loops unrolled
+        self.is_guess = False  # it would be Python's own with its loops unrolled
         self.forms: dict[int, Expr] = {}  # of a vector
         self.terms: tuple[str, Sequence[Any]] | None = None  # how a scalar was computed
         self.place: Any = None  # where it was just loaded from
@@ -124,8 +124,9 @@ class Value(unknowns.Traced):
                 operands = [_as_float64(x) for x in operands]
             else:
                 operands = _as_integers(op, operands) if are_numbers else _beside_tiles(op, operands)
+            apply = trace.current().integers.apply if are_numbers else _core.apply
             try:
-                result = cls.combine(operands, lambda exprs: _core.apply(op, exprs))
+                result = cls.combine(operands, lambda exprs: apply(op, exprs))
             except CompileError:
                 broadcast([x.sides for x in values])
                 raise
@@ -140,10 +141,9 @@ class Value(unknowns.Traced):
             if is_float(result):
                 result.expr, result.weak = _core.cast(result.expr, DType.float64), True
             elif result.known is None:
-                result.trend = trend_of(op, given)
-                result.bounds = bounds.derive(op, given, result.expr.dtype is DType.bool)
-                if trace.current().rolling.can_unroll and bounds.may_overflow(result.bounds):
-                    raise CompileError(NEEDS_A_VALUE)
+                result.trend, result.is_guess = trend_of(op, given), all(x.is_guess for x in values)
+                if falls(result):
+                    trace.current().integers.note_from_end(result.expr)
         return result
 
     def _assume(self, kind: type) -> Any:
@@ -240,10 +240,8 @@ def wrapped(index: Any, length: Any) -> Any:
     """Of the positions that come from a loop's index, only those such as `-1 - j` count from the end."""
     if isinstance(index, Value) and falls(index):
         return index.record("where", [index < 0, index + length, index])
-    if isinstance(index, Value) and bounds.may_count_from_end(index):
-        raise CompileError(
-            "a condition on a loop's index may make this position negative; to count from the end, add the length"
-        )
+    if isinstance(index, Value) and index.trend:
+        trace.current().integers.note_position(index.expr)
     return length + index if counts_from_end(index) else index
 
 
@@ -311,7 +309,7 @@ def _differs_unrolled(op: str, operands: Sequence[Any]) -> bool:
         return indices[1] and not is_float(operands[0])
     if op in CHOOSING:
         operands = operands[op == "where" :]
-        indices = [isinstance(x, Value) and x.bounds is not None for x in operands]
+        indices = [isinstance(x, Value) and x.is_guess for x in operands]
     if op not in MIXING | CHOOSING or not any(indices):
         return False
     dtypes = {x.expr.dtype for x in operands if isinstance(x, Value) and not is_float(x)}

@@ -414,6 +414,149 @@ def test_a_loop_too_long_to_unroll_refuses_to_choose_the_end():
         shifted(x, first=-1)
 
 
+def multiplies_its_state(x, steps):
+    state = 1
+    for _ in range(steps):
+        state = state * 25214903917 % (2**48 - 59)
+    return state
+
+
+def multiplies_its_index(x, steps):
+    total = 0
+    for t in range(steps):
+        total += t * 6364136223846793005 % 11
+    return total
+
+
+def adds_its_last_two(x, steps):
+    a = b = 1
+    for _ in range(steps):
+        a, b = b, a + b
+    return a % 1000
+
+
+def sums_fifth_powers(x, steps):
+    total = 0
+    for t in range(steps):
+        total += t**5
+    return total % 1000
+
+
+def triples_while_data_says(x, steps):
+    power, t = 1, 0
+    while x[t] > 0:
+        power, t = power * 3, t + 1
+    return power % 1000
+
+
+def doubles_where_data_says(x, steps):
+    power = 1
+    for t in range(steps):
+        if x[t] > 0:
+            power *= 2
+    return power % 1000
+
+
+def stays_within_a_modulus(x, steps):
+    state = 1
+    for t in range(steps):
+        state = (state * 1103515245 + t) % 2**31
+        state ^= state << 13 & 0xFFFFFFFF
+    return state
+
+
+def doubles_up_to_a_size(x, steps):
+    stride, rounds = 1, 0
+    while stride < steps and x[stride] > 0:
+        stride, rounds = stride * 2, rounds + 1
+    return stride * rounds
+
+
+def sums_squares(x, steps):
+    total = 0
+    for t in range(steps):
+        total += t * t
+    return total
+
+
+def counts_while_data_says(x, steps):
+    t = total = 0
+    while x[t] > 0:
+        t += 1
+        total += 2 * t * (2 * t + 1) % 7
+    return total
+
+
+def counts_down_to_the_start(x, steps):
+    place, total = 4999, 0
+    for _ in range(5000):
+        total, place = total + x[place], place - 1
+    return total
+
+
+def run_integers(body, steps, bounds):
+    helper = zl.function(body)
+
+    @zl.kernel
+    def run(x, steps):
+        out = zl.empty((), zl.int64)
+        for _ in zl.grid(1):
+            out[()] = helper(x, bounds(steps))
+        return out
+
+    x = np.int8([1] * 4999 + [0])
+    assert run(x, steps) == body(x.tolist(), steps)
+    return run, x
+
+
+@either_way
+@pytest.mark.parametrize(
+    "body",
+    [
+        multiplies_its_state,
+        multiplies_its_index,
+        adds_its_last_two,
+        sums_fifth_powers,
+        triples_while_data_says,
+        doubles_where_data_says,
+    ],
+)
+def test_an_integer_that_would_wrap_in_a_loop_is_refused(steps, body):
+    with pytest.raises(zl.CompileError, match=r"(?s)may pass 64 bits.*test_rolling.py.*\n    (state|total|a, b|power)"):
+        run_integers(body, 5000, steps)
+
+
+@either_way
+@pytest.mark.parametrize(
+    "body",
+    [stays_within_a_modulus, doubles_up_to_a_size, sums_squares, counts_while_data_says, counts_down_to_the_start],
+)
+def test_an_integer_that_fits_is_exact_in_a_long_loop(steps, body):
+    run_integers(body, 4500, steps)
+
+
+@pytest.mark.parametrize("body", [adds_its_last_two, sums_fifth_powers, doubles_where_data_says])
+def test_a_trace_that_needs_few_steps_serves_no_call_with_more(body):
+    run, x = run_integers(body, 50, lambda n: n)
+    assert run(x, 40) == body(x, 40)
+    with pytest.raises(zl.CompileError, match="may pass 64 bits"):
+        run(x, 5000)
+
+
+def test_an_integer_that_is_declared_an_int64_wraps():
+    @zl.kernel
+    def mix(steps):
+        out = zl.empty((), zl.int64)
+        for _ in zl.grid(1):
+            power = zl.full((), 1)
+            for t in range(steps):
+                power = power * 3 + t.astype(zl.int64) * 2**62
+            out[()] = power
+        return out
+
+    assert int(mix(100)) % 2**64 == (3**100 + sum(t * 2**62 * 3 ** (99 - t) for t in range(100))) % 2**64
+
+
 def test_only_the_loop_that_needs_it_is_unrolled_and_only_so_far():
     @zl.kernel
     def nested(x, *, count):
