@@ -67,6 +67,18 @@ bool is_true_at(const lang::Function& function, Point point);
 // The stray read that the result depends on, as in "index 9 along axis 0 of the table int32[8] on cpu".
 std::string describe_stray(const lang::Function& function, Point point);
 
+// Lists of blocks (Table::lists).
+
+// The same function, in which a list strays if it names a block that does not start below `length`. Without this, only
+// an entry below -1 does. Lists that have been given a length keep it.
+lang::Function with_list_length(const lang::Function& function, int64_t length);
+
+struct ListRead {
+  ArrayView table;
+  int64_t size;  // of the blocks that it names
+};
+std::vector<ListRead> list_reads(const lang::Function& function);
+
 // Tables that are indexed by a bare parameter, as in `ids[b, i]`, and so can be cut along that axis.
 
 // For each axis of the table that is captured at `place`: the parameter that every read gives as its index, or -1.

@@ -30,6 +30,9 @@ class Table {
   Expr operator()(const auto&... indices) const { return at({Expr(indices)...}); }
   // For indices that are known to lie inside. It compiles faster, and a negative one reads zero.
   Expr gather(const std::vector<Expr>& indices) const;
+  // For a table of integers with one axis more than the indices, along which it lists blocks of `size` positions:
+  // whether that list holds `position // size`. An entry of -1 is unused.
+  Expr lists(const std::vector<Expr>& indices, const Expr& position, int64_t size) const;
 
  private:
   Array array_;
@@ -134,14 +137,28 @@ struct Interval {
 };
 
 // A function with an integer or bool result, over intervals: its result bounds the function's for all arguments within
-// the given ones. The bounds may be loose, and say nothing where floats take part.
+// the given ones. The bounds may be loose.
 class RangeFunction {
  public:
   // Construct it outside any grid: it adds grids that take the minimum and maximum of each stretch of the tables. Only
   // the `varying` parameters may be given intervals of more than one value.
   RangeFunction(const Captures& function, const std::vector<int>& varying);
+  // For a search along a long axis, in which a call's cost does not grow with the intervals of the `wide` parameters.
+  // Those are among the varying ones, and move together. It adds no grid, but declares the kernel's next parameters,
+  // which take what `summarise` gives for the same lists.
+  RangeFunction(const Captures& function, const std::vector<int>& varying, const std::vector<int>& wide);
+  // The function's tables are on `device`. The arrays are for one call, as those of scratch_array are.
+  static std::vector<Array> summarise(const Function& function, const std::vector<int>& varying,
+                                      const std::vector<int>& wide, Device device, const Stream& stream);
 
-  Interval operator()(const std::vector<Interval>& arguments) const;
+  Interval operator()(const std::vector<Interval>& arguments) const { return look_ahead(arguments).bounds; }
+
+  struct Outlook {
+    Interval bounds;
+    // If the bounds say that a bool is false: it stays so for this many further values of the wide parameters.
+    Expr stays_false;
+  };
+  Outlook look_ahead(const std::vector<Interval>& arguments) const;
 
  private:
   struct Data;

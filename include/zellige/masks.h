@@ -91,6 +91,11 @@ Mask prefix(int64_t length);
 Mask prefix(const lang::Table& lengths);
 // ids[i] == ids[j], for ids of shape [S] or [B, S].
 Mask documents(const lang::Table& ids);
+// Each block of queries sees the blocks of keys that `indices` lists for it, in any order and as often as it likes.
+// That is [..., query blocks, k], whose leading axes broadcast to [B, Hq]; an entry of -1 is unused. As in a bool
+// array, the rows are the call's own: q_offset does not move them.
+Mask blocks(const lang::Table& indices, int64_t queries, int64_t keys);
+inline Mask blocks(const lang::Table& indices, int64_t size) { return blocks(indices, size, size); }
 
 }  // namespace masks
 }  // namespace zellige

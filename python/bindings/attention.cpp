@@ -52,6 +52,9 @@ void bind_masks(nb::module_& module) {
   module.def("prefix", [](int64_t length) { return masks::prefix(length); });
   module.def("prefix", [](const Array& lengths) { return masks::prefix(Table(lengths)); });
   module.def("documents", [](const Array& ids) { return masks::documents(Table(ids)); });
+  module.def("blocks", [](const Array& indices, int64_t queries, int64_t keys) {
+    return masks::blocks(Table(indices), queries, keys);
+  });
 }
 
 void bind_plan(nb::module_& module) {

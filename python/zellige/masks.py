@@ -8,9 +8,10 @@ import numpy as _np
 from zellige import _arrays, _core
 from zellige._ops.masking import Mask
 from zellige._ops.masking import Recipe as _Recipe
-from zellige._scalar import capturing, lookup
+from zellige._ops.masking import not_callable as _not_callable
+from zellige._scalar import capturing, lookup, terms
 
-__all__ = ["Mask", "causal", "chunked", "documents", "prefix", "window"]
+__all__ = ["Mask", "blocks", "causal", "chunked", "documents", "prefix", "window"]
 
 
 def _fixed(recipe: _Recipe, lower: _Callable[[], _core.Mask], predicate: _Callable[..., _Any]) -> Mask:
@@ -80,5 +81,36 @@ def documents(ids: _Any) -> Mask:
         (documents, (ids,)),
         lambda: _core.documents(capturing.capture(ids, "[documents] ids")),
         lambda b, h, i, j: of(b, i) == of(b, j),
+    )
+    return _checked(mask)
+
+
+def blocks(indices: _Any, size: int | tuple[int, int]) -> Mask:
+    """Each block of queries sees the blocks of keys that `indices` lists for it. It is planned where `indices` is.
+
+    Args:
+        indices: Integers, `[..., query blocks, k]`, whose leading axes broadcast to `[B, Hq]`. They may repeat and come
+            in any order, and an entry of -1 is unused. The rows are the call's own: `q_offset` does not move them.
+        size: How many tokens a block has: one number, or `(queries, keys)`.
+    """
+    sizes = size if isinstance(size, (list, tuple)) else (size, size)
+    if len(sizes) != 2:
+        raise ValueError(f"[blocks] size must be one number or (queries, keys), but has {len(sizes)} items")
+    queries, keys = _arrays.size(sizes[0], "[blocks] size"), _arrays.size(sizes[1], "[blocks] size")
+    indices = _arrays.as_array(indices, "[blocks] indices")
+
+    def is_listed(b: _Any, h: _Any, i: _Any, j: _Any) -> _Any:
+        if terms.is_tracing() or not all(isinstance(x, int | _np.integer) or _arrays.find_library(x) for x in (i, j)):
+            return _not_callable(b, h, i, j)
+        plane = [
+            0 if count == 1 else at for count, at in zip(indices.shape[:-2], (b, h)[4 - indices.ndim :], strict=True)
+        ]
+        block = _np.asarray(j // keys) if isinstance(j, int | _np.integer) else j // keys
+        return (indices[(*plane, i // queries)] == block[..., None]).any(-1)
+
+    mask = Mask(
+        (blocks, (indices, (queries, keys))),
+        lambda: _core.blocks(capturing.capture(indices, "[blocks] indices"), queries, keys),
+        is_listed,
     )
     return _checked(mask)

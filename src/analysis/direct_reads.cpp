@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "language/function_reads.h"
 #include "language/inliner.h"
 #include "zellige/analysis.h"
 
@@ -8,6 +9,9 @@ namespace zellige::analysis {
 namespace {
 
 using namespace lang;
+
+bool reads_table(const ir::Op& op) { return op.kind == ir::OpKind::Gather || op.kind == ir::OpKind::Listed; }
+
 // Enough to see through the ways in which a negative index is counted from the end.
 struct IndexFact {
   int parameter = -1;  // that the value equals
@@ -55,9 +59,9 @@ std::vector<int> direct_indices(const Function& function, int place) {
   bool is_first = true;
   for (const ir::Op& op : body.ops) {
     facts[op.result().id] = fact_after(op, data.program, facts);
-    if (op.kind != ir::OpKind::Gather || op.operands[0] != body.arguments[data.parameters + place]) continue;
-    for (size_t axis = 0; axis < indices.size(); ++axis) {
-      const int parameter = facts[op.operands[axis + 1].id].parameter;
+    if (!reads_table(op) || op.operands[0] != body.arguments[data.parameters + place]) continue;
+    for (int axis = 0; axis < indices.size(); ++axis) {
+      const int parameter = axis < FunctionReads::count_indices(op) ? facts[op.operands[axis + 1].id].parameter : -1;
       indices[axis] = is_first || indices[axis] == parameter ? parameter : -1;
     }
     is_first = false;
@@ -81,17 +85,17 @@ Expr inline_over_parts(const Function& function, const std::vector<Array>& parts
   Inliner whole(function, captures, arguments), part(function, captures, local);
   for (const ir::Op& op : body.ops) {
     part.run(op);
-    if (op.kind != ir::OpKind::Gather) {
+    if (!reads_table(op)) {
       whole.run(op);
       continue;
     }
     const size_t place = std::find(first_capture, body.arguments.end(), op.operands[0]) - first_capture;
-    std::vector<Expr> indices;
-    for (int axis = 0; axis < parts[place].rank; ++axis) {
+    std::vector<Expr> operands = whole.operands_of(op);
+    for (int axis = 0; axis < FunctionReads::count_indices(op); ++axis) {
       const bool is_cut = parts[place].shape[axis] != std::get<ArrayView>(data.captures[place]).shape[axis];
-      indices.push_back((is_cut ? part : whole).expr(op.operands[axis + 1]));
+      if (is_cut) operands[axis] = part.expr(op.operands[axis + 1]);
     }
-    whole.set(op.result(), whole.ref(op.operands[0]).at(indices));
+    whole.run(op, std::move(operands));
   }
   return whole.expr(body.yields[0]);
 }

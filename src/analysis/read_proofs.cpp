@@ -2,6 +2,7 @@
 
 #include "ir/evaluate.h"
 #include "language/function_reads.h"
+#include "language/lists.h"
 #include "passes/ranges.h"
 #include "zellige/analysis.h"
 #include "zellige/cache.h"
@@ -34,6 +35,13 @@ Range scan_entries(const ArrayView& table, std::span<const Range> box, int axis,
     found = hull_of(found, axis + 1 == table.rank ? Range{*at, *at} : scan_entries(table, box, axis + 1, at));
   }
   return found;
+}
+
+// None for a dtype that indices seldom have.
+std::optional<Range> scan_entries(const ArrayView& table, std::span<const Range> box) {
+  if (table.dtype == DType::I64) return scan_entries(table, box, 0, static_cast<const int64_t*>(table.data));
+  if (table.dtype == DType::I32) return scan_entries(table, box, 0, static_cast<const int32_t*>(table.data));
+  return {};
 }
 
 // minuends * minuend + subtrahends * subtrahend + rest
@@ -70,13 +78,14 @@ class Prover : FunctionReads {
   }
 
   bool prove() {
+    reads_lists_ = true;
     if (bound_all()) return true;
     bool reads_indices = false;
     feeds_index_.resize(program.types.size());
     for (auto op = program.body.ops.rbegin(); op != program.body.ops.rend(); ++op) {
       const bool feeds_index = feeds_index_[op->result().id];
       reads_indices |= feeds_index && op->kind == Gather;
-      if (!feeds_index && op->kind != Gather) continue;
+      if (!feeds_index && count_indices(*op) == 0) continue;
       for (const Value operand : op->operands) feeds_index_[operand.id] = true;
     }
     return reads_indices && bound_all();
@@ -109,10 +118,11 @@ class Prover : FunctionReads {
   bool bound_all() {
     bool all_inside = true;
     for (const Op& op : program.body.ops) {
-      for (int axis = 0; op.kind == Gather && axis + 1 < op.operands.size(); ++axis) {
+      for (int axis = 0; axis < count_indices(op); ++axis) {
         const int64_t size = table_of(op).shape[axis];
         all_inside &= ranges_[index_of(op, axis).id].within(-size, size - 1);
       }
+      if (op.kind == Listed) all_inside = all_inside && has_sound_lists(op);
       set(op.result(), op.kind == Gather && all_inside ? entries_of(op) : range_of(op));
       relate(op);
       if (!reals_.empty()) bound_floats(op);
@@ -222,8 +232,21 @@ class Prover : FunctionReads {
       entries *= box.back().high - box.back().low + 1;
       if (entries <= 0 || entries > kMostEntriesScanned) return any;
     }
-    if (table.dtype == DType::I64) return scan_entries(table, box, 0, static_cast<const int64_t*>(table.data));
-    return table.dtype == DType::I32 ? scan_entries(table, box, 0, static_cast<const int32_t*>(table.data)) : any;
+    return scan_entries(table, box).value_or(any);
+  }
+
+  // Whether all the lists that it may read name only blocks that exist.
+  bool has_sound_lists(const Op& op) const {
+    const ArrayView& table = table_of(op);
+    const Range size = ranges_[op.operands.end()[-2].id], length = ranges_[op.operands.back().id];
+    if (!reads_lists_ || !table.device.is_cpu() || size.low < 1 || length.low < 1) return false;
+    std::vector<Range> box;
+    for (int axis = 0; axis < table.rank; ++axis) {
+      const Range all{0, table.shape[axis] - 1};
+      box.push_back(axis + 1 < table.rank ? overlap_of(ranges_[op.operands[1 + axis].id], all) : all);
+    }
+    const std::optional<Range> entries = scan_entries(table, box);
+    return entries && entries->within(kUnusedEntry, (length.low - 1) / size.high);
   }
 
   const Domain& domain_;
@@ -231,6 +254,7 @@ class Prover : FunctionReads {
   std::vector<Linear> forms_;
   std::vector<RealRange> reals_;   // empty unless floats are bounded
   std::vector<bool> feeds_index_;  // empty in the first attempt, which reads no entries
+  bool reads_lists_ = false;
 };
 
 bool prove_parts(const Function& function, const Domain& domain, int& parts_left) {

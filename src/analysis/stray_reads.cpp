@@ -4,6 +4,7 @@
 #include "ir/evaluate.h"
 #include "language/function_reads.h"
 #include "language/inliner.h"
+#include "language/lists.h"
 #include "support/check.h"
 #include "zellige/analysis.h"
 #include "zellige/cache.h"
@@ -37,7 +38,7 @@ class Tainter : FunctionReads {
       values_.run(op);
       hides_[op.result().id] = hiding_of(op);
       taints_[op.result().id] = taint_of(op);
-      if (op.kind == Gather && (only == nullptr || only == &op))
+      if ((op.kind == Gather || op.kind == Listed) && (only == nullptr || only == &op))
         taints_[op.result().id] = either(taints_[op.result().id], is_outside(op));
     }
     return taints_[program.body.yields[0].id].value_or(false);
@@ -46,11 +47,14 @@ class Tainter : FunctionReads {
  private:
   Maybe is_outside(const Op& gather) const {
     Maybe outside;
-    for (int axis = 0; axis + 1 < gather.operands.size(); ++axis) {
+    for (int axis = 0; axis < count_indices(gather); ++axis) {
       const Expr index = values_.expr(index_of(gather, axis)), size = values_.ref(gather.operands[0]).size(axis);
       outside = either(outside, (index < -size) | (index >= size));
     }
-    return outside;
+    if (gather.kind != Listed) return outside;
+    ListQuery query(values_.operands_of(gather));
+    query.position = query.size * Tracer::current().integer(kStrayEntry);
+    return either(outside, is_listed(values_.ref(gather.operands[0]), query));
   }
 
   Maybe taint_of(const Op& op) const {
@@ -152,12 +156,38 @@ class PointEvaluator : public FunctionReads {
 
   Known operator[](Value value) const { return values_[value.id]; }
 
+  // What the operands of a Listed op come to.
+  struct List {
+    std::vector<int64_t> entries;
+    int64_t wanted, blocks;
+
+    bool is_stray(int64_t entry) const { return entry < kUnusedEntry || entry >= blocks; }
+  };
+  std::optional<List> list_of(const Op& op) const {
+    const ArrayView& table = table_of(op);
+    const auto operands = std::span(op.operands).subspan(1);
+    if (!table.device.is_cpu() || std::ranges::any_of(operands, [&](Value x) { return !values_[x.id]; })) return {};
+    const auto blocks_before = [&](ir::Scalar position) {
+      const std::array pair{position, *values_[operands.end()[-2].id]};
+      return ir::evaluate(FloorDiv, DType::I64, DType::I64, pair).as_int();
+    };
+    List list{{},
+              blocks_before(*values_[operands.end()[-3].id]),
+              blocks_before(ir::Scalar::from_int(values_[operands.back().id]->as_int() - 1)) + 1};
+    const char* first = address_of(op);
+    const int64_t step = table.strides[table.rank - 1] * bytes_of(table.dtype);
+    for (int64_t slot = 0; first != nullptr && slot < table.shape[table.rank - 1]; ++slot)
+      list.entries.push_back(ir::read_element(first + slot * step, table.dtype).as_int());
+    return list;
+  }
+
  private:
   Known evaluate(const Op& op) const {
     const DType dtype = program.type(op.result()).dtype;
     if (op.kind == Constant) return op.attributes.value;
     if (op.kind == Size) return ir::Scalar::from_int(table_of(op).shape[op.attributes.axis]);
     if (op.kind == Gather) return read(op);
+    if (op.kind == Listed) return search(op);
     if (const Known condition = values_[op.operands[0].id]; op.kind == Select && condition)
       return values_[op.operands[2 - condition->as_int()].id];
     std::array<ir::Scalar, 3> operands;
@@ -174,19 +204,49 @@ class PointEvaluator : public FunctionReads {
 
   Known read(const Op& gather) const {
     const ArrayView& table = table_of(gather);
-    if (!table.device.is_cpu()) return {};
+    const auto is_unknown = [&](Value index) { return !values_[index.id]; };
+    if (!table.device.is_cpu() || std::ranges::any_of(std::span(gather.operands).subspan(1), is_unknown)) return {};
+    const char* element = address_of(gather);
+    return element != nullptr ? ir::read_element(element, table.dtype) : ir::Scalar{};
+  }
+
+  Known search(const Op& op) const {
+    const std::optional<List> list = list_of(op);
+    if (!list) return {};
+    return ir::Scalar::from_int(std::ranges::any_of(
+        list->entries, [&](int64_t entry) { return (list->is_stray(entry) ? kStrayEntry : entry) == list->wanted; }));
+  }
+
+  // Null outside the table. The op's indices are known.
+  const char* address_of(const Op& op) const {
+    const ArrayView& table = table_of(op);
     const char* element = static_cast<const char*>(table.data);
-    for (int axis = 0; axis < table.rank; ++axis) {
-      const Known index = values_[gather.operands[1 + axis].id];
-      if (!index) return {};
-      if (index->as_int() < 0 || index->as_int() >= table.shape[axis]) return ir::Scalar{};
-      element += index->as_int() * table.strides[axis] * bytes_of(table.dtype);
+    for (int axis = 0; axis < count_indices(op); ++axis) {
+      const int64_t index = values_[op.operands[1 + axis].id]->as_int();
+      if (index < 0 || index >= table.shape[axis]) return nullptr;
+      element += index * table.strides[axis] * bytes_of(table.dtype);
     }
-    return ir::read_element(element, table.dtype);
+    return element;
   }
 
   std::vector<Known> values_;
 };
+
+// None unless the op is known to stray.
+std::optional<std::string> describe_read(const PointEvaluator& values, const Op& op) {
+  for (int axis = 0; axis < FunctionReads::count_indices(op); ++axis) {
+    const ArrayView& table = values.table_of(op);
+    const std::optional<ir::Scalar> index = values[values.index_of(op, axis)];
+    if (index && (index->as_int() < -table.shape[axis] || index->as_int() >= table.shape[axis]))
+      return concat("index ", index->as_int(), " along axis ", axis, " of the table ", to_string(table));
+  }
+  const auto list = op.kind == Listed ? values.list_of(op) : std::nullopt;
+  if (!list) return {};
+  const auto stray = std::ranges::find_if(list->entries, [&](int64_t entry) { return list->is_stray(entry); });
+  if (stray == list->entries.end()) return {};
+  return concat("block ", *stray, " of ", list->blocks, " from the indices ", to_string(values.table_of(op)),
+                ", in which an unused entry is -1");
+}
 
 }  // namespace
 
@@ -203,15 +263,11 @@ std::string describe_stray(const Function& function, Point point) {
   const PointEvaluator values(function, point);
   std::optional<std::string> first;
   for (const Op& op : values.program.body.ops) {
-    for (int axis = 0; op.kind == Gather && axis + 1 < op.operands.size(); ++axis) {
-      const ArrayView& table = values.table_of(op);
-      const std::optional<ir::Scalar> index = values[values.index_of(op, axis)];
-      if (!index || (index->as_int() >= -table.shape[axis] && index->as_int() < table.shape[axis])) continue;
-      std::string text = concat("index ", index->as_int(), " along axis ", axis, " of the table ", to_string(table));
-      if (is_true_at(Tracer::with_captures_of(function, trace_beside(function, &op, just_the_taint)), point))
-        return text;
-      if (!first) first = std::move(text);
-    }
+    const std::optional<std::string> text = describe_read(values, op);
+    if (!text) continue;
+    if (is_true_at(Tracer::with_captures_of(function, trace_beside(function, &op, just_the_taint)), point))
+      return *text;
+    if (!first) first = text;
   }
   return first.value_or("beyond the end of a table");
 }

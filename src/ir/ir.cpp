@@ -56,8 +56,8 @@ std::string_view name_of(OpKind kind) {
       "shr",       "eq",           "ne",           "lt",           "le",        "fma",     "select",     "unpack_bits",
       "shuffle",   "scan",         "reduce",       "dot",          "load",      "store",   "atomic_add", "load_pages",
       "gather",    "scatter",      "scatter_add",  "for",          "if",        "observe", "require",    "view_slice",
-      "view_pick", "view_permute", "view_reshape", "view_swizzle", "scratch",   "alloc",   "grid",       "copy",
-      "pack"};
+      "view_pick", "view_permute", "view_reshape", "view_swizzle", "scratch",   "alloc",   "grid",       "listed",
+      "copy",      "pack"};
   static_assert(std::size(kNames) == static_cast<size_t>(OpKind::Pack) + 1);
   return kNames[static_cast<int>(kind)];
 }

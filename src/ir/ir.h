@@ -224,6 +224,11 @@ enum class OpKind : uint8_t {
   // index, reads and writes happen in program order. Top level only. The runtime refuses a count above INT32_MAX.
   Grid,
 
+  // (array of integers, indices..., position, size, length) -> bool, on int64 scalars. The indices choose a list along
+  // the array's last axis, and the result says whether it holds position // size. An entry below -1, or whose block of
+  // `size` starts at or past `length`, counts as -2. A list outside the array is empty. Only in a scalar function.
+  Listed,
+
   // No program holds these. The CPU back end makes them, and checks them itself (backend/cpu/orient.h).
   Copy,  // (tile) -> the same tile, which may lie in another buffer
   Pack,  // (tile) -> the same laid out for a dot, or its transpose if attributes.transpose_a
@@ -293,7 +298,7 @@ struct Parameter {
 };
 
 // A kernel, or a scalar function (a mask, a score change). A function's body yields its results, holds only scalar
-// elementwise ops, `size` and `gather`, and is inlined by the language: no back end sees one.
+// elementwise ops, `size`, `gather` and `listed`, and is inlined by the language: no back end sees one.
 struct Program {
   std::string name;  // letters, digits and underscores only, so that it is safe in generated code and file names
   std::vector<Type> types;

@@ -249,7 +249,7 @@ class Parser {
         result.yields = uses();
         break;
       }
-      op.kind = named(name, OpKind::Grid, "op");
+      op.kind = named(name, OpKind::Listed, "op");
       finish_op(op, depth);
       result.ops.push_back(std::move(op));
     }

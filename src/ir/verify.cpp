@@ -181,6 +181,11 @@ class OpVerifier {
       case Scatter:
       case ScatterAdd:
         return check_element_access();
+      case Listed:
+        require(is_integer(accessed_array(2).dtype) && operand(0).rank() > 0, "needs lists of integers");
+        for (const Value value : std::span(op_.operands).subspan(1))
+          require(type(value) == Type::scalar(DType::I64), "needs int64 scalars");
+        return require_result(Type::scalar(DType::Bool));
       case For:
         return check_for();
       case If:
@@ -378,12 +383,13 @@ class ScopeVerifier {
     const bool top_level_only = op.kind == Require || op.kind == Alloc || op.kind == Grid;
     if (!op.results.empty() && program_.type(op.result()).strided && (depth > 0 || !is_view(op.kind)))
       fail<CompileError>("only a view at the top level can be strided");
+    if (op.kind == Listed && !is_function) fail<CompileError>("listed must stand in a scalar function");
     if (depth > 0) {
       if (top_level_only) fail<CompileError>(name_of(op.kind), " cannot stand inside a grid");
       return;
     }
     const bool scalar = is_elementwise(op.kind) || op.kind == Constant || op.kind == Size;
-    if (!scalar && !(is_function ? op.kind == Gather : top_level_only || is_view(op.kind)))
+    if (!scalar && !(is_function ? op.kind == Gather || op.kind == Listed : top_level_only || is_view(op.kind)))
       fail<CompileError>(name_of(op.kind),
                          is_function ? " cannot stand in a scalar function" : " must stand in a grid");
   }

@@ -1,4 +1,5 @@
 #include "language/inliner.h"
+#include "language/lists.h"
 #include "support/check.h"
 
 namespace zellige::lang {
@@ -13,6 +14,23 @@ Captured capture_again(const Tracer::FunctionData& data, size_t place) {
     return tracer.capture(Array(*table, data.owners[place]));
   return tracer.capture(data.captures[place],
                         data.program.type(data.program.body.arguments[data.parameters + place]).dtype);
+}
+
+Expr as_table_index(const Expr& given) {
+  if (!is_integer(given.dtype()))
+    fail<CompileError>("a table's index must be an integer, not ", name_of(given.dtype()));
+  return Tracer::is_number(given) ? Tracer::current().lift(given, DType::I64) : cast(given, DType::I64);
+}
+
+// A negative index counts from the end.
+std::vector<Expr> wrapped(const Ref& table, const std::vector<Expr>& indices) {
+  std::vector<Expr> result;
+  for (int axis = 0; axis < indices.size(); ++axis) {
+    const Expr index = as_table_index(indices[axis]), zero = Tracer::current().integer(0);
+    // The minimum changes nothing, but shows that the sum fits 32 bits if the index does.
+    result.push_back(where(index < zero, minimum(index, zero) + table.size(axis), index));
+  }
+  return result;
 }
 
 }  // namespace
@@ -32,12 +50,16 @@ Inliner::Inliner(const Function& function, const std::vector<Captured>& captures
   for (size_t i = 0; i < captures.size(); ++i) values_[parameters[arguments.size() + i].id] = captures[i];
 }
 
-void Inliner::run(const ir::Op& op) {
-  Tracer& tracer = Tracer::current();
-  const DType dtype = program_.type(op.result()).dtype;
+std::vector<Expr> Inliner::operands_of(const ir::Op& op) const {
   std::vector<Expr> operands;
   for (const ir::Value operand : op.operands)
     if (!program_.type(operand).is_array()) operands.push_back(expr(operand));
+  return operands;
+}
+
+void Inliner::run(const ir::Op& op, std::vector<Expr> operands) {
+  Tracer& tracer = Tracer::current();
+  const DType dtype = program_.type(op.result()).dtype;
   Captured& result = values_[op.result().id];
   switch (op.kind) {
     case OpKind::Constant:
@@ -52,6 +74,9 @@ void Inliner::run(const ir::Op& op) {
         operands[axis] = clamp(operands[axis], 0, ref(op.operands[0]).size(axis) - 1);
       result = ref(op.operands[0]).at(operands);
       break;
+    case OpKind::Listed:
+      result = is_listed(ref(op.operands[0]), ListQuery(operands));
+      break;
     default:
       result = tracer.elementwise(op.kind, operands, dtype);
   }
@@ -60,6 +85,14 @@ void Inliner::run(const ir::Op& op) {
 Expr Inliner::run_all() {
   for (const ir::Op& op : program_.body.ops) run(op);
   return expr(program_.body.yields[0]);
+}
+
+std::vector<Captured> capture_all(const Function& function) {
+  const Tracer::FunctionData& data = Tracer::data_of(function);
+  std::vector<Captured> captures;
+  captures.reserve(data.captures.size());
+  for (size_t place = 0; place < data.captures.size(); ++place) captures.push_back(capture_again(data, place));
+  return captures;
 }
 
 Expr inline_value(const Function& function, const std::vector<Expr>& arguments, ir::Value wanted,
@@ -87,19 +120,19 @@ Expr inline_value(const Function& function, const std::vector<Expr>& arguments, 
 Expr Table::at(const std::vector<Expr>& indices) const {
   if (indices.size() != array_.rank)
     fail<CompileError>("the table ", to_string(array_), " needs ", array_.rank, " indices, not ", indices.size());
+  const Ref table = Tracer::current().capture(array_);
+  return table.at(wrapped(table, indices));
+}
+
+Expr Table::lists(const std::vector<Expr>& indices, const Expr& position, int64_t size) const {
+  if (!is_integer(array_.dtype) || indices.size() + 1 != array_.rank || size < 1 || size > kMaxAxisSize) {
+    fail<CompileError>("the table ", to_string(array_), " cannot list blocks of ", size, " at ", indices.size(),
+                       " indices; it needs integers, one axis more, and a size from 1 to 2^31 - 1");
+  }
   Tracer& tracer = Tracer::current();
   const Ref table = tracer.capture(array_);
-  std::vector<Expr> wrapped;
-  for (int axis = 0; axis < array_.rank; ++axis) {
-    const Expr& given = indices[axis];
-    if (!is_integer(given.dtype()))
-      fail<CompileError>("a table's index must be an integer, not ", name_of(given.dtype()));
-    const Expr index = Tracer::is_number(given) ? tracer.lift(given, DType::I64) : cast(given, DType::I64);
-    // The minimum changes nothing, but shows that the sum fits 32 bits if the index does.
-    const Expr zero = tracer.integer(0);
-    wrapped.push_back(where(index < zero, minimum(index, zero) + table.size(axis), index));
-  }
-  return table.at(wrapped);
+  return is_listed(
+      table, {wrapped(table, indices), as_table_index(position), tracer.integer(size), tracer.integer(kNoLength)});
 }
 
 Function Function::trace(const std::vector<DType>& parameters, const Body& body) {
@@ -112,10 +145,7 @@ Function Function::trace(const std::vector<DType>& parameters, const Body& body)
 
 Expr Function::operator()(const std::vector<Expr>& arguments) const {
   if (!Tracer::current().is_function()) fail<CompileError>("a kernel calls a function through its Captures");
-  std::vector<Captured> captures;
-  captures.reserve(data_->captures.size());
-  for (size_t place = 0; place < data_->captures.size(); ++place) captures.push_back(capture_again(*data_, place));
-  return Inliner(*this, captures, arguments).run_all();
+  return Inliner(*this, capture_all(*this), arguments).run_all();
 }
 
 DType Function::result_dtype() const { return data_->program.type(data_->program.body.yields[0]).dtype; }

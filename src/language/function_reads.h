@@ -13,7 +13,13 @@ struct FunctionReads {
   explicit FunctionReads(const Function& function)
       : data(Tracer::data_of(function)), program(data.program), definitions(ir::definitions(program)) {}
 
-  // Of a Gather or a Size.
+  // How many indices an op gives a table, after its first operand. A list is read whole.
+  static int count_indices(const ir::Op& op) {
+    const int operands = static_cast<int>(op.operands.size());
+    return op.kind == ir::OpKind::Gather ? operands - 1 : op.kind == ir::OpKind::Listed ? operands - 4 : 0;
+  }
+
+  // Of an op that reads a table or its size.
   const ArrayView& table_of(const ir::Op& op) const {
     const std::vector<ir::Value>& arguments = program.body.arguments;
     return std::get<ArrayView>(

@@ -22,7 +22,7 @@ from zellige._scalar.promotion import TORCH, default_float
 Tree = tuple[Any, ...]  # a mask: its kind, and then subtrees, programs or the places of operands
 
 OPERATORS = ("and_", "or_", "invert")
-_READY_MADE = ("causal", "chunked", "dense_mask", "documents", "prefix", "window")
+_READY_MADE = ("blocks", "causal", "chunked", "dense_mask", "documents", "prefix", "window")
 _NEED_VALUES = ("ticket", "planned", "shortcut")
 _SIGNATURES_KEPT = 64
 

@@ -102,7 +102,9 @@ def _combine(op: Callable[[Any, Any], Any], left: Mask, right: Mask) -> Mask:
 
 
 def not_callable(b: Any, h: Any, i: Any, j: Any) -> Any:
-    raise _core.CompileError("a plan or a bool array cannot be called inside a function; combine them with `&` or `|`")
+    raise _core.CompileError(
+        "a plan or a bool array cannot be called inside a function, nor can `blocks`; combine them with `&` or `|`"
+    )
 
 
 def traced(scalar: Callable[..., Any]) -> _core.Mask:

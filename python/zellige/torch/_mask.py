@@ -42,7 +42,8 @@ def record(mask: Any, operands: Operands) -> Tree:
         return "shortcut", record(arguments[1], operands), record(arguments[2], operands), operands.add(arguments[0])
     if maker is masking.as_mask and callable(arguments[0]):
         return "function", _program.record("mask", arguments[0], _program.MASK_ARGUMENTS, operands)
-    values = [x if isinstance(x, int | torch.SymInt) else as_tensor(x, "the mask") for x in arguments]
+    flat = [part for x in arguments for part in (x if type(x) is tuple else (x,))]  # the two sizes of `blocks`
+    values = [x if isinstance(x, int | torch.SymInt) else as_tensor(x, "the mask") for x in flat]
     return "dense_mask" if maker is masking.as_mask else maker.__name__, *[operands.add(value) for value in values]
 
 

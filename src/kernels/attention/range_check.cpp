@@ -141,8 +141,8 @@ void RangeCheck::finish(const std::vector<ArrayView>& by_query, const std::vecto
   if (!searches_mask_) return;
   const MaskData& mask = *MaskData::of(problem_.mask);
   const Reading reading(mask.buffers, problem_.options.stream);
-  masking::fill_pairs_with_nan(analysis::depends_on_stray(mask.function), masking::as_read_by(mask.function, pairs_),
-                               by_query, by_key, problem_.options.stream);
+  masking::fill_pairs_with_nan(masking::strays_of(mask.function, pairs_.extents),
+                               masking::as_read_by(mask.function, pairs_), by_query, by_key, problem_.options.stream);
 }
 
 }  // namespace zellige::attend

@@ -59,9 +59,10 @@ void Setup::plan(const Problem& problem, const masking::MaskData& mask, const st
   const Stream& stream = problem.options.stream;
   masking::Buffers buffers;
   bool has_bits = true;
+  const int64_t query_bytes = problem.q.size() * bytes_of(problem.q.dtype);
   for (const masking::BlockShape shape : shapes) {
-    const auto& visits = visits_.emplace_back(
-        masking::visits_for(mask, {problem.extents(), problem.offset, shape, device, bit_pool_bytes}, stream));
+    const auto& visits = visits_.emplace_back(masking::visits_for(
+        mask, {problem.extents(), problem.offset, shape, device, bit_pool_bytes, query_bytes}, stream));
     has_bits &= visits->has_bits;
     if (visits->buffer) buffers.push_back(*visits->buffer);
   }

@@ -39,6 +39,10 @@ void check_mask(const MaskData& mask, const Extents& extents, std::optional<int6
   for (const std::array<int64_t, 4>& shape : mask.dense_shapes) {
     for (int axis = 0; axis < 4; ++axis) {
       if (shape[axis] == 1 || shape[axis] == sizes[axis].value_or(shape[axis])) continue;
+      if (axis < 2 && shape[2] == 1 && shape[3] == 1) {  // as for lists of blocks
+        fail("[", op, "] a mask for [B, Hq] = [", shape[0], ", ", shape[1], "] does not broadcast to [",
+             sizes[0].value_or(1), ", ", sizes[1].value_or(1), "]");
+      }
       fail("[", op, "] a mask of shape [", shape[0], ", ", shape[1], ", ", shape[2], ", ", shape[3],
            "] does not broadcast to [B, Hq, Sq, Sk] = [", sizes[0].value_or(1), ", ", sizes[1].value_or(1), ", ",
            extents.q_len, ", ", extents.kv_len, "]");

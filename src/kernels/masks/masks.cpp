@@ -145,7 +145,8 @@ Expr Mask::operator()(const Expr& b, const Expr& h, const Expr& i, const Expr& j
   if (!data_->host_masks.empty() || !data_->dense_shapes.empty() || data_->holds_host_answers ||
       !data_->buffers.empty())
     fail<CompileError>(
-        "a mask array, a host mask or a plan on a GPU cannot be called in a function; combine it with & or |");
+        "a mask array, lists of blocks, a host mask or a plan on a GPU cannot be called in a function; combine it "
+        "with & or |");
   return data_->function({b, h, i, j, i});
 }
 
@@ -208,6 +209,28 @@ Mask documents(const lang::Table& ids) {
   return [&](const Expr& b, const Expr&, const Expr& i, const Expr& j) {
     return by_sample(ids, b, i) == by_sample(ids, b, j);
   };
+}
+
+Mask blocks(const lang::Table& indices, int64_t queries, int64_t keys) {
+  const Array& array = indices.array();
+  if (!is_integer(array.dtype)) fail<TypeError>("[blocks] indices must be integers, not ", to_string(array));
+  if (array.rank < 2 || array.rank > 4)
+    fail("[blocks] indices must broadcast to [B, Hq, query blocks, k], unlike ", to_string(array));
+  for (const int64_t size : {queries, keys}) require_within("blocks", "size", size, 1);
+  std::array<int64_t, 4> shape{1, 1, 1, 1};
+  const auto body = [&](const Parameters& at) {
+    Parameters list;
+    for (int axis = 0; axis + 2 < array.rank; ++axis) {
+      const int parameter = 4 - array.rank + axis;  // kBatch or kHead
+      shape[parameter] = array.shape[axis];
+      const bool is_shared = array.shape[axis] == 1 || (array.strides[axis] == 0 && array.shape[axis] > 0);
+      list.push_back(is_shared ? lang::constant(0, DType::I64) : at[parameter]);
+    }
+    list.push_back(floor_div(at[kRow], queries));
+    return indices.lists(list, at[kKey], std::min(keys, kMaxLength));
+  };
+  const lang::Function function = MaskData::trace(body);
+  return MaskData::wrap({function, {}, {shape}});
 }
 
 }  // namespace masks

@@ -53,6 +53,8 @@ std::shared_ptr<const Visits> visits_for(const MaskData& mask, const Request& gi
   std::optional<std::string> key = cache_key(mask, request.extents, request.offset);
   if (!key) return plan(false);
   add_bytes(*key, std::array<int, 3>{request.shape.queries, request.shape.keys, request.shape.by_keys});
+  // A user's kernel needs the bit tiles that attention may have gone without.
+  if (request.device.is_cuda()) add_bytes(*key, request.query_bytes.has_value() && reads_device(mask.function));
 
   static auto& unplanned = *new LruCache<const Visits>(kDerivationsKept);
   LruCache<const Visits>& cache = mask.plan ? mask.plan->visits : unplanned;

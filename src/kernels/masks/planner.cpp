@@ -1,14 +1,16 @@
 // One kernel plans everywhere. Where all that the mask reads is on the host, it runs there a strip of rows at a time,
 // and the strips are packed, sorted and stripped of equal tiles. Where the mask reads a GPU's arrays it runs on that
-// GPU in one launch, and its output is used as it stands, since packing it would mean waiting for it.
+// GPU over all rows at once, and its output is used as it stands, since packing it would mean waiting for it.
+//
+// Short rows each get room for every block. Long ones are counted first, so that memory follows the visits.
 #include "masks/planner.h"
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 
 #include "masks/planner_kernel.h"
 #include "masks/tile_set.h"
+#include "zellige/analysis.h"
 #include "zellige/memory.h"
 #include "zellige/named_arguments.h"
 #include "zellige/stats.h"
@@ -18,7 +20,14 @@ namespace zellige::masking {
 namespace {
 
 constexpr int64_t kBlocksPerStrip = 1 << 16;
-constexpr int64_t kMaxBlocksOnDevice = 1 << 28;
+constexpr int64_t kLongestUncountedRow = 512;  // in blocks
+constexpr int64_t kRowsCountedAtOnce = 1 << 12, kVisitsPerStrip = 1 << 18, kTilesPerStrip = 1 << 13;
+// Summaries of the tables repay their own kernels from this size on, in blocks.
+constexpr int64_t kShortestSummarisedRow = 257, kFewestSummarisedRows = 16;
+constexpr int64_t kSmallestBitPool = 4 << 20;
+// A device's pool of visits.
+constexpr int64_t kSmallestPool = 1 << 19, kLargestPool = 1 << 29, kPooledPerRow = 256, kPooledPerEntry = 4;
+constexpr int64_t kQueryBytesPerVisit = 64;
 constexpr int64_t kMaxRows = 1 << 26;
 constexpr int64_t kMaxBriefPairs = 1 << 25;  // planning these takes less time than optimising the planner would
 constexpr int64_t kFewestRowsSampled = 3, kMostRowsSampled = 13;  // a prime, so as not to keep step with the heads
@@ -49,10 +58,12 @@ class Planner {
     const Device device = request_.device;
     if (device.is_cpu() || !reads_device(mask_, request_.offset)) {
       mask_ = moved_to(Device::cpu(), mask_, stream_);
+      summarise_if_long(Device::cpu());
       const Visits visits = plan_on_host();
       return device.is_cpu() ? visits : upload(visits, outlasts_call);
     }
     mask_ = moved_to(device, mask_, stream_);
+    summarise_if_long(device);
     return plan_on_device(outlasts_call);
   }
 
@@ -67,7 +78,8 @@ class Planner {
     const int64_t rows =
         std::min(row_count(), std::clamp(kBlocksPerStrip / inner_blocks_, kFewestRowsSampled, kMostRowsSampled));
     const Visits strip = allocate(rows, rows * inner_blocks_, rows * inner_blocks_, Device::cpu(), false);
-    launch(strip, row_count() / rows / 2, rows, row_count());
+    launch(strip, allocate_places(0, Device::cpu()),
+           {.first_row = row_count() / rows / 2, .rows = rows, .span = row_count(), .room = inner_blocks_});
     int64_t queries = 0, visited = 0, visible = 0;
     for (int64_t i = 0; i < rows; ++i) {
       const int32_t* row = words_of(strip.rows) + i * kRowFields;
@@ -115,35 +127,87 @@ class Planner {
     return visits;
   }
 
-  // Plans `rows` rows, spread evenly over `span` of them.
-  void launch(const Visits& into, int64_t first_row, int64_t rows, int64_t span) const {
-    if (rows == 0) return;
+  Array allocate_places(int64_t rows, Device device) const {
+    return scratch_array(DType::I32, {rows + 1, kPlaceFields}, device, stream_);
+  }
+
+  // See planner_kernel.h.
+  struct Launch {
+    Job job = Job::List;
+    int64_t first_row = 0, rows = 0, span = rows;
+    int64_t room = 0;
+    int64_t every_block = 0;
+  };
+
+  void launch(const Visits& into, const Array& places, const Launch& what) const {
+    if (what.rows == 0) return;
     ArrayView these_rows = into.rows;
-    these_rows.shape[0] = rows;
-    const auto group_size = static_cast<int64_t>(std::sqrt(inner_blocks_)) + 1;
-    NamedArguments arguments(11 + mask_.captures().size());
+    these_rows.shape[0] = what.rows;
+    NamedArguments arguments(15 + mask_.captures().size());
     arguments.add("rows", these_rows).add("starts", into.starts).add("tiles", into.tiles).add("bits", into.bits);
-    arguments.add("first_row", first_row).add("span", span).add("heads", planes_.heads);
-    arguments.add("outer_len", outer_len_).add("inner_len", inner_len_).add("group_size", group_size);
+    arguments.add("places", places).add("job", static_cast<int64_t>(what.job)).add("room", what.room);
+    arguments.add("every_block", what.every_block).add("first_row", what.first_row).add("span", what.span);
+    arguments.add("heads", planes_.heads).add("outer_len", outer_len_).add("inner_len", inner_len_);
+    arguments.add("widest", widest_step(inner_blocks_));
     arguments.add("q_offset", request_.offset.argument()).add_unnamed(mask_.captures());
     const int64_t max_brief_rows = kMaxBriefPairs / request_.shape.outer() / std::max<int64_t>(inner_len_, 1);
-    const bool brief = into.rows.device.is_cpu() && (span > rows ? rows : row_count()) <= max_brief_rows;
-    const Kernel kernel = planner_kernel(mask_, request_.shape, request_.offset.dtype(), brief);
-    kernel(arguments.line_up(kernel), stream_);
+    const bool brief = places.device.is_cpu() && (what.span > what.rows ? what.rows : row_count()) <= max_brief_rows;
+    const auto run = [&](Effort effort, const std::optional<std::vector<Array>>& summaries, bool only_compiles) {
+      NamedArguments all = arguments;
+      for (const Array& summary : summaries.value_or(std::vector<Array>())) all.add("", summary);
+      const Kernel kernel = planner_kernel(mask_, request_.shape, request_.offset.dtype(), effort);
+      only_compiles ? kernel.precompile(all.line_up(kernel)) : kernel(all.line_up(kernel), stream_);
+    };
+    run(summaries_ ? Effort::Summarised : brief ? Effort::Brief : Effort::Optimised, summaries_, false);
+    if (!is_precompiling()) return;
     // The other machine may plan at other lengths, or on its GPU.
-    if (is_precompiling())
-      planner_kernel(mask_, request_.shape, request_.offset.dtype(), !brief).precompile(arguments.values());
+    for (const Effort effort : {Effort::Brief, Effort::Optimised}) run(effort, {}, true);
+    if (count_tables(mask_) > 0)
+      run(Effort::Summarised, summarise_tables(mask_, request_.shape, places.device, stream_), true);
+  }
+
+  void summarise_if_long(Device device) {
+    if (inner_blocks_ >= kShortestSummarisedRow && outer_blocks_ >= kFewestSummarisedRows && count_tables(mask_) > 0)
+      summaries_ = summarise_tables(mask_, request_.shape, device, stream_);
+  }
+
+  // It cannot wait for a count, so it goes by what is known: the sizes of the call, and of the mask's tables.
+  int64_t pool_of_visits() const {
+    int64_t visits =
+        std::max({kSmallestPool, kPooledPerRow * row_count(), request_.query_bytes.value_or(0) / kQueryBytesPerVisit});
+    for (const Argument& capture : mask_.captures()) {
+      if (const auto* table = std::get_if<ArrayView>(&capture))
+        visits = std::max(visits, kPooledPerEntry * std::min(table->size(), kLargestPool));
+    }
+    const BlockShape& shape = request_.shape;
+    const int64_t query_blocks = shape.by_keys ? inner_blocks_ : outer_blocks_;
+    double listed = 0;
+    for (const auto& [table, size] : analysis::list_reads(mask_)) {
+      const int64_t lists = table.rank > 1 ? table.shape[table.rank - 2] : 1, slots = table.shape[table.rank - 1];
+      listed += static_cast<double>(planes_.batch * planes_.heads * (query_blocks + lists)) *
+                static_cast<double>(slots * (ceil_div(size, shape.keys) + 1));
+    }
+    return static_cast<int64_t>(std::min<double>(static_cast<double>(visits) + listed, kLargestPool));
   }
 
   Visits plan_on_device(bool outlasts_call) const {
-    const int64_t blocks = row_count() * inner_blocks_;
-    if (blocks > kMaxBlocksOnDevice)
-      fail("a mask that reads traced arrays, or arrays on a GPU, may have at most 2^28 blocks, not ", blocks,
-           "; split the call");
-    const bool has_bits = blocks * tile_size() * static_cast<int64_t>(sizeof(int32_t)) <= request_.bit_pool_bytes;
-    Visits visits = allocate(row_count(), blocks, has_bits ? blocks : 0, request_.device, outlasts_call);
+    const Device device = request_.device;
+    const int64_t blocks = row_count() * inner_blocks_, pool = pool_of_visits();
+    const int64_t bit_pool =
+        std::min(request_.bit_pool_bytes, std::max(kSmallestBitPool, request_.query_bytes.value_or(INT64_MAX)));
+    const bool has_bits = blocks * tile_size() * static_cast<int64_t>(sizeof(int32_t)) <= bit_pool;
+    const bool is_counted = !has_bits && blocks > pool;
+    Visits visits =
+        allocate(row_count(), is_counted ? pool + inner_blocks_ : blocks, has_bits ? blocks : 0, device, outlasts_call);
     visits.has_bits = has_bits;
-    launch(visits, 0, row_count(), row_count());
+    const Array places = allocate_places(is_counted ? row_count() : 0, device);
+    if (is_counted) launch(visits, places, {.job = Job::Count, .rows = row_count()});
+    if (is_counted || is_precompiling()) {
+      const Kernel kernel = placing_kernel(request_.shape.inner());
+      const std::vector<Argument> arguments{places, visits.starts, visits.tiles, pool};
+      is_counted ? kernel(arguments, stream_) : kernel.precompile(arguments);
+    }
+    launch(visits, places, {.rows = row_count(), .room = is_counted ? 0 : inner_blocks_, .every_block = pool});
     return finish(visits);
   }
 
@@ -156,40 +220,90 @@ class Planner {
     return bits;
   }
 
-  // So that a plan with too many is refused before it has taken gigabytes.
-  void count_visits(const Visits& strip) const {
-    int64_t visits = 0;
-    for (int64_t first = 0; first < row_count(); first += strip.rows.shape[0]) {
-      const int64_t count = std::min(strip.rows.shape[0], row_count() - first);
-      launch(strip, first, count, count);
-      for (int64_t i = 0; i < count; ++i) visits += words_of(strip.rows)[i * kRowFields + kVisitCount];
-      Words::require_fits(visits);
+  using Place = std::array<int32_t, kPlaceFields>;
+
+  // The room that each row needs. None if that is too much for one plan, which so takes no gigabytes to refuse.
+  std::optional<std::vector<Place>> count_rows(Job job) const {
+    const int64_t most_rows = std::min(row_count(), kRowsCountedAtOnce);
+    const Visits unused = allocate(most_rows, 1, 1, Device::cpu(), false);
+    const Array places = allocate_places(most_rows, Device::cpu());
+    std::vector<Place> rooms;
+    rooms.reserve(row_count());
+    for (int64_t visits = 0; std::ssize(rooms) < row_count();) {
+      const int64_t first = std::ssize(rooms), rows = std::min(most_rows, row_count() - first);
+      launch(unused, places, {.job = job, .first_row = first, .rows = rows});
+      for (const Place& room : std::span(static_cast<const Place*>(places.data) + 1, rows))
+        visits += rooms.emplace_back(room)[kPlaceOfVisits];
+      if (job == Job::Count) Words::require_fits(visits);
+      if (visits > Words::kMaxSize) return {};
+    }
+    return rooms;
+  }
+
+  // Each of these calls `take` with the strips in turn, and how many rows each has.
+  using Taker = std::function<void(const Visits& strip, int64_t rows)>;
+
+  void list_short_rows(const Taker& take) const {
+    const int64_t most_rows = std::min(row_count(), kBlocksPerStrip / std::max<int64_t>(inner_blocks_, 1) + 1);
+    const Visits strip =
+        allocate(most_rows, most_rows * inner_blocks_, most_rows * inner_blocks_, Device::cpu(), false);
+    const Array places = allocate_places(0, Device::cpu());
+    for (int64_t first = 0; first < row_count(); first += most_rows) {
+      const int64_t rows = std::min(most_rows, row_count() - first);
+      launch(strip, places, {.first_row = first, .rows = rows, .room = inner_blocks_});
+      take(strip, rows);
+    }
+  }
+
+  void list_counted_rows(std::span<const Place> rooms, const Taker& take) const {
+    // A strip ends with the row that fills it.
+    Place largest{};
+    for (const Place& room : rooms)
+      for (int field = 0; field < kPlaceFields; ++field) largest[field] = std::max(largest[field], room[field]);
+    const Visits strip = allocate(kRowsCountedAtOnce, kVisitsPerStrip + largest[kPlaceOfVisits],
+                                  kTilesPerStrip + largest[kPlaceOfTiles], Device::cpu(), false);
+    const Array places = allocate_places(kRowsCountedAtOnce, Device::cpu());
+    const auto starts = static_cast<Place*>(places.data);
+    starts[0] = {};
+    for (int64_t first = 0, rows = 0; first < row_count(); first += rows) {
+      for (rows = 0; rows < std::min(kRowsCountedAtOnce, row_count() - first) &&
+                     starts[rows][kPlaceOfVisits] < kVisitsPerStrip && starts[rows][kPlaceOfTiles] < kTilesPerStrip;
+           ++rows) {
+        for (int field = 0; field < kPlaceFields; ++field)
+          starts[rows + 1][field] = starts[rows][field] + rooms[first + rows][field];
+      }
+      launch(strip, places, {.first_row = first, .rows = rows});
+      take(strip, rows);
     }
   }
 
   Visits plan_on_host() const {
-    const int64_t strip_rows = std::min(row_count(), kBlocksPerStrip / std::max<int64_t>(inner_blocks_, 1) + 1);
-    const Visits strip =
-        allocate(strip_rows, strip_rows * inner_blocks_, strip_rows * inner_blocks_, Device::cpu(), false);
-    if (row_count() * inner_blocks_ > Words::kMaxSize) count_visits(strip);
     using Row = std::array<int32_t, kRowFields>;
     const Array all_rows = Array::empty(DType::I32, rows_shape());
     Row* const rows = static_cast<Row*>(all_rows.data);
     Words starts, tiles;
     TileSet bits(request_.shape.words(), request_.shape.outer());
-
-    for (int64_t first = 0; first < row_count(); first += strip_rows) {
-      const int64_t count = std::min(strip_rows, row_count() - first);
-      launch(strip, first, count, count);
-      for (int64_t i = 0; i < count; ++i) {
-        const int32_t* row = words_of(strip.rows) + i * kRowFields;
-        rows[first + i] = {row[kRowStart], static_cast<int32_t>(starts.size()), row[kVisitCount]};
+    const auto pack = [&, next = rows](const Visits& strip, int64_t count) mutable {
+      for (const Row& row : std::span(static_cast<const Row*>(strip.rows.data), count)) {
+        *next++ = {row[kRowStart], static_cast<int32_t>(starts.size()), row[kVisitCount]};
         const std::span numbers(words_of(strip.tiles) + row[kFirstVisit], row[kVisitCount]);
         for (int32_t& tile : numbers)
           if (tile != kWholeBlock) tile = bits.insert(words_of(strip.bits) + tile * tile_size());
         starts.append({words_of(strip.starts) + row[kFirstVisit], numbers.size()});
         tiles.append(numbers);
       }
+    };
+
+    const int64_t blocks = row_count() * inner_blocks_;
+    if (blocks <= kBlocksPerStrip || (inner_blocks_ <= kLongestUncountedRow && blocks <= Words::kMaxSize)) {
+      list_short_rows(pack);
+    } else {
+      std::optional<std::vector<Place>> rooms = count_rows(Job::Bound);
+      if (!rooms) rooms = count_rows(Job::Count);
+      int64_t visits = 0;
+      for (const Place& room : rooms.value()) visits += room[kPlaceOfVisits];
+      for (Words* table : {&starts, &tiles}) table->set_capacity(visits);
+      list_counted_rows(rooms.value(), pack);
     }
     const bool may_sort = !request_.shape.by_keys || planes_.heads == 1;
     for (Row* plane = rows; may_sort && plane != rows + row_count(); plane += outer_blocks_)
@@ -203,6 +317,7 @@ class Planner {
   const Stream& stream_;
   Planes planes_;
   int64_t outer_len_, inner_len_, outer_blocks_, inner_blocks_;
+  std::optional<std::vector<Array>> summaries_;  // of the tables, if the rows are long
 };
 
 }  // namespace

@@ -18,6 +18,8 @@ struct Request {
   BlockShape shape;
   Device device;
   int64_t bit_pool_bytes = kBitPoolBytes;
+  // What the call's queries take. A GPU's pools keep in proportion to that, and so do not grow with length squared.
+  std::optional<int64_t> query_bytes;
 };
 
 // How many samples and heads a function can tell apart; 1 stands for all of them.

@@ -1,6 +1,7 @@
-// A row is classified from the top down. The mask's bounds over a group of blocks settle most groups at once; in
-// the others its bounds over each block settle most blocks; and only the rest are evaluated. A causal or banded mask so
-// costs little more than writing its visits.
+// A row is walked in steps of 1, 4, 16, ... blocks. Where the mask's bounds over a step settle it, the walk goes on
+// with the longest step that starts there; where they do not, it tries a shorter one; and only single blocks that they
+// leave open are evaluated. Where the bounds also tell how far the mask stays false, the walk jumps there. A sparse
+// mask so costs little more than writing its visits.
 #include "masks/planner_kernel.h"
 
 #include "masks/mask_data.h"
@@ -14,23 +15,36 @@ namespace {
 
 using namespace lang;
 
-constexpr int kVisitsPerStore = 32;
+constexpr int kVisitsPerStore = 32, kRowsPlacedAtOnce = 256;
+constexpr int64_t kPowersOfFour = 0x5555'5555'5555'5555;
+
+std::vector<int> positions() { return {kQuery, kKey, kRow}; }
+std::vector<int> inner_positions(BlockShape shape) {
+  return shape.by_keys ? std::vector<int>{kQuery, kRow} : std::vector<int>{kKey};
+}
 
 struct Parameters {
-  Parameters(const Function& function, BlockShape shape, std::optional<DType> offset_dtype)
-      : shape(shape), offset(offset_dtype), mask(function), bounds(mask, {kQuery, kKey, kRow}) {}
+  Parameters(const Function& function, BlockShape shape, std::optional<DType> offset_dtype, Effort effort)
+      : shape(shape),
+        offset(offset_dtype),
+        mask(function),
+        bounds(mask, positions(), effort == Effort::Summarised ? inner_positions(shape) : std::vector<int>()) {}
 
   BlockShape shape;
   Ref rows = output("rows", DType::I32, {kAnySize, kRowFields});
   Ref starts = output("starts", DType::I32, {kAnySize});
   Ref tiles = output("tiles", DType::I32, {kAnySize});
   Ref bits = output("bits", DType::I32, {kAnySize, shape.words(), shape.outer()});
+  Ref places = output("places", DType::I32, {kAnySize, kPlaceFields});
+  Expr job = parameter("job", DType::I32);
+  Expr room = as_length(parameter("room", DType::I32));
+  Expr every_block = parameter("every_block", DType::I32);
   Expr first_row = maximum(parameter("first_row", DType::I64), 0);
   Expr span = maximum(parameter("span", DType::I64), 0);
   Expr heads = maximum(parameter("heads", DType::I32), 1);
   Expr outer_len = as_length(parameter("outer_len", DType::I32));
   Expr inner_len = as_length(parameter("inner_len", DType::I32));
-  Expr group_size = as_length(parameter("group_size", DType::I32));
+  Expr widest = as_length(parameter("widest", DType::I32));
   OffsetParameter offset;
   Captures mask;
   RangeFunction bounds;
@@ -48,55 +62,75 @@ class RowPlanner {
     const Expr rank = trunc_rem(row, blocks);
     row_start_ = as_position((shape_.by_keys ? rank : blocks - 1 - rank) * shape_.outer());
     offset_ = in.offset.of(b_);
+    lists_ = in.job == static_cast<int>(Job::List);
+    first_visit_ = visits_before(index);
+    room_ = where(lists_, visits_before(index + 1) - first_visit_, 0);
   }
 
   void run() {
-    const Expr inner_blocks = ceil_div(in_.inner_len, shape_.inner());
-    const Expr first_visit = index_ * inner_blocks;
-    next_visit_ = first_visit;
-    loop(0, ceil_div(inner_blocks, in_.group_size), [&](const Expr& group) {
-      const Expr begin = as_position(group * in_.group_size);
-      const Expr end = minimum(begin + in_.group_size, inner_blocks);
-      const Interval seen = bounds_over(begin, end);
-      when(
-          seen.low == 1, [&] { visit_whole(begin, end); },
-          [&] { when(seen.high == 1, [&] { loop(begin, end, [&](const Expr& block) { classify(block); }); }); });
-    });
+    const Expr blocks = ceil_div(in_.inner_len, shape_.inner());
+    Var begin(0), step(in_.widest);
+    loop_while([&] { return begin < blocks; },
+               [&] {
+                 const Expr end = minimum(begin + step, blocks);
+                 const auto [seen, stays_hidden] = look_over(begin, end);
+                 const Expr is_settled = (seen.low == seen.high) | (end - begin == 1);
+                 when(is_settled & (seen.high == 1), [&] { visit(begin, end, seen.low == 1); });
+                 const Expr jump = where(seen.high == 0, trunc_div(stays_hidden, shape_.inner()), 0);
+                 step = where(is_settled, where(jump > 0, 1, longest_step_from(end)), step >> 2);
+                 begin = where(is_settled, end + jump, begin);
+               });
+    const Expr fits = visits_ <= room_;
     in_.rows.set({index_, +kRowStart}, row_start_);
-    in_.rows.set({index_, +kFirstVisit}, first_visit);
-    in_.rows.set({index_, +kVisitCount}, next_visit_ - first_visit);
+    in_.rows.set({index_, +kFirstVisit}, where(fits, first_visit_, in_.every_block + first_block_));
+    in_.rows.set({index_, +kVisitCount}, where(fits, visits_, end_block_ - first_block_));
+    in_.places.set({index_ + 1, +kPlaceOfVisits}, visits_, ~lists_);
+    // Evaluation may write one tile that it does not keep.
+    in_.places.set({index_ + 1, +kPlaceOfTiles}, tiles_ + cast(in_.job == static_cast<int>(Job::Count), DType::I64),
+                   ~lists_);
   }
 
  private:
-  Interval bounds_over(const Expr& begin, const Expr& end) const {
+  static Expr longest_step_from(const Expr& block) {
+    const Expr lowest_bit = block & -block;
+    return where((lowest_bit & kPowersOfFour) != 0, lowest_bit, lowest_bit >> 1);
+  }
+
+  Expr visits_before(const Expr& row) const {
+    return where(in_.room > 0, row * in_.room, in_.places.at({where(lists_, row, -1), +kPlaceOfVisits}));
+  }
+
+  // Where all rows have room for every tile, theirs are interleaved, so that a few touch little of the pool.
+  Expr next_tile() const {
+    const Expr first = in_.places.at({where(lists_, index_, -1), +kPlaceOfTiles});
+    return where(in_.room > 0, tiles_ * in_.rows.size(0) + index_, first + tiles_);
+  }
+
+  RangeFunction::Outlook look_over(const Expr& begin, const Expr& end) const {
     const Interval outer{row_start_, minimum(row_start_ + shape_.outer(), in_.outer_len) - 1};
     const Interval inner{as_position(begin * shape_.inner()),
                          as_length(minimum(end * shape_.inner(), in_.inner_len)) - 1};
     const Interval &row = shape_.by_keys ? inner : outer, &j = shape_.by_keys ? outer : inner;
-    return in_.bounds({{b_, b_}, {h_, h_}, {row.low + offset_, row.high + offset_}, j, row});
+    return in_.bounds.look_ahead({{b_, b_}, {h_, h_}, {row.low + offset_, row.high + offset_}, j, row});
   }
 
-  void visit_whole(const Expr& begin, const Expr& end) {
-    loop(0, ceil_div(end - begin, kVisitsPerStore), [&](const Expr& step) {
+  // Several blocks only if they are whole.
+  void visit(const Expr& begin, const Expr& end, const Expr& is_whole) {
+    const Expr tile = next_tile();
+    Var any(true), all(is_whole);
+    when(~is_whole & (in_.job != static_cast<int>(Job::Bound)),
+         [&] { evaluate(as_position(begin * shape_.inner()), where(lists_, tile, -1), any, all); });
+    const Expr count = where(any, end - begin, 0), stored = minimum(count, room_ - visits_);
+    loop(0, ceil_div(stored, kVisitsPerStore), [&](const Expr& step) {
       const Expr done = step * kVisitsPerStore;
-      const Index slots = cols(next_visit_ + done, kVisitsPerStore, end - begin - done);
+      const Index slots = cols(first_visit_ + visits_ + done, kVisitsPerStore, stored - done);
       in_.starts.store({slots}, (as_position(begin + done) + col_indices(kVisitsPerStore)) * shape_.inner());
-      in_.tiles.store({slots}, kWholeBlock);
+      in_.tiles.store({slots}, where(all, kWholeBlock, tile));
     });
-    next_visit_ += end - begin;
-  }
-
-  void classify(const Expr& block) {
-    const Expr start = as_position(block * shape_.inner());
-    const Interval seen = bounds_over(block, block + 1);
-    // The rows' tiles are interleaved, so that a plan with few of them touches little of the pool.
-    const Expr tile = tiles_used_ * in_.rows.size(0) + index_;
-    Var any(seen.high == 1), all(seen.low == 1);
-    when(any & ~all, [&] { evaluate(start, tile, any, all); });
-    in_.starts.set({next_visit_}, start, any);
-    in_.tiles.set({next_visit_}, where(all, kWholeBlock, tile), any);
-    next_visit_ += cast(any, DType::I64);
-    tiles_used_ += cast(any & ~all, DType::I64);
+    first_block_ = where(visits_ == 0, begin, first_block_);
+    end_block_ = where(any, end, end_block_);
+    visits_ += count;
+    tiles_ += cast(any & ~all, DType::I64);
   }
 
   void evaluate(const Expr& start, const Expr& tile, Var& any, Var& all) const {
@@ -112,9 +146,7 @@ class RowPlanner {
       visible = visible | bits;
       hidden = hidden | (bits ^ inside);
     });
-    // A tile becomes a scalar by way of memory, here the slot that this visit is about to take.
-    in_.tiles.store({next_visit_}, 2 * max(visible != 0, 0) + max(hidden != 0, 0));
-    const Expr found = in_.tiles.at({next_visit_});
+    const Expr found = to_scalar(2 * max(visible != 0, 0) + max(hidden != 0, 0));
     any = (found & 2) != 0;
     all = (found & 1) == 0;
   }
@@ -122,18 +154,53 @@ class RowPlanner {
   const Parameters& in_;
   BlockShape shape_;
   Expr index_, b_ = 0, h_ = 0, row_start_ = 0, offset_ = 0;
-  Var next_visit_{0}, tiles_used_{0};
+  Expr lists_ = true, first_visit_ = 0, room_ = 0;
+  Var visits_{0}, tiles_{0}, first_block_{0}, end_block_{0};  // so far
 };
 
-void trace_planner(BlockShape shape, std::optional<DType> offset_dtype, bool brief, const FunctionCode& mask) {
-  const Parameters in(mask.function(), shape, offset_dtype);
-  grid(in.rows.size(0), [&](const Expr& index) { RowPlanner(in, index).run(); }, {.dynamic = true, .brief = brief});
+void trace_planner(BlockShape shape, std::optional<DType> offset_dtype, Effort effort, const FunctionCode& mask) {
+  const Parameters in(mask.function(), shape, offset_dtype, effort);
+  grid(in.rows.size(0), [&](const Expr& index) { RowPlanner(in, index).run(); },
+       {.dynamic = true, .brief = effort == Effort::Brief});
+}
+
+void trace_placing(int inner) {
+  const Ref places = output(DType::I32, {kAnySize, kPlaceFields});
+  const Ref starts = output(DType::I32, {kAnySize}), tiles = output(DType::I32, {kAnySize});
+  const Expr pool = parameter(DType::I32);
+  const auto place_all = [&](const Expr&) {
+    Var before(0);
+    loop(tiled(places.size(0), kRowsPlacedAtOnce), [&](const TileRange& r) {
+      const Expr counts = where(col_indices(r) == 0, 0, places.load({cols(r), +kPlaceOfVisits}));
+      places.store({cols(r), +kPlaceOfVisits}, minimum(before + cumsum(counts, 1), pool));
+      places.store({cols(r), +kPlaceOfTiles}, 0);
+      before += to_scalar(sum(counts, 1));
+    });
+  };
+  grid(1, place_all, {.brief = true});
+  const auto list_blocks = [&](const TileRange& r) {
+    starts.store({cols(r + pool)}, col_indices(r) * inner);
+    tiles.store({cols(r + pool)}, 0);
+  };
+  grid(tiled(maximum(starts.size(0) - pool, 0), kRowsPlacedAtOnce), list_blocks, {.brief = true});
 }
 
 }  // namespace
 
-Kernel planner_kernel(const Function& mask, BlockShape shape, std::optional<DType> offset_dtype, bool brief) {
-  return cached_kernel("plan_mask", trace_planner, shape, offset_dtype, brief, FunctionCode(mask));
+Kernel planner_kernel(const Function& mask, BlockShape shape, std::optional<DType> offset_dtype, Effort effort) {
+  return cached_kernel("plan_mask", trace_planner, shape, offset_dtype, effort, FunctionCode(mask));
 }
+
+int64_t widest_step(int64_t inner_blocks) {
+  int64_t step = 1;
+  while (step < inner_blocks) step *= 4;
+  return step;
+}
+
+std::vector<Array> summarise_tables(const Function& mask, BlockShape shape, Device device, const Stream& stream) {
+  return RangeFunction::summarise(mask, positions(), inner_positions(shape), device, stream);
+}
+
+Kernel placing_kernel(int inner) { return cached_kernel("place_rows", trace_placing, inner); }
 
 }  // namespace zellige::masking

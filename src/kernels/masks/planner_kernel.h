@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "masks/visits.h"
 #include "zellige/function.h"
@@ -8,13 +9,32 @@
 
 namespace zellige::masking {
 
+// What a launch does with each row: write its visits, count them, or count those that bounds alone leave possible.
+enum class Job : uint8_t { List, Count, Bound };
+enum PlaceField : uint8_t { kPlaceOfVisits, kPlaceOfTiles, kPlaceFields };
+// Brief compiles quickly. Summarised takes the arrays of `summarise_tables` after the mask's captures.
+enum class Effort : uint8_t { Brief, Optimised, Summarised };
+
 // The kernel that finds the visits of n rows, counted through all samples and heads. Its named parameters are:
 //
-//   rows [n, kRowFields], starts [n * inner blocks], tiles [n * inner blocks], bits [n * inner blocks or 0, words,
-//   outer] first_row, and the span of rows that the n are spread over heads, outer_len, inner_len and q_offset, as
-//   planned; group_size, in blocks
+//   rows [n, kRowFields], starts, tiles, bits    as in visits.h. Tiles are not shared
+//   job
+//   room                   for each row's visits, and its tiles. If it is 0, `places` says where each row's start
+//   places [n + 1, 2]      counting writes the room that row r needs at r + 1
+//   every_block            where `starts` lists every block in turn, each as partly masked
+//   first_row, span        the n are spread evenly over that many rows
+//   widest                 from `widest_step`
+//   heads, outer_len, inner_len, q_offset
 //
-// Each row has room for every inner block, so rows need nothing from each other. Tiles are not shared.
-Kernel planner_kernel(const lang::Function& mask, BlockShape shape, std::optional<DType> offset_dtype, bool brief);
+// A row whose visits outgrow its room takes, from the list of every block, all from its first to its last.
+Kernel planner_kernel(const lang::Function& mask, BlockShape shape, std::optional<DType> offset_dtype, Effort effort);
+
+int64_t widest_step(int64_t inner_blocks);
+// The mask's tables are on `device`. It gives none if the mask needs none.
+std::vector<Array> summarise_tables(const lang::Function& mask, BlockShape shape, Device device, const Stream& stream);
+
+// Takes (places, starts, tiles, pool). It turns the counts of visits into places among the first `pool`, and writes the
+// list of every block after those.
+Kernel placing_kernel(int inner);
 
 }  // namespace zellige::masking

@@ -74,9 +74,10 @@ std::vector<Pair> corners_of(const Pairs& pairs) {
 // From the cheapest proof to the dearest, whose answer is kept and so is found for all lengths. A machine that is
 // precompiled for may have other lengths, and its tables on a GPU, so it needs the kernels of the careful path unless
 // that one holds.
-bool is_proven(const lang::Function& function, const lang::Function* mask, const Pairs& pairs) {
-  if (count_tables(function) == 0 || is_empty(pairs.extents)) return true;
-  const bool is_score = &function != mask;
+bool is_proven(const lang::Function& given, const lang::Function* mask, const Pairs& pairs) {
+  if (count_tables(given) == 0 || is_empty(pairs.extents)) return true;
+  const bool is_score = &given != mask;
+  const lang::Function function = analysis::with_list_length(given, pairs.extents.kv_len);
   auto ranges = ranges_of(pairs);
   if (!is_precompiling() && (holds(analysis::stays_inside, function, is_score, nullptr, ranges) ||
                              (mask != nullptr && holds(analysis::stays_inside, function, is_score, mask, ranges))))
@@ -84,6 +85,10 @@ bool is_proven(const lang::Function& function, const lang::Function* mask, const
   ranges[kQuery] = {-kMaxOffset, kMaxOffset + kMaxLength};
   ranges[kKey] = ranges[kRow] = {0, kMaxLength};
   return holds(analysis::stays_inside_by_parts, function, is_score, mask, ranges);
+}
+
+lang::Function strays_of(const lang::Function& mask, const Extents& extents) {
+  return analysis::depends_on_stray(analysis::with_list_length(mask, extents.kv_len));
 }
 
 Pairs as_read_by(const lang::Function& mask, Pairs pairs) {
@@ -95,15 +100,16 @@ bool is_known_sound(const lang::Function& mask, const Pairs& given) {
   if (is_proven(mask, &mask, given)) return true;
   Pairs pairs = as_read_by(mask, given);
   if (!is_on_host(pairs.kv_lens)) pairs.kv_lens.reset();
-  return !reads_device(mask, pairs.offset) && !find_pair(analysis::depends_on_stray(mask), {}, pairs);
+  return !reads_device(mask, pairs.offset) && !find_pair(strays_of(mask, pairs.extents), {}, pairs);
 }
 
 bool check_reads(const lang::Function& mask, const Pairs& given, std::string_view what) {
   if (is_proven(mask, &mask, given)) return true;
   const Pairs pairs = as_read_by(mask, given);
-  const lang::Function strays = analysis::depends_on_stray(mask);
+  const lang::Function fitted = analysis::with_list_length(mask, pairs.extents.kv_len);
+  const lang::Function strays = analysis::depends_on_stray(fitted);
   const auto refuse = [&](const Pair& pair) {
-    refuse_stray(what, analysis::describe_stray(mask, point_of(pair, pairs.offset)), pair, pairs.offset);
+    refuse_stray(what, analysis::describe_stray(fitted, point_of(pair, pairs.offset)), pair, pairs.offset);
   };
   for (const Pair& pair : corners_of(pairs))
     if (analysis::is_true_at(strays, point_of(pair, pairs.offset))) refuse(pair);

@@ -18,6 +18,9 @@ bool check_reads(const lang::Function& mask, const Pairs& pairs, std::string_vie
 // Whether the host can rule that out.
 bool is_known_sound(const lang::Function& mask, const Pairs& pairs);
 
+// Where the mask depends on a read beyond a table, or on a list that names a block beyond the keys.
+lang::Function strays_of(const lang::Function& mask, const Extents& extents);
+
 // Their steps.
 
 // Whether bounds alone show that its reads stay inside. `function` is a score function, or `*mask` itself.

@@ -23,14 +23,17 @@ class Words {
   int64_t size() const { return size_; }
   const int32_t* data() const { return static_cast<const int32_t*>(storage_.data); }
 
+  // It is not below the size.
+  void set_capacity(int64_t capacity) {
+    const Array larger = Array::empty(DType::I32, {std::min(capacity, kMaxSize)});
+    std::memcpy(larger.data, data(), size_ * sizeof(int32_t));
+    storage_ = larger;
+  }
+
   void append(std::span<const int32_t> more) {
     const int64_t size = size_ + static_cast<int64_t>(more.size());
     require_fits(size);
-    if (size > storage_.shape[0]) {
-      const Array larger = Array::empty(DType::I32, {std::min(4 * size, kMaxSize)});
-      std::memcpy(larger.data, data(), size_ * sizeof(int32_t));
-      storage_ = larger;
-    }
+    if (size > storage_.shape[0]) set_capacity(4 * size);
     std::copy(more.begin(), more.end(), static_cast<int32_t*>(storage_.data) + size_);
     size_ = size;
   }

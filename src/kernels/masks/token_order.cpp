@@ -104,6 +104,20 @@ void trace_take_numbers(DType dtype) {
   });
 }
 
+// A stable sort of 0, 1, 2, ... that moves each run of equal tokens as one.
+void sort_by_runs(std::span<int32_t> positions, const auto& goes_before) {
+  std::vector<std::pair<int32_t, int32_t>> runs;
+  for (const int32_t token : positions) {
+    if (token == 0 || goes_before(token - 1, token) || goes_before(token, token - 1)) runs.emplace_back(token, token);
+    ++runs.back().second;
+  }
+  std::ranges::stable_sort(runs, goes_before, &std::pair<int32_t, int32_t>::first);
+  for (auto next = positions.begin(); const auto& [begin, end] : runs) {
+    std::iota(next, next + (end - begin), begin);
+    next += end - begin;
+  }
+}
+
 // An axis of size 1 is repeated.
 ArrayView spread(ArrayView array, Planes planes) {
   for (const int axis : {0, 1}) array.strides[axis] *= array.shape[axis] > 1;
@@ -156,7 +170,7 @@ Order sort_on_host(const std::vector<ArrayView>& values, Planes planes, int64_t 
       return false;
     };
     if (!std::ranges::is_sorted(positions, goes_before)) {
-      std::ranges::stable_sort(positions, goes_before);
+      sort_by_runs(positions, goes_before);
       order.moves = true;
     }
     for (int32_t place = 0; place < length; ++place)

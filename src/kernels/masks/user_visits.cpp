@@ -70,7 +70,7 @@ Array with_faults_marked(const Array& rows, const MaskData& mask, int queries, c
   const ArrayView flat(marks.data, marks.dtype, {marks.size()}, marks.device);
   cached_kernel("clear_marks", trace_clear_marks)(std::vector<Argument>{flat}, stream);
   const Reading reading(mask.buffers, stream);
-  fill_pairs_with_nan(analysis::depends_on_stray(mask.function), {extents}, {marks.insert_axis(3)}, {}, stream);
+  fill_pairs_with_nan(strays_of(mask.function, extents), {extents}, {marks.insert_axis(3)}, {}, stream);
   Array marked =
       scratch_array(DType::I32, {rows.shape[0], rows.shape[1], rows.shape[2], kRowFields}, rows.device, stream);
   cached_kernel("mark_faulty_rows", trace_mark_rows, queries)(std::vector<Argument>{marked, rows, marks}, stream);

@@ -97,11 +97,11 @@ ShardedAttention::ShardedAttention(const ArrayView& own_q, const ArrayView& own_
     data.extents = problem.extents();
     data.offset = problem.offset;
     if (MaskData::of(conjunct) == nullptr) continue;
-    const Mask evaluated = MaskData::wrap(
-        masking::evaluate_host_masks(*MaskData::of(conjunct), data.extents, data.offset, options.stream));
+    MaskData answers = masking::evaluate_host_masks(*MaskData::of(conjunct), data.extents, data.offset, options.stream);
+    answers.function = analysis::with_list_length(answers.function, data.extents.kv_len);  // and not a piece's
+    const Mask evaluated = MaskData::wrap(answers);
     all = all & evaluated;
     // A read beyond a table must not make a piece look empty.
-    const MaskData& answers = *MaskData::of(evaluated);
     if (is_known(answers, data.offset) &&
         masking::is_known_sound(answers.function, {data.extents, data.offset, problem.kv_lens}))
       data.known = data.known & evaluated;

@@ -72,6 +72,31 @@ TEST(GpuBackward, GivesNothingToRowsAndKeysThatAreHidden) {
   EXPECT_EQ(get(got.k, {0, 0, 200, 5}), 0);
 }
 
+TEST(GpuBackward, PlansListsOfBlocksOnTheDeviceOrEvaluatesThemInline) {
+  const Gpu gpu;
+  const Training x(small(150, 300));
+  const Array lists = listed_array(I32, {4, 3}, {2, 0, 2, -1, -1, -1, 1, -1, 0, 2, 1, 0}),
+              lists_on_gpu = gpu.put(lists);
+  const AttentionOptions options{.mask = masks::blocks(Table(lists_on_gpu), 40, 128) & masks::causal(200),
+                                 .return_lse = true,
+                                 .stream = gpu.stream()};
+  const Reference reference{[&](auto, auto, auto i, auto j) {
+    return j <= i + 200 && std::ranges::any_of(std::array{0, 1, 2}, [&](int slot) {
+             return get(lists, {i / 40, slot}) == j / 128;
+           });
+  }};
+  EXPECT_TRUE(attends(gpu, x, options, reference));
+  EXPECT_TRUE(trains(gpu, x, options, reference));
+
+  const Array q = gpu.put(x.q), k = gpu.put(x.k), v = gpu.put(x.v), d_out = gpu.put(x.d_out), d_lse = gpu.put(x.d_lse);
+  const Array dq = gpu.put(x.q), dk = gpu.put(x.k), dv = gpu.put(x.v), out = gpu.put(x.d_out), lse = gpu.put(x.d_lse);
+  const attend::Problem problem(q, k, v, options);
+  const Target target = runtime::cuda_target(gpu.device());
+  attend::ForwardCall(problem, {out, lse}, target, 0).run(gpu.stream());
+  attend::BackwardCall(problem, {dq, dk, dv}, {out, lse}, {d_out, d_lse}, target, 0).run(gpu.stream());
+  EXPECT_TRUE(matches({gpu.fetched(dq), gpu.fetched(dk), gpu.fetched(dv)}, x.exact(reference)));
+}
+
 TEST(GpuBackward, PlansMasksOnTheDeviceOrEvaluatesThemInline) {
   const Gpu gpu;
   const Training x(small(150, 300));

@@ -56,6 +56,17 @@ TEST_F(GpuRanges, AMaskThatReadsBeyondATable) {
         array, [](int64_t b, int64_t key) { return b == 1 && key < 40; }, [](int64_t b, int64_t) { return b == 1; });
 }
 
+TEST_F(GpuRanges, AListThatNamesABlockBeyondTheKeys) {
+  for (const double stray : {3, -2}) {
+    const lang::Table lists(put(listed_array(I64, {2, 1, 3, 1}, {0, 2, -1, 1, stray, 0})));
+    run({.mask = masks::blocks(lists, 32)});
+    for (const Array& array : {result_.out, result_.lse, gradients_.q})
+      expect_nan(array, [](int64_t b, int64_t row) { return b == 1 && row / 32 == 1; });
+    for (const Array& array : {gradients_.k, gradients_.v})
+      expect_nan(array, [](int64_t b, int64_t) { return b == 1; });
+  }
+}
+
 TEST_F(GpuRanges, AScoreThatReadsBeyondATable) {
   const lang::Table bias(put(filled_array(F32, {30}, -1))), reach(put(listed_array(I32, {2}, {29, 30})));
   run({.mask = [&](const Expr& b, const Expr&, const Expr& i, const Expr& j) { return (j <= i) & (i - j <= reach(b)); },
