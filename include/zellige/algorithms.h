@@ -15,6 +15,7 @@ Expr slice(const Expr& tile, int axis, int start, int count, int step = 1);
 Expr pick(const Expr& tile, int axis, const Expr& position);
 // tile[row, col], for integer scalars or tiles that broadcast. Outside the tile's real part it gives zero.
 Expr gather(const Expr& tile, const Expr& row, const Expr& col);
+Expr gather(const Expr& tile, const std::vector<Expr>& indices);  // one for each axis
 // One after another along the axis. A short tile is followed at once by the next, and the result is short by as much.
 Expr concatenate(const std::vector<Expr>& tiles, int axis);
 // Of tiles of one shape: the first position of each along the axis, then the second of each, and so on.

@@ -5,14 +5,17 @@
 #include <concepts>
 #include <cstdint>
 #include <utility>
+#include <vector>
 
 #include "zellige/dtype.h"
 
 namespace zellige::lang {
 
-// A scalar or a two-dimensional tile. Operands broadcast, and their dtypes promote as in JAX.
+inline constexpr int kMaxTileRank = 4;
+
+// A scalar, or a tile of two to four axes. Operands broadcast as in NumPy, and their dtypes promote as in JAX.
 //
-// A tile loaded at an array's edge is partly padding. It remembers how many of its rows and columns are valid, and so
+// A tile loaded at an array's edge is partly padding. It remembers how much of each axis is valid, and so
 // does whatever is computed from it; reductions and products then leave the padding out. See zellige/range.h.
 class Expr {
  public:
@@ -23,10 +26,13 @@ class Expr {
   Expr(const void*) = delete;
 
   DType dtype() const { return dtype_; }
-  bool is_scalar() const { return rows_ == 0; }
-  int rows() const { return is_scalar() ? 1 : rows_; }
-  int cols() const { return is_scalar() ? 1 : cols_; }
-  int side(int axis) const { return axis == 0 ? rows() : cols(); }
+  int rank() const { return rank_; }
+  bool is_scalar() const { return rank_ == 0; }
+  std::vector<int> sides() const { return {sides_, sides_ + rank_}; }
+  int side(int axis) const { return axis >= 0 && axis < rank_ ? sides_[axis] : 1; }
+  // The last two sides.
+  int rows() const { return side(rank_ - 2); }
+  int cols() const { return side(rank_ - 1); }
 
  private:
   friend class Tracer;
@@ -42,8 +48,9 @@ class Expr {
   double real_ = 0;
   uint64_t trace_ = 0;  // 0 for a plain number
   int id_ = -1;
-  int rows_ = 0, cols_ = 0;
-  Ids extents_[2];
+  int rank_ = 0;
+  int sides_[kMaxTileRank] = {};
+  Ids extents_[kMaxTileRank];
   bool zero_padded_ = false;
 };
 

@@ -42,6 +42,9 @@ class Branch {
   std::shared_ptr<Data> data_;
 };
 
+// The same tile, computed here. A Var holds a tile of three or four axes in this form, and takes one at no cost.
+Expr as_carried(const Expr& tile);
+
 int value_id(const Expr& x);  // equal for one value of the IR
 void set_line(int line);      // of the source, for the ops to come
 

@@ -24,7 +24,7 @@ namespace zellige::lang {
 
 inline constexpr int64_t kAnySize = -1;
 
-// What a tile takes from one axis of an array: one position, or, from `rows` and `cols`, a run of them.
+// What a tile takes from one axis of an array: one position, or, from `rows`, `cols` and `along`, a run of them.
 struct Index {
   Index(const Expr& position) : start(position) {}
   Index(std::integral auto position) : start(position) {}
@@ -44,6 +44,9 @@ Index cols(const TileRange& range);
 // the zeros that it loads as.
 Index rows(const Expr& start, int size, const std::optional<Expr>& valid = {});
 Index cols(const Expr& start, int size, const std::optional<Expr>& valid = {});
+// The same for any axis of a tile, which then has as many axes as the last of them needs. `rows` is axis 0.
+Index along(int tile_axis, const TileRange& range);
+Index along(int tile_axis, const Expr& start, int size, const std::optional<Expr>& valid = {});
 Extent slice_extent(const Index& slice, const Expr& axis_size);  // of the tile that it loads
 
 enum class Atomic : uint8_t { Add, Min, Max };
@@ -118,7 +121,7 @@ class UnrolledTile {
   Expr after_loop(const Expr& tile) const;
 
  private:
-  std::vector<Extent> steps_[2];
+  std::vector<Extent> steps_[kMaxTileRank];
 };
 
 // `name` holds letters, digits and underscores.
@@ -134,7 +137,7 @@ Ref scratch(DType dtype, const std::vector<Expr>& shape);
 // Outside any grid: refuses a call, before anything runs, unless `condition` holds. Each {} in the message stands for
 // the next of `numbers`.
 void require(const Expr& condition, const std::string& message, const std::vector<Expr>& numbers = {});
-// Passes the value's valid part to the observer of Kernel::interpret. Compiled code leaves it out.
+// Passes the valid part of a scalar or matrix to the observer of Kernel::interpret. Compiled code leaves it out.
 void observe(const std::string& name, const Expr& value);
 
 // Hints, which never change a result.
@@ -180,20 +183,26 @@ struct TileSide {
 
 Expr full(int rows, int cols, const Expr& value);
 Expr full(const TileSide& rows, const TileSide& cols, const Expr& value);
-Expr row_indices(int rows);  // rows x 1, int64
-Expr col_indices(int cols);  // 1 x cols, int64
+Expr full(const std::vector<TileSide>& sides, const Expr& value);
+Expr broadcast_to(const Expr& value, const std::vector<int>& sides);  // which keeps its padding
+Expr row_indices(int rows);                                           // rows x 1, int64
+Expr col_indices(int cols);                                           // 1 x cols, int64
 Expr row_indices(const TileRange& range);
 Expr col_indices(const TileRange& range);
-Expr transpose(const Expr& tile);
-// The same elements in row-major order. Padding stays padding, so the result's valid part must be a rectangle again: a
-// tile with padding can only gain or lose a side of 1, or, if just its rows are short, be cut into shorter rows or
-// joined into one.
+Expr transpose(const Expr& tile);  // swaps the last two axes
+// Axis i of the result is axis order[i], or a new side of 1. Sides of 1 may be left out.
+inline constexpr int kNewAxis = -1;
+Expr permute(const Expr& tile, const std::vector<int>& order);
+// The same elements in row-major order. Padding stays padding, so the result's valid part must be a rectangle again: an
+// axis that may be short can only stay as it is, or take in the axes after it, or their outer parts.
 Expr reshape(const Expr& tile, int rows, int cols);
+Expr reshape(const Expr& tile, const std::vector<int>& sides);
 // The element of a 1 x 1 tile, which can then be a condition, an index or a loop's bound.
 Expr to_scalar(const Expr& tile);
 
 // a * b, or a * b + accumulator, in float32. On a GPU a product runs from where it is written until its first use, so
 // what is written in between overlaps with it. Float64 gives float64, and integers int32 or, if they need it, int64.
+// Axes before the last two are a batch, and broadcast.
 Expr dot(const Expr& a, const Expr& b);
 Expr dot(const Expr& a, const Expr& b, const Expr& accumulator);
 
@@ -219,7 +228,7 @@ Expr pack_bits(const Expr& tile);
 Expr whole(const Expr& tile);
 // The same tile, with all from `count` on along `axis` as padding too.
 Expr limit(const Expr& tile, int axis, const Expr& count);
-// How many of the tile's rows (axis 0) or columns are not padding.
+// How many of the tile's positions along the axis are not padding.
 Expr valid_count(const Expr& tile, int axis);
 
 }  // namespace zellige::lang

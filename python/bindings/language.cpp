@@ -184,14 +184,9 @@ void bind_ranges(nb::module_& module) {
 
 void bind_memory(nb::module_& module) {
   nb::class_<lang::Index>(module, "Index").def(nb::init<const Expr&>());
-  module.def("range_index",
-             [](int tile_axis, const lang::TileRange& range) { return tile_axis == 0 ? rows(range) : cols(range); });
-  module.def(
-      "slice_index",
-      [](int tile_axis, const Expr& start, int size, const Bound& valid) {
-        return tile_axis == 0 ? rows(start, size, valid) : cols(start, size, valid);
-      },
-      nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("range_index", nb::overload_cast<int, const lang::TileRange&>(lang::along));
+  module.def("slice_index", nb::overload_cast<int, const Expr&, int, const Bound&>(lang::along), nb::arg(), nb::arg(),
+             nb::arg(), nb::arg().none());
   nb::enum_<lang::Atomic>(module, "Atomic")
       .value("add", lang::Atomic::Add)
       .value("min", lang::Atomic::Min)
@@ -224,11 +219,13 @@ void bind_memory(nb::module_& module) {
 }
 
 void bind_tiles(nb::module_& module) {
-  module.def("full", nb::overload_cast<int, int, const Expr&>(lang::full));
+  module.def("broadcast_to", lang::broadcast_to);
+  module.def("permute", lang::permute);
+  module.def("as_carried", lang::as_carried);
   module.def("row_indices", nb::overload_cast<int>(lang::row_indices));
   module.def("col_indices", nb::overload_cast<int>(lang::col_indices));
   module.def("transpose", lang::transpose);
-  module.def("reshape", lang::reshape);
+  module.def("reshape", nb::overload_cast<const Expr&, const std::vector<int>&>(lang::reshape));
   module.def("to_scalar", lang::to_scalar);
   module.def("dot", nb::overload_cast<const Expr&, const Expr&>(lang::dot));
   module.def("dot_add", nb::overload_cast<const Expr&, const Expr&, const Expr&>(lang::dot));
@@ -251,7 +248,7 @@ void bind_algorithms(nb::module_& module) {
   const auto as_pair = [](const lang::Sorted& sorted) { return Exprs{sorted.values, sorted.places}; };
   module.def("slice_tile", lang::slice);
   module.def("pick_tile", lang::pick);
-  module.def("gather_tile", lang::gather);
+  module.def("gather_tile", nb::overload_cast<const Expr&, const Exprs&>(lang::gather));
   module.def("concatenate", lang::concatenate);
   module.def("interleave", lang::interleave);
   module.def("scan", [=](const Exprs& tiles, int axis, nb::handle combine, bool reverse) {

@@ -20,6 +20,7 @@ void bind_tracing(nb::module_& module) {
       .def(nb::init<int64_t>(), nb::arg().noconvert())
       .def(nb::init<double>(), nb::arg().noconvert())
       .def_prop_ro("dtype", &Expr::dtype)
+      .def_prop_ro("sides", &Expr::sides)
       .def_prop_ro("rows", &Expr::rows)
       .def_prop_ro("cols", &Expr::cols);
   using lang::ExactIntegers;

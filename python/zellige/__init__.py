@@ -15,6 +15,7 @@ from zellige._language.algorithms import (
     reduce,
     sort,
     split,
+    stack,
     take_along_axis,
     top_k,
 )
@@ -174,6 +175,7 @@ __all__ = [
     "sort",
     "split",
     "sqrt",
+    "stack",
     "static",
     "stats",
     "sum",

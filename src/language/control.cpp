@@ -6,8 +6,11 @@
 #include "ir/verify.h"
 #include "language/dependence.h"
 #include "language/extents.h"
+#include "language/held.h"
+#include "language/ranks.h"
 #include "language/tracer.h"
 #include "support/check.h"
+#include "zellige/front_end.h"
 
 namespace zellige::lang {
 namespace {
@@ -15,31 +18,50 @@ namespace {
 using ir::OpKind;
 using ir::Value;
 
-// A Var is so many IR values: itself, and the first, end and length of each axis.
-constexpr size_t kParts = 7;
-constexpr size_t bounds_at(size_t var, int axis) { return kParts * var + 1 + 3 * axis; }
-
-// The Vars that are alive where a loop or a branch starts.
+// The Vars that are alive where a loop or a branch starts. Each is a run of IR values: its parts, and then the first,
+// end and length of each axis.
 class State {
  public:
   explicit State(Tracer& tracer)
       : tracer_(tracer), vars_(tracer.vars), older_axes_(static_cast<int>(tracer.loop_axes.size())) {
-    axes_.resize(2 * vars_.size(), Extent::kAnyAxis);
+    for (const Var* var : vars_) {
+      runs_.push_back({is_bound_.size(), var->rank() > 2 ? carried_parts(*var).size() : 1});
+      is_bound_.resize(is_bound_.size() + runs_.back().parts, false);
+      is_bound_.resize(is_bound_.size() + 3 * size_t(var->rank()), true);
+    }
+  }
+
+  size_t size() const { return vars_.size(); }
+  int rank(size_t var) const { return vars_[var]->rank(); }
+  bool is_bound(size_t place) const { return is_bound_[place]; }
+  size_t bounds_at(size_t var, int axis) const { return runs_[var].start + runs_[var].parts + 3 * size_t(axis); }
+
+  // With no extents.
+  Expr get(size_t var, std::span<const Value> values) const {
+    if (rank(var) <= 2) return tracer_.expr_of(values[runs_[var].start]);
+    std::vector<Expr> parts;
+    for (const Value part : values.subspan(runs_[var].start, runs_[var].parts)) parts.push_back(tracer_.expr_of(part));
+    return from_carried_parts(parts, vars_[var]->sides());
+  }
+
+  void set(size_t var, const Expr& tile, std::vector<Value>& values) const {
+    size_t place = runs_[var].start;
+    for (const Expr& part : carried_parts(tile)) values[place++] = tracer_.value_of(part);
   }
 
   // Also learns which loops the Vars' axes run along, but for the loops that begin inside.
   std::vector<Value> read() {
     require_alive();
-    std::vector<Value> values;
-    values.reserve(kParts * vars_.size());
+    std::vector<Value> values(is_bound_.size());
     for (size_t i = 0; i < vars_.size(); ++i) {
-      values.push_back(tracer_.value_of(*vars_[i]));
-      for (const int axis : {0, 1}) {
+      set(i, *vars_[i], values);
+      for (int axis = 0; axis < rank(i); ++axis) {
         const Extent extent = extent_of(*vars_[i], axis);
         const int side = vars_[i]->side(axis);
+        size_t place = bounds_at(i, axis);
         for (const Expr& bound : {extent.first.value_or(0), extent.end.value_or(side), extent.length.value_or(side)})
-          values.push_back(tracer_.value_of(bound));
-        if (extent.axis != Extent::kAnyAxis && extent.axis < older_axes_) axes_[2 * i + axis] = extent.axis;
+          values[place++] = tracer_.value_of(bound);
+        if (extent.axis != Extent::kAnyAxis && extent.axis < older_axes_) runs_[i].loops[axis] = extent.axis;
       }
     }
     return values;
@@ -48,16 +70,22 @@ class State {
   void write(std::span<const Value> values) const {
     require_alive();
     for (size_t i = 0; i < vars_.size(); ++i) {
-      Expr value = tracer_.expr_of(values[kParts * i]);
-      for (const int axis : {0, 1}) {
+      Expr value = get(i, values);
+      for (int axis = 0; axis < rank(i); ++axis) {
         const auto bound = [&](int which) { return tracer_.expr_of(values[bounds_at(i, axis) + which]); };
-        value = with_extent(value, axis, {bound(0), bound(1), bound(2), axes_[2 * i + axis]});
+        value =
+            with_extent(value, axis, {bound(0), bound(1), bound(2), runs_[i].loops[axis].value_or(Extent::kAnyAxis)});
       }
       static_cast<Expr&>(*vars_[i]) = value;
     }
   }
 
  private:
+  struct Run {
+    size_t start, parts;
+    std::optional<int> loops[kMaxTileRank] = {};
+  };
+
   void require_alive() const {
     if (tracer_.vars.size() < vars_.size() || !std::equal(vars_.begin(), vars_.end(), tracer_.vars.begin()))
       fail<CompileError>("a Var from outside a loop or branch was destroyed inside it");
@@ -66,40 +94,29 @@ class State {
   Tracer& tracer_;
   std::vector<Var*> vars_;
   int older_axes_;
-  std::vector<int> axes_;
+  std::vector<Run> runs_;
+  std::vector<bool> is_bound_;
 };
 
 Value value_like(Tracer& tracer, Value value) { return tracer.new_value(tracer.program().type(value)); }
 
-void substitute(ir::Block& block, const std::map<Value, Value>& replacements) {
-  const auto replace = [&](std::vector<Value>& values) {
-    for (Value& value : values)
-      if (const auto found = replacements.find(value); found != replacements.end()) value = found->second;
-  };
-  replace(block.yields);
-  for (ir::Op& op : block.ops) {
-    replace(op.operands);
-    for (ir::Block& inner : op.blocks) substitute(inner, replacements);
-  }
-}
-
 // The places, among a State's values, of the bounds that each step would cut down to its own: those of `sum += tile`,
 // where the tile may be shorter in one step than in another.
-std::vector<size_t> bounds_cut_by_steps(const ir::Block& body, Value counter, const std::vector<Value>& carried,
+std::vector<size_t> bounds_cut_by_steps(const State& state, Value counter, const std::vector<Value>& carried,
                                         const std::vector<Value>& next) {
   std::vector<size_t> places;
   std::vector<Value> moving{counter};
   for (size_t i = 0; i < carried.size(); ++i) {
     if (next[i] == carried[i]) continue;
-    i % kParts == 0 ? moving.push_back(carried[i]) : places.push_back(i);
+    state.is_bound(i) ? places.push_back(i) : moving.push_back(carried[i]);
   }
   const Facts& facts = Tracer::current().facts();
   std::erase_if(places, [&](size_t i) { return !facts.is_computed_from(next[i], carried[i]); });
   if (places.empty()) return {};
-  Dependence dependence(body);
+  Dependence dependence(Tracer::current().open_block());
   std::erase_if(places, [&](size_t i) { return !dependence.is_computed_from(next[i], carried[i]); });
   for (size_t i = 0; i < carried.size(); ++i)
-    if (i % kParts != 0) dependence.add(carried[i], next[i]);
+    if (state.is_bound(i)) dependence.add(carried[i], next[i]);
   std::erase_if(places, [&](size_t i) {
     const std::set<Value> sources = dependence.sources_of(next[i]);
     return std::ranges::none_of(moving, [&](Value value) { return sources.contains(value); });
@@ -108,22 +125,31 @@ std::vector<size_t> bounds_cut_by_steps(const ir::Block& body, Value counter, co
 }
 
 // A short step updates only its own part of such a tile, and leaves the rest as it was.
-void keep_what_short_steps_miss(Tracer& tracer, Value counter, const std::vector<Value>& carried,
+void keep_what_short_steps_miss(const State& state, Value counter, const std::vector<Value>& carried,
                                 std::vector<Value>& next) {
-  const std::vector<size_t> cut = bounds_cut_by_steps(tracer.open_block(), counter, carried, next);
+  const std::vector<size_t> cut = bounds_cut_by_steps(state, counter, carried, next);
   const auto take = [&](size_t place) -> std::optional<Expr> {
     if (!std::ranges::binary_search(cut, place)) return {};
-    return tracer.expr_of(std::exchange(next[place], carried[place]));
+    return Tracer::current().expr_of(std::exchange(next[place], carried[place]));
   };
-  for (size_t var = 0; var < carried.size() / kParts; ++var) {
-    for (const int axis : {0, 1}) {
-      const size_t place = bounds_at(var, axis);
+  for (size_t var = 0; var < state.size(); ++var) {
+    for (int axis = 0; axis < state.rank(var); ++axis) {
+      const size_t place = state.bounds_at(var, axis);
       const Extent step{take(place), take(place + 1), take(place + 2)};
       if (!step.first && !step.end) continue;
-      Value& tile = next[kParts * var];
-      tile = tracer.value_of(fill_outside(tracer.expr_of(tile), axis, step, tracer.expr_of(carried[kParts * var])));
+      state.set(var, fill_outside(state.get(var, next), axis, step, state.get(var, carried)), next);
     }
   }
+}
+
+bool is_computed_from(const Expr& after, const Expr& before) {
+  Tracer& tracer = Tracer::current();
+  // A Var gets a new recipe over the same parts in every loop and branch.
+  std::vector<Expr> sources = before.rank() > 2 ? tracer.recipe_of(before).parts : std::vector<Expr>();
+  sources.push_back(before);
+  return std::ranges::any_of(sources, [&](const Expr& source) {
+    return tracer.facts().is_computed_from(tracer.token_of(after), tracer.token_of(source));
+  });
 }
 
 Value as_count(Tracer& tracer, const Expr& x, std::string_view what) {
@@ -133,7 +159,9 @@ Value as_count(Tracer& tracer, const Expr& x, std::string_view what) {
 
 }  // namespace
 
-Var::Var(const Expr& initial) : Expr(cast(initial, initial.dtype())) { Tracer::current().vars.push_back(this); }
+Var::Var(const Expr& initial) : Expr(as_carried(cast(initial, initial.dtype()))) {
+  Tracer::current().vars.push_back(this);
+}
 
 Var::~Var() {
   if (Tracer* tracer = Tracer::current_or_null()) std::erase(tracer->vars, this);
@@ -145,7 +173,7 @@ Var& Var::operator=(const Expr& value) {
   if (next.dtype() != dtype())
     fail<CompileError>("a Var of ", name_of(dtype()), " is assigned ", name_of(next.dtype()), "; cast one of them");
   if (is_scalar() && !next.is_scalar()) fail<CompileError>("a scalar Var is assigned a tile; start it with `full`");
-  Expr::operator=(is_scalar() ? next : full(rows(), cols(), next));
+  Expr::operator=(is_scalar() ? next : as_carried(broadcast_to(next, sides())));
   return *this;
 }
 
@@ -156,20 +184,18 @@ Var& Var::operator+=(const Expr& value) {
 
 // Tile ranges differ only between the steps of a loop that is traced, so here only slices can.
 Expr UnrolledTile::after_step(const Expr& before, const Expr& after) {
-  if (before.is_scalar() || before.rows() != after.rows() || before.cols() != after.cols()) return after;
-  Tracer& tracer = Tracer::current();
+  if (before.is_scalar() || before.sides() != after.sides()) return after;
   Expr tile = after;
-  for (const int axis : {0, 1}) {
+  for (int axis = 0; axis < after.rank(); ++axis) {
     const Extent old = extent_of(before, axis), cut = extent_of(after, axis);
     if (cut.has_bounds_of(old) || cut.has_bounds_of({{}, cut.length, cut.length})) continue;
-    if (!tracer.facts().is_computed_from(tracer.value_of(after), tracer.value_of(before))) {
+    if (!is_computed_from(after, before)) {
       steps_[axis].clear();
       continue;
     }
     const Expr end = minimum(old.end.value_or(after.side(axis)), cut.length.value_or(after.side(axis)));
     const Expr kept = fill_outside(tile, axis, cut, cast(before, after.dtype()));
-    tile = with_extent(with_extent(kept, 1 - axis, extent_of(tile, 1 - axis)), axis,
-                       {old.first, end, cut.length, cut.axis});
+    tile = with_extent(TileShape::of(tile).given_to(kept), axis, {old.first, end, cut.length, cut.axis});
     steps_[axis].push_back(cut);
   }
   return tile;
@@ -178,7 +204,7 @@ Expr UnrolledTile::after_step(const Expr& before, const Expr& after) {
 // What every step missed alike is padding.
 Expr UnrolledTile::after_loop(const Expr& tile) const {
   Expr result = tile;
-  for (const int axis : {0, 1}) {
+  for (int axis = 0; axis < tile.rank(); ++axis) {
     if (steps_[axis].empty()) continue;
     const Extent own = extent_of(tile, axis);
     const auto if_shared = [&](std::optional<Expr> Extent::*bound, int unbounded) {
@@ -265,6 +291,7 @@ void grid(const Expr& count, const std::function<void(const Expr&)>& body, const
   }));
   if (state.read() != before)
     fail<CompileError>("a grid's indices run in parallel, so it cannot change a Var from outside; use atomic_add");
+  settle_reads(op.blocks[0]);
   tracer.append(std::move(op));
 }
 
@@ -276,15 +303,14 @@ void loop(const Expr& begin, const Expr& end, const std::function<void(const Exp
   std::vector<Value> values = state.read();
   std::vector<Value> carried = values;
   for (size_t i = 0; i < carried.size(); ++i)
-    if (i % kParts == 0 || tracer.program().type(values[i - i % kParts]).is_tile())
-      tracer.facts().note_carried(carried[i] = value_like(tracer, values[i]), values[i]);
+    tracer.facts().note_carried(carried[i] = value_like(tracer, values[i]), values[i]);
   const Value counter = value_like(tracer, op.operands[0]);
   if (tracer.facts().is_not_negative(op.operands[0])) tracer.facts().note_not_negative(counter);
   ir::Block block = tracer.block({counter}, [&] {
     state.write(carried);
     body(tracer.expr_of(counter));
     std::vector<Value> next = state.read();
-    keep_what_short_steps_miss(tracer, counter, carried, next);
+    keep_what_short_steps_miss(state, counter, carried, next);
     return next;
   });
 

@@ -1,5 +1,6 @@
 #include "language/extents.h"
 
+#include "language/ranks.h"
 #include "language/tracer.h"
 #include "language/view_sizes.h"
 #include "support/check.h"
@@ -31,6 +32,15 @@ void require_as_long(const Tracer::LoopAxis& loop, int side) {
                 {loop.length});
 }
 
+Expr fill_planes_outside(const Expr& tile, int axis, const Extent& extent, const Expr& filler) {
+  const Expr is_real = is_within(extent, tile, axis), other = with_rank(filler, tile.rank());
+  return from_recipe(tile.dtype(), tile.sides(), {tile, other}, [=](PlaneReader& read, const Plane& plane) {
+    const Expr own = read(tile, plane), outside = read(other, plane);
+    if (!plane.runs_along(axis)) return where(read(is_real, plane), own, outside);
+    return fill_outside(plane.filled(tile.sides(), own), axis == plane.axes[0] ? 0 : 1, extent, outside);
+  });
+}
+
 }  // namespace
 
 Expr Extent::count(int side) const {
@@ -43,7 +53,8 @@ bool Extent::has_bounds_of(const Extent& other) const {
 }
 
 Extent extent_of(const Expr& tile, int axis) {
-  if (axis != 0 && axis != 1) fail<CompileError>("a tile has axes 0 and 1, not ", axis);
+  const int last = std::max(tile.rank(), 2) - 1;
+  if (axis < 0 || axis > last) fail<CompileError>("this tile has axes 0 to ", last, ", not ", axis);
   return Tracer::current().extent(tile, axis);
 }
 
@@ -83,10 +94,9 @@ Expr inherit_extents(Expr result, const std::vector<Expr>& operands) {
   if (result.is_scalar()) return result;
   Tracer& tracer = Tracer::current();
   for (const Expr& operand : operands) {
-    for (const int axis : {0, 1}) {
-      if (operand.is_scalar() || operand.side(axis) != result.side(axis)) continue;
-      if (Tracer::adds_no_extent(operand, result, axis)) continue;
-      const Extent both = meet(tracer.extent(result, axis), tracer.extent(operand, axis), result.side(axis));
+    for (int own = 0, axis = result.rank() - operand.rank(); own < operand.rank(); ++own, ++axis) {
+      if (operand.side(own) != result.side(axis) || Tracer::adds_no_extent(operand, result, own)) continue;
+      const Extent both = meet(tracer.extent(result, axis), tracer.extent(operand, own), result.side(axis));
       result = tracer.with_extent(result, axis, both);
     }
   }
@@ -99,19 +109,28 @@ std::optional<Expr> origin_of(const Expr& tile, int axis) {
   return cast(clamp(*extent.first, 0, tile.side(axis)), DType::I32);
 }
 
-Expr is_within(const Extent& extent, int axis, int side) {
-  const Expr position = axis == 0 ? row_indices(side) : col_indices(side);
+void require_unsorted_origin(const Expr& tile, int axis) {
+  if (!origin_of(tile, axis)) return;
+  fail<CompileError>(
+      "a tile cannot index a sorted slice that may start before its array; start the slice from "
+      "`maximum(start, 0)`, or index `concatenate([tile], axis)`");
+}
+
+Expr is_within(const Extent& extent, const Expr& tile, int axis) {
+  const int side = tile.side(axis);
+  const Expr position = positions_in(tile, axis);
   const Expr before_end = position < clamp(extent.end.value_or(side), 0, side);
   return extent.first ? before_end & (position >= clamp(*extent.first, 0, side)) : before_end;
 }
 
 Expr fill_outside(const Expr& tile, int axis, const Extent& extent, const Expr& filler) {
   if (!extent.first && !extent.end) return whole(tile);
+  if (tile.rank() > 2) return fill_planes_outside(whole(tile), axis, extent, whole(cast(filler, tile.dtype())));
   const int side = tile.side(axis);
   const Expr is_short = extent.end.value_or(side) < side;
   Var filled(whole(tile));
   when(extent.first ? is_short | (*extent.first > 0) : is_short,
-       [&] { filled = where(is_within(extent, axis, side), filled, whole(cast(filler, tile.dtype()))); });
+       [&] { filled = where(is_within(extent, filled, axis), filled, whole(cast(filler, tile.dtype()))); });
   return filled;
 }
 

@@ -26,8 +26,11 @@ Expr inherit_extents(Expr result, const std::vector<Expr>& operands);
 // The position from which places along the axis count, if that is not the tile's start.
 std::optional<Expr> origin_of(const Expr& tile, int axis);
 
-// A bool column (axis 0) or row: which positions of a tile of this side lie in [first, end).
-Expr is_within(const Extent& extent, int axis, int side);
+// Refuses a tile of indices into such an axis.
+void require_unsorted_origin(const Expr& tile, int axis);
+
+// Which positions along the tile's axis lie in [first, end), as bools that broadcast to it.
+Expr is_within(const Extent& extent, const Expr& tile, int axis);
 
 // `tile` within [first, end) along the axis, and `filler` elsewhere, in a branch that interior tiles skip. The result
 // has no extents.

@@ -14,6 +14,10 @@ class Facts {
   void note(const ir::Op& op);
   void note_not_negative(ir::Value counter) { at(counter).is_not_negative = true; }
   void note_carried(ir::Value carried, ir::Value initial) { at(carried).sources = {initial}; }
+  // For a flow that the ops do not show, as through scratch.
+  void note_read_from(ir::Value value, ir::Value source) {
+    if (value > source && !constant(value)) at(value).sources.push_back(source);
+  }
 
   std::optional<ir::Scalar> constant(ir::Value value) const;
 
@@ -25,6 +29,7 @@ class Facts {
   bool is_computed_from(ir::Value value, ir::Value source) const;
   // Whether it is computed from a load of the array, or of another view of the same memory.
   bool is_loaded_from(ir::Value value, ir::Value array) const;
+  ir::Value memory_of(ir::Value array) const;
   bool is_step_scratch(ir::Value array) const { return of(memory_of(array)).kind == ir::OpKind::Scratch; }
 
  private:
@@ -42,7 +47,6 @@ class Facts {
   bool are_equal(ir::Value a, ir::Value b, int& fuel) const;
   bool is_at_least(ir::Value a, ir::Value b, int& fuel) const;
   bool any_source(ir::Value value, ir::Value oldest, const std::function<bool(ir::Value)>& matches) const;
-  ir::Value memory_of(ir::Value array) const;
 
   std::vector<Fact> facts_;
 };

@@ -1,6 +1,10 @@
 // Loads, stores, gathers and scatters.
+#include <algorithm>
+
 #include "ir/verify.h"
 #include "language/extents.h"
+#include "language/held.h"
+#include "language/ranks.h"
 #include "language/tracer.h"
 #include "support/check.h"
 
@@ -23,6 +27,40 @@ std::vector<Value> array_and_indices(const Ref& array, const std::vector<Expr>& 
   return operands;
 }
 
+// The planes of a tile of three or four axes, where they lie in an array.
+struct PlanesInArray {
+  std::vector<Index> indices;
+  std::vector<Expr> limits;  // for each axis of the tile
+
+  // Each position is inside its run, or else the plane has no valid rows.
+  std::vector<Index> of(const Plane& plane) const {
+    std::vector<Index> own;
+    Expr is_live = true;
+    for (const Index& index : indices) {
+      const int axis = index.tile_axis;
+      if (axis < 0) {
+        own.push_back(index);
+      } else if (plane.runs_along(axis)) {
+        own.push_back(along(axis == plane.axes[0] ? 0 : 1, index.start, index.size, limits[axis]));
+        own.back().extent = Extent{};
+      } else {
+        own.emplace_back(index.start + plane.positions[axis]);
+        if (Tracer::current().known(limits[axis]) != index.size)
+          is_live = is_live & (plane.positions[axis] < limits[axis]);
+      }
+    }
+    if (Tracer::current().known(is_live) == 1) return own;
+    // With no run in the plane, a position before the array's start says the same.
+    const auto run = std::ranges::find_if(own, [](const Index& index) { return index.tile_axis >= 0; });
+    if (run == own.end()) {
+      own[0].start = where(is_live, own[0].start, -1);
+    } else {
+      run->valid = where(is_live, run->valid.value_or(run->size), 0);
+    }
+    return own;
+  }
+};
+
 // The part of an array that a tile covers.
 struct Window {
   // `size_of` gives the length of each of the array's axes.
@@ -33,8 +71,9 @@ struct Window {
       const Index& index = indices[axis];
       origin.push_back(index.start);
       if (index.tile_axis < 0) continue;
-      if (index.tile_axis > 1 || axes[index.tile_axis] != ir::kNoAxis)
-        fail<CompileError>("a tile takes `rows` from at most one axis, and `cols` from at most one other");
+      if (axes[index.tile_axis] != ir::kNoAxis)
+        fail<CompileError>("a tile takes `rows` from at most one axis, `cols` from at most one other, and so on");
+      sizes.resize(std::max<size_t>(sizes.size(), index.tile_axis + 1), 1);
       axes[index.tile_axis] = axis;
       sizes[index.tile_axis] = index.size;
       const Expr count = as_index(index.valid.value_or(index.size));
@@ -59,6 +98,17 @@ struct Window {
     return ends_with_array ? Expr(sizes[side]) : counts[side];
   }
 
+  int rank() const { return static_cast<int>(sizes.size()); }
+
+  PlanesInArray planes() const {
+    if (elements_in(sizes) > ir::kMaxTileElements)
+      fail<CompileError>("a load or store may have at most ", ir::kMaxTileElements, " elements, unlike ",
+                         described(sizes));
+    PlanesInArray planes{indices, {}};
+    for (int side = 0; side < rank(); ++side) planes.limits.push_back(limit(side));
+    return planes;
+  }
+
   // Of a side that a range gives.
   std::optional<Extent> extent(int side) const {
     return axes[side] == ir::kNoAxis ? std::nullopt : indices[axes[side]].extent;
@@ -67,16 +117,18 @@ struct Window {
   // A step's block may be written to a whole axis, and the other way round, unless it is just turned the wrong way.
   void require_lined_up(const Expr& tile) const {
     const auto loop_of = [&](int side) { return extent(side).value_or(Extent{}).axis; };
-    for (const int side : {0, 1}) {
+    for (int side = 0; side < rank(); ++side) {
       const int own = loop_of(side), given = extent_of(tile, side).axis;
-      const bool is_turned = given == loop_of(1 - side) && given != extent_of(tile, 1 - side).axis;
+      bool is_turned = false;
+      for (int other = 0; other < rank(); ++other)
+        is_turned |= given == loop_of(other) && given != extent_of(tile, other).axis;
       if (given >= 0 && (own >= 0 || is_turned)) common_axis(own, given, sizes[side]);
     }
   }
 
   Expr with_extents(Expr tile) const {
     bool is_zero_padded = true;
-    for (const int side : {0, 1}) {
+    for (int side = 0; side < rank(); ++side) {
       if (axes[side] == ir::kNoAxis) continue;
       const Index& index = indices[axes[side]];
       is_zero_padded &= !index.extent || !index.extent->first;
@@ -88,9 +140,9 @@ struct Window {
   const std::vector<Index>& indices;
   std::function<Expr(int)> size_of;
   std::vector<Value> operands;  // the array and the origin
-  int axes[2] = {ir::kNoAxis, ir::kNoAxis};
-  int sizes[2] = {1, 1};
-  Expr counts[2] = {1, 1};
+  int axes[kMaxTileRank] = {ir::kNoAxis, ir::kNoAxis, ir::kNoAxis, ir::kNoAxis};
+  Sides sizes{1, 1};
+  Expr counts[kMaxTileRank] = {1, 1, 1, 1};
 };
 
 Expr stored_as(const Ref& array, const Expr& value) {
@@ -102,10 +154,11 @@ Expr stored_as(const Ref& array, const Expr& value) {
 void write_tile(OpKind kind, const Ref& array, const std::vector<Index>& indices, const Expr& value) {
   Tracer& tracer = Tracer::current();
   Window window(array, indices);
-  const Expr given = full(window.sizes[0], window.sizes[1], stored_as(array, value));
+  const Expr given = broadcast_to(stored_as(array, value), window.sizes);
   window.require_lined_up(given);
   Expr tile = given;
-  for (const int side : {0, 1}) {
+  std::vector<Expr> limits;
+  for (int side = 0; side < window.rank(); ++side) {
     const Extent extent = extent_of(given, side);
     const std::optional<Extent> own = window.extent(side);
     Expr limit = window.limit(side);
@@ -113,16 +166,39 @@ void write_tile(OpKind kind, const Ref& array, const std::vector<Index>& indices
     if (extent.length && !facts.is_at_least(tracer.value_of(*extent.length), tracer.value_of(window.counts[side]))) {
       const bool was_asked_to_stop = !own && extent.axis < 0;  // by `valid` or `limit`
       if (was_asked_to_stop || kind == OpKind::AtomicAdd ||
-          facts.is_loaded_from(tracer.value_of(given), tracer.value_of(array))) {
+          facts.is_loaded_from(tracer.token_of(given), tracer.value_of(array))) {
         limit = minimum(limit, *extent.length);
       } else {
         tile = fill_outside(tile, side, Extent::of_length(*extent.length), 0);
       }
     }
-    window.operands.push_back(tracer.value_of(limit));
+    limits.push_back(cast(limit, limit.dtype()));
   }
-  window.operands.push_back(tracer.value_of(tile));
+  if (window.rank() > 2) {
+    const PlanesInArray planes{indices, limits};
+    for_each_plane(
+        window.sizes, usual_axes(window.sizes), {limits.begin(), limits.end()},
+        [&](PlaneReader& read, const Plane& plane) { write_tile(kind, array, planes.of(plane), read(tile, plane)); });
+    return;
+  }
+  for (const Expr& operand : {limits[0], limits[1], tile}) window.operands.push_back(tracer.value_of(operand));
   tracer.append({kind, window.operands, {}, window.attributes(), {}});
+}
+
+void scatter_planes(std::vector<Expr> operands, const std::function<void(const std::vector<Expr>&)>& scatter) {
+  std::vector<TileShape> shapes;
+  shapes.reserve(operands.size());
+  for (const Expr& x : operands) shapes.push_back(TileShape::of(whole(x)));
+  const Sides sides = TileShape::broadcast(shapes).sides;
+  for (Expr& x : operands) x = with_rank(x, static_cast<int>(sides.size()));
+  for_each_plane(sides, usual_axes(sides), {}, [&](PlaneReader& read, const Plane& plane) {
+    std::vector<Expr> planes;
+    planes.reserve(operands.size());
+    for (const Expr& x : operands) planes.push_back(read(x, plane));
+    // An addition counts each element, also where all the operands are broadcast.
+    planes.back() = plane.filled(sides, planes.back());
+    scatter(planes);
+  });
 }
 
 void write_elements(OpKind kind, const Ref& array, const std::vector<Expr>& indices, const Expr& value, Expr condition,
@@ -131,13 +207,22 @@ void write_elements(OpKind kind, const Ref& array, const std::vector<Expr>& indi
   std::vector<Expr> all = indices;
   all.insert(all.end(), {value, condition});
   for (const Expr& x : all) {
-    for (const int axis : {0, 1})
-      if (Tracer::has_padding(x, axis)) condition = condition & is_within(extent_of(x, axis), axis, x.side(axis));
+    for (int axis = 0; axis < x.rank(); ++axis)
+      if (Tracer::has_padding(x, axis)) condition = condition & is_within(extent_of(x, axis), x, axis);
   }
-  for (const int axis : {0, 1}) {
+  for (int from_end = 1; from_end <= kMaxTileRank; ++from_end) {
     int shared = Extent::kAnyAxis;
-    for (const Expr& x : all)
-      if (const int own = extent_of(x, axis).axis; own >= 0) shared = common_axis(shared, own, x.side(axis));
+    for (const Expr& x : all) {
+      const int axis = x.rank() - from_end;
+      if (axis >= 0 && extent_of(x, axis).axis >= 0)
+        shared = common_axis(shared, extent_of(x, axis).axis, x.side(axis));
+    }
+  }
+  if (has_planes(all)) {
+    all.back() = condition;
+    return scatter_planes(all, [&](const std::vector<Expr>& planes) {
+      write_elements(kind, array, {planes.begin(), planes.end() - 2}, planes.end()[-2], planes.back(), attributes);
+    });
   }
   std::vector<Value> operands = array_and_indices(array, indices);
   operands.insert(operands.end(), {tracer.value_of(stored_as(array, value)), tracer.value_of(condition)});
@@ -152,7 +237,11 @@ ir::Attributes attributes_of(Atomic atomic, const Ref& array) {
   return {.reduction = atomic == Atomic::Add ? Sum : atomic == Atomic::Min ? Min : Max};
 }
 
-Index run_of(int tile_axis, const Expr& start, int size, const std::optional<Expr>& valid) {
+}  // namespace
+
+Index along(int tile_axis, const Expr& start, int size, const std::optional<Expr>& valid) {
+  if (tile_axis < 0 || tile_axis >= kMaxTileRank)
+    fail<CompileError>("a tile has at most ", kMaxTileRank, " axes, and so no axis ", tile_axis);
   Index index(start);
   index.tile_axis = tile_axis;
   index.size = size;
@@ -160,10 +249,8 @@ Index run_of(int tile_axis, const Expr& start, int size, const std::optional<Exp
   return index;
 }
 
-}  // namespace
-
-Index rows(const Expr& start, int size, const std::optional<Expr>& valid) { return run_of(0, start, size, valid); }
-Index cols(const Expr& start, int size, const std::optional<Expr>& valid) { return run_of(1, start, size, valid); }
+Index rows(const Expr& start, int size, const std::optional<Expr>& valid) { return along(0, start, size, valid); }
+Index cols(const Expr& start, int size, const std::optional<Expr>& valid) { return along(1, start, size, valid); }
 
 Extent slice_extent(const Index& slice, const Expr& axis_size) {
   Tracer& tracer = Tracer::current();
@@ -185,6 +272,13 @@ Expr Ref::size(int axis) const {
 Expr Ref::load(const std::vector<Index>& indices) const {
   Tracer& tracer = Tracer::current();
   Window window(*this, indices);
+  if (window.rank() > 2) {
+    const Expr tile = from_recipe(dtype_, window.sizes, {},
+                                  [array = *this, planes = window.planes()](PlaneReader&, const Plane& plane) {
+                                    return array.load(planes.of(plane));
+                                  });
+    return window.with_extents(as_loaded_now(tile, *this));
+  }
   for (const int side : {0, 1}) window.operands.push_back(tracer.value_of(window.limit(side)));
   const ir::Type type = ir::Type::tile(dtype_, window.sizes[0], window.sizes[1]);
   const Expr tile = tracer.expr_of(tracer.emit(OpKind::Load, window.operands, type, window.attributes()));
@@ -209,6 +303,16 @@ Expr Ref::load_pages(const Ref& table, const Index& positions, const std::vector
   std::vector<Index> indices{0, positions};
   indices.insert(indices.end(), rest.begin(), rest.end());
   Window window(*this, indices, [&](int axis) { return axis == 1 ? table.size(0) * slots : size(axis); });
+  if (window.rank() > 2) {
+    const PlanesInArray planes = window.planes();
+    const int own = positions.tile_axis, across = window.rank() - (own == window.rank() - 1 ? 2 : 1);
+    const auto one_plane = [&](PlaneReader&, const Plane& plane) {
+      const std::vector<Index> at = planes.of(plane);
+      return std::vector{whole(load_pages(table, at[1], {at.begin() + 2, at.end()}))};
+    };
+    const TileShape shape{window.sizes, std::vector<Extent>(window.rank())};
+    return window.with_extents(from_planes(shape, {std::min(own, across), std::max(own, across)}, one_plane)[0]);
+  }
   window.operands.erase(window.operands.begin() + 1);
   for (const int side : {0, 1}) window.operands.push_back(tracer.value_of(window.limit(side)));
   window.operands.push_back(tracer.value_of(table));
@@ -226,6 +330,10 @@ void Ref::atomic_add(const std::vector<Index>& indices, const Expr& tile) const 
 }
 
 Expr Ref::at(const std::vector<Expr>& indices) const {
+  if (has_planes(indices)) {
+    const Expr tile = on_each_plane(dtype_, indices, [array = *this](const auto& planes) { return array.at(planes); });
+    return TileShape::of(tile).given_to(as_loaded_now(tile, *this));
+  }
   Tracer& tracer = Tracer::current();
   const std::vector<Value> operands = array_and_indices(*this, indices);
   const ir::Type type = ir::broadcast_type(tracer.program(), std::span(operands).subspan(1), dtype_);

@@ -4,7 +4,7 @@
 #include "ir/evaluate.h"
 #include "language/arithmetic.h"
 #include "language/extended.h"
-#include "language/extents.h"
+#include "language/ranks.h"
 #include "language/slopes.h"
 #include "language/tracer.h"
 #include "support/check.h"
@@ -24,7 +24,7 @@ Expr multiply_out(const Expr& base, int64_t exponent) {
   if (exponent == 1) return base;
   if (exponent == 0) {
     const Expr one = constant(1, base.dtype());
-    return base.is_scalar() ? one : inherit_extents(full(base.rows(), base.cols(), one), {base});
+    return base.is_scalar() ? one : TileShape::of(base).given_to(broadcast_to(one, base.sides()));
   }
   const Expr even = multiply_out(base * base, exponent / 2);
   return exponent % 2 == 0 ? even : even * base;

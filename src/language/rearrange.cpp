@@ -6,6 +6,7 @@
 #include "ir/evaluate.h"
 #include "language/arithmetic.h"
 #include "language/extents.h"
+#include "language/ranks.h"
 #include "language/tracer.h"
 #include "support/check.h"
 #include "zellige/algorithms.h"
@@ -85,7 +86,7 @@ Expr positions_along(int axis, int count) {
 }
 
 void require_tile_and_axis(std::string_view what, const Expr& tile, int axis) {
-  if (tile.is_scalar() || (axis != 0 && axis != 1)) fail<CompileError>(what, " needs a tile, and axis 0 or 1");
+  if (axis < 0 || axis >= tile.rank()) fail<CompileError>(what, " needs a tile, and one of its axes");
 }
 
 Expr with_extents(const Expr& tile, int axis, const Extent& along, const Extent& across) {
@@ -110,6 +111,8 @@ std::vector<Expr> aligned(std::string_view what, const std::vector<Expr>& tiles,
 
 Expr slice(const Expr& tile, int axis, int start, int count, int step) {
   require_tile_and_axis("slice", tile, axis);
+  if (tile.rank() > 2)
+    return along_lines(tile, axis, [&](const Expr& x, int along) { return slice(x, along, start, count, step); });
   const int side = tile.side(axis);
   const int64_t last = start + int64_t{count - 1} * step;
   if (count < 1 || step == 0 || std::min<int64_t>(start, last) < 0 || std::max<int64_t>(start, last) >= side)
@@ -129,6 +132,7 @@ Expr slice(const Expr& tile, int axis, int start, int count, int step) {
 
 Expr pick(const Expr& tile, int axis, const Expr& position) {
   require_tile_and_axis("pick", tile, axis);
+  if (tile.rank() > 2) return pick_planes(tile, axis, position);
   if (origin_of(tile, axis)) return pick(moved_to_start(tile, axis), axis, position);
   const Expr line = Spilled(fill_outside(tile, axis, extent_of(tile, axis), 0)).run(axis, position, 1);
   return with_extent(line, 1 - axis, extent_of(tile, 1 - axis));
@@ -136,15 +140,14 @@ Expr pick(const Expr& tile, int axis, const Expr& position) {
 
 Expr gather(const Expr& tile, const Expr& row, const Expr& col) {
   require_tile_and_axis("gather", tile, 0);
-  if (origin_of(tile, 0) || origin_of(tile, 1))
-    fail<CompileError>(
-        "a tile cannot index a sorted slice that may start before its array; start the slice from "
-        "`maximum(start, 0)`, or index `concatenate([tile], axis)`");
+  if (has_planes({tile, row, col})) return gather(tile, std::vector{row, col});
+  for (const int axis : {0, 1}) require_unsorted_origin(tile, axis);
   return Spilled(zero_padded(tile)).elements(row, col);
 }
 
 Expr concatenate(const std::vector<Expr>& tiles, int axis) {
   if (tiles.empty()) fail<CompileError>("concatenate needs at least one tile");
+  if (has_planes(tiles)) return concatenate_planes(tiles, axis);
   int64_t side = 0;
   for (const Expr& tile : tiles) {
     require_tile_and_axis("concatenate", tile, axis);
@@ -173,6 +176,8 @@ Expr concatenate(const std::vector<Expr>& tiles, int axis) {
 }
 
 Expr interleave(const std::vector<Expr>& tiles, int axis) {
+  if (has_planes(tiles))
+    return along_lines(tiles, axis, [](const auto& x, int along) { return std::vector{interleave(x, along)}; })[0];
   const std::vector<Expr> parts = aligned("interleave", tiles, axis);
   const int count = static_cast<int>(parts.size()), side = parts[0].side(axis);
   const DType dtype = common_dtype(parts);

@@ -4,6 +4,7 @@
 
 #include "ir/ir.h"
 #include "language/extents.h"
+#include "language/ranks.h"
 #include "language/rearrange.h"
 #include "language/tracer.h"
 #include "support/check.h"
@@ -37,6 +38,8 @@ Expr precedes(const Expr& a, const Expr& a_at, const Expr& b, const Expr& b_at, 
 
 // Each step combines with what lies twice as far back.
 Parts scan(const Parts& tiles, int axis, const Combine& combine, bool reverse) {
+  if (has_planes(tiles))
+    return along_lines(tiles, axis, [&](const Parts& x, int along) { return scan(x, along, combine, reverse); });
   Parts parts = aligned("a scan", tiles, axis);
   const int side = parts[0].side(axis);
   const Extent along = extent_of(parts[0], axis), across = extent_of(parts[0], 1 - axis);
@@ -63,6 +66,8 @@ Parts scan(const Parts& tiles, int axis, const Combine& combine, bool reverse) {
 
 // Each step combines neighbours, which keeps their order.
 Parts reduce(const Parts& tiles, int axis, const Combine& combine) {
+  if (has_planes(tiles))
+    return along_lines(tiles, axis, [&](const Parts& x, int along) { return reduce(x, along, combine); });
   Parts parts = aligned("a reduction", tiles, axis);
   int side = parts[0].side(axis);
   const Extent along = extent_of(parts[0], axis), across = extent_of(parts[0], 1 - axis);
@@ -92,6 +97,13 @@ Parts reduce(const Parts& tiles, int axis, const Combine& combine) {
 // quarter, an eighth and so on of the whole away.
 Sorted sort(const Expr& tile, int axis, bool descending) {
   require_tile_and_axis("sort", tile, axis);
+  if (tile.rank() > 2) {
+    const Parts both = along_lines(Parts{tile}, axis, [&](const Parts& x, int along) {
+      const Sorted sorted = sort(x[0], along, descending);
+      return Parts{sorted.values, sorted.places};
+    });
+    return {both[0], both[1]};
+  }
   const int side = tile.side(axis);
   const Extent own = extent_of(tile, axis);
   const Expr first = cast(clamp(own.first.value_or(0), 0, side), DType::I32);

@@ -11,12 +11,6 @@ Expr as_bound(const Expr& x, std::string_view what) {
   return cast(x, DType::I64);
 }
 
-Index range_index(Index index, const TileRange& range) {
-  index.extent = range.extent;
-  index.loop_end = range.loop_end;
-  return index;
-}
-
 }  // namespace
 
 TileRange TileRange::operator+(const Expr& shift) const {
@@ -55,8 +49,15 @@ Tiling Tiling::reversed() const {
   return other;
 }
 
-Index rows(const TileRange& range) { return range_index(rows(range.start, range.capacity, range.extent.end), range); }
-Index cols(const TileRange& range) { return range_index(cols(range.start, range.capacity, range.extent.end), range); }
+Index along(int tile_axis, const TileRange& range) {
+  Index index = along(tile_axis, range.start, range.capacity, range.extent.end);
+  index.extent = range.extent;
+  index.loop_end = range.loop_end;
+  return index;
+}
+
+Index rows(const TileRange& range) { return along(0, range); }
+Index cols(const TileRange& range) { return along(1, range); }
 
 Expr row_indices(const TileRange& range) {
   return with_extent(row_indices(range.capacity) + range.start, 0, range.extent);
@@ -66,7 +67,7 @@ Expr col_indices(const TileRange& range) {
 }
 
 Expr full(const TileSide& rows, const TileSide& cols, const Expr& value) {
-  return with_extent(with_extent(full(rows.size, cols.size, value), 0, rows.extent), 1, cols.extent);
+  return full(std::vector{rows, cols}, value);
 }
 
 void grid(const std::vector<Tiling>& axes, const std::function<void(const std::vector<TileRange>&)>& body,

@@ -5,6 +5,7 @@
 #include "ir/evaluate.h"
 #include "language/arithmetic.h"
 #include "language/extents.h"
+#include "language/ranks.h"
 #include "language/rearrange.h"
 #include "language/tracer.h"
 #include "support/check.h"
@@ -45,23 +46,25 @@ Expr reduce_by(Reduction reduction, const Expr& tile, int axis, DType dtype) {
   require_tile_and_axis("a reduction", tile, axis);
   Expr source = reduction == Reduction::Sum ? as_terms(tile, axis, dtype)
                                             : cast(tile, dtype == DType::Bool ? DType::I32 : ir::computed_as(dtype));
-  if (reduction == Reduction::Sum) {
-    source = fill_with_zero(source, axis);
-  } else if (reduction == Reduction::Min) {
-    source = fill_padding(source, axis, is_float(dtype) ? Expr(INFINITY) : Expr(ir::highest(dtype)));
-  } else {
-    source = fill_padding(source, axis, is_float(dtype) ? Expr(-INFINITY) : Expr(ir::lowest(dtype)));
-  }
-  const Type type = Type::tile(source.dtype(), axis == 0 ? 1 : tile.rows(), axis == 0 ? tile.cols() : 1);
-  const Expr result = tracer.expr_of(
-      tracer.emit(OpKind::Reduce, {tracer.value_of(source)}, type, {.axis = axis, .reduction = reduction}));
-  return cast(with_extent(result, 1 - axis, extent_of(tile, 1 - axis)), dtype);
+  const Expr identity = reduction == Reduction::Sum   ? Expr(0)
+                        : reduction == Reduction::Min ? (is_float(dtype) ? Expr(INFINITY) : Expr(ir::highest(dtype)))
+                                                      : (is_float(dtype) ? Expr(-INFINITY) : Expr(ir::lowest(dtype)));
+  source = reduction == Reduction::Sum ? fill_with_zero(source, axis) : fill_padding(source, axis, identity);
+  const auto reduce_matrix = [&](const Expr& matrix, int along) {
+    const Type type = Type::tile(matrix.dtype(), along == 0 ? 1 : matrix.rows(), along == 0 ? matrix.cols() : 1);
+    return tracer.expr_of(
+        tracer.emit(OpKind::Reduce, {tracer.value_of(matrix)}, type, {.axis = along, .reduction = reduction}));
+  };
+  const TileShape shape = TileShape::of(tile);
+  if (tile.rank() > 2)
+    return cast(reduce_planes(shape.given_to(source), axis, reduction, identity, reduce_matrix), dtype);
+  return cast(shape.without(axis).given_to(reduce_matrix(source, axis)), dtype);
 }
 
 Expr place_of_extreme(Reduction reduction, const Expr& tile, int axis) {
   const Expr is_extreme = (tile == reduce_by(reduction, tile, axis, tile.dtype())) | isnan(tile);
   const int size = tile.side(axis);
-  const Expr place = min(where(is_extreme, cast(indices(size, axis), DType::I32), size), axis);
+  const Expr place = min(where(is_extreme, cast(positions_in(tile, axis), DType::I32), size), axis);
   const std::optional<Expr> origin = origin_of(tile, axis);
   return origin ? place - *origin : place;
 }
@@ -86,6 +89,8 @@ Expr product(const Expr& a, const Expr& b, const Expr* accumulator) {
   if (a.cols() != b.rows())
     fail<CompileError>("dot of ", a.rows(), " x ", a.cols(), " and ", b.rows(), " x ", b.cols(),
                        " contracts axes of different sizes");
+  if (a.rank() > 2 || b.rank() > 2 || (accumulator != nullptr && accumulator->rank() > 2))
+    return multiply_planes(accumulator != nullptr ? std::vector{a, b, *accumulator} : std::vector{a, b});
   common_axis(extent_of(a, 1).axis, extent_of(b, 0).axis, a.cols());
   const auto with_sides = [&](const Expr& tile) { return with_extents(tile, 0, extent_of(a, 0), extent_of(b, 1)); };
   const bool are_integers = is_integer(a.dtype()) && is_integer(b.dtype());
@@ -109,7 +114,7 @@ Expr product(const Expr& a, const Expr& b, const Expr* accumulator) {
 }  // namespace
 
 Expr full(int rows, int cols, const Expr& value) {
-  if (!value.is_scalar() && value.rows() == rows && value.cols() == cols) return value;
+  if (value.rank() == 2 && value.rows() == rows && value.cols() == cols) return value;
   Tracer& tracer = Tracer::current();
   const ir::Value tile =
       tracer.emit(OpKind::Broadcast, {tracer.value_of(value)}, Type::tile(value.dtype(), rows, cols));
@@ -121,6 +126,7 @@ Expr col_indices(int cols) { return indices(cols, 1); }
 
 Expr transpose(const Expr& tile) {
   if (tile.is_scalar()) return tile;
+  if (tile.rank() > 2) return permute(tile, tile.rank() == 3 ? std::vector{0, 2, 1} : std::vector{0, 1, 3, 2});
   Tracer& tracer = Tracer::current();
   const Type type = Type::tile(tile.dtype(), tile.cols(), tile.rows());
   Expr result = tracer.expr_of(tracer.emit(OpKind::Transpose, {tracer.value_of(tile)}, type));
@@ -128,27 +134,9 @@ Expr transpose(const Expr& tile) {
   return Tracer::with_zero_padding(result, Tracer::is_zero_padded(tile));
 }
 
-Expr reshape(const Expr& tile, int rows, int cols) {
-  if (tile.rows() == rows && tile.cols() == cols) return full(rows, cols, tile);
-  if ((tile.rows() == 1 && cols == 1 && tile.cols() == rows) || (tile.cols() == 1 && rows == 1 && tile.rows() == cols))
-    return transpose(tile);
-  Tracer& tracer = Tracer::current();
-  const Expr result =
-      tracer.expr_of(tracer.emit(OpKind::Reshape, {tracer.value_of(tile)}, Type::tile(tile.dtype(), rows, cols)));
-  if (!Tracer::has_padding(tile, 0) && !Tracer::has_padding(tile, 1)) return result;
-  if (Tracer::has_padding(tile, 1) || (rows != 1 && tile.cols() % cols != 0))
-    fail<CompileError>("a ", tile.rows(), " x ", tile.cols(),
-                       " tile may be short here, and its valid part would be no ", "rectangle in ", rows, " x ", cols,
-                       "; pin the array's size, or reshape the array before loading");
-  Extent extent = extent_of(tile, 0);
-  extent.axis = Extent::kAnyAxis;
-  for (std::optional<Expr>* bound : {&extent.first, &extent.end, &extent.length})
-    if (*bound) *bound = clamp(**bound, 0, tile.rows()) * (rows == 1 ? tile.cols() : tile.cols() / cols);
-  return with_extent(result, rows == 1 ? 1 : 0, extent);
-}
-
 Expr to_scalar(const Expr& tile) {
   if (tile.is_scalar()) return tile;
+  if (tile.rank() > 2) return to_scalar(reshape(tile, 1, 1));
   Tracer& tracer = Tracer::current();
   return tracer.expr_of(tracer.emit(OpKind::Extract, {tracer.value_of(tile)}, Type::scalar(tile.dtype())));
 }
@@ -174,6 +162,8 @@ Expr mean(const Expr& tile, int axis) {
 Expr cumsum(const Expr& tile, int axis, std::optional<DType> dtype) {
   Tracer& tracer = Tracer::current();
   require_tile_and_axis("cumsum", tile, axis);
+  if (tile.rank() > 2)
+    return along_lines(tile, axis, [&](const Expr& x, int along) { return cumsum(x, along, dtype); });
   const DType wanted = dtype.value_or(widened(tile.dtype()));
   // Padding at the end reaches no valid sum.
   const Expr terms = fill_outside(as_terms(tile, axis, wanted), axis, {extent_of(tile, axis).first}, 0);
@@ -191,7 +181,7 @@ Expr unpack_bits(const std::vector<Expr>& words, int cols) {
 }
 
 Expr pack_bits(const Expr& tile) {
-  if (tile.dtype() != DType::Bool || tile.is_scalar() || tile.cols() > 32)
+  if (tile.dtype() != DType::Bool || tile.rank() != 2 || tile.cols() > 32)
     fail<CompileError>("pack_bits needs a bool tile of at most 32 columns");
   return sum(where(tile, 1 << cast(col_indices(tile.cols()), DType::I32), 0), 1, DType::I32);
 }

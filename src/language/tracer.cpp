@@ -8,6 +8,7 @@
 #include "ir/text.h"
 #include "ir/verify.h"
 #include "language/extents.h"
+#include "language/ranks.h"
 #include "passes/passes.h"
 #include "support/check.h"
 
@@ -177,6 +178,11 @@ void Tracer::require_own(uint64_t trace) const {
 }
 
 Value Tracer::value_of(const Expr& x) {
+  if (x.rank_ > 2) fail<CompileError>("a scalar or a matrix is needed here, not a tile of ", described(x.sides()));
+  return token_of(x);
+}
+
+Value Tracer::token_of(const Expr& x) {
   if (is_number(x)) return {lang::constant(x, x.dtype_).id_};
   require_own(x.trace_);
   return {x.id_};
@@ -200,9 +206,23 @@ Expr Tracer::expr_of(Value value) const {
   x.dtype_ = type.dtype;
   x.trace_ = id_;
   x.id_ = value.id;
-  x.rows_ = type.is_tile() ? type.rows() : 0;
-  x.cols_ = type.is_tile() ? type.cols() : 0;
+  x.rank_ = type.is_tile() ? 2 : 0;
+  x.sides_[0] = type.rows();
+  x.sides_[1] = type.cols();
   return x;
+}
+
+Expr Tracer::add_recipe(DType dtype, const Sides& sides, const std::vector<Expr>& operands, Recipe recipe) {
+  if (!is_in_grid()) fail<CompileError>("a tile must stand inside a grid");
+  ir::Op op{OpKind::Broadcast, {}, {}, {}, {}};
+  for (const Expr& operand : operands) op.operands.push_back(token_of(operand));
+  op.results = {new_value(ir::Type::scalar(dtype))};
+  facts_.note(op);
+  recipes_.emplace(op.result(), std::move(recipe));
+  Expr tile = expr_of(op.result());
+  tile.rank_ = static_cast<int>(sides.size());
+  std::ranges::copy(sides, tile.sides_);
+  return tile;
 }
 
 Ref Tracer::ref_of(Value value) const {
@@ -246,11 +266,16 @@ std::optional<Expr> Tracer::fold(OpKind kind, const std::vector<Value>& operands
 }
 
 Expr Tracer::elementwise(OpKind kind, const std::vector<Expr>& operands, DType dtype) {
-  std::vector<Value> values = values_of(operands);
+  std::vector<Value> values;
+  values.reserve(operands.size());
+  for (const Expr& x : operands) values.push_back(token_of(x));
   ir::Type type =
       kind == OpKind::Cast ? ir::broadcast_type(program_, values, dtype) : ir::elementwise_type(program_, kind, values);
   if (const std::optional<Expr> folded = fold(kind, values, type.dtype)) return *folded;
-  Expr result = inherit_extents(expr_of(emit(kind, std::move(values), std::move(type))), operands);
+  const auto on_planes = [=](const std::vector<Expr>& planes) { return current().elementwise(kind, planes, dtype); };
+  Expr result = has_planes(operands)
+                    ? on_each_plane(type.dtype, operands, on_planes)
+                    : inherit_extents(expr_of(emit(kind, std::move(values), std::move(type))), operands);
   result.zero_padded_ = kind == OpKind::Cast && operands[0].zero_padded_;
   return result;
 }
@@ -276,8 +301,10 @@ const ir::Op* Tracer::definition(Value value) const {
   return nullptr;
 }
 
-void Tracer::outside_grids(const std::function<void()>& body) {
-  std::vector<ir::Block*> inner = std::exchange(open_, {&program_.body});
+void Tracer::at_depth(size_t depth, const std::function<void()>& body) {
+  if (depth > open_.size()) fail<CompileError>("a tile is used outside the loop or branch that made it");
+  std::vector<ir::Block*> inner = open_;
+  open_.resize(depth);
   try {
     body();
   } catch (...) {
@@ -321,8 +348,20 @@ Expr Tracer::with_zero_padding(Expr x, bool is_zero) {
 }
 
 Expr Tracer::without_extents(Expr x) {
-  x.extents_[0] = x.extents_[1] = {};
+  std::ranges::fill(x.extents_, Expr::Ids{});
   return x;
+}
+
+void substitute(ir::Block& block, const std::map<Value, Value>& replacements) {
+  const auto replace = [&](std::vector<Value>& values) {
+    for (Value& value : values)
+      if (const auto found = replacements.find(value); found != replacements.end()) value = found->second;
+  };
+  replace(block.yields);
+  for (ir::Op& op : block.ops) {
+    replace(op.operands);
+    for (ir::Block& inner : op.blocks) substitute(inner, replacements);
+  }
 }
 
 }  // namespace zellige::lang

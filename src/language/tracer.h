@@ -5,6 +5,7 @@
 
 #include "ir/ir.h"
 #include "language/facts.h"
+#include "language/planes.h"
 #include "zellige/function.h"
 #include "zellige/range.h"
 
@@ -76,10 +77,21 @@ class Tracer {
   Expr elementwise(ir::OpKind kind, const std::vector<Expr>& operands, DType dtype = DType::F32);
   // The op that gives the value, if it is in an open block. Lasts until the next op.
   const ir::Op* definition(ir::Value value) const;
-  // Traces `body` into the top level, ahead of the grid that is being traced.
-  void outside_grids(const std::function<void()>& body);
+  // Traces `body` into the block that was open at that depth, ahead of the op that is being traced there.
+  size_t depth() const { return open_.size(); }
+  void at_depth(size_t depth, const std::function<void()>& body);
+  void outside_grids(const std::function<void()>& body) { at_depth(1, body); }
   // Traces `body`, which returns the yields, into a new block.
   ir::Block block(std::vector<ir::Value> arguments, const std::function<std::vector<ir::Value>()>& body);
+
+  // A tile of three or four axes is no value of the IR. It has a token, which no op defines, for the facts about it.
+  Expr add_recipe(DType dtype, const Sides& sides, const std::vector<Expr>& operands, Recipe recipe);
+  Recipe& recipe_of(const Expr& tile) { return recipes_.at(token_of(tile)); }
+  ir::Value token_of(const Expr& x);  // of any other Expr, its value
+  struct LateRead {
+    ir::Value array, direct, copied;
+  };
+  std::vector<LateRead> late_reads;
 
   Facts& facts() { return facts_; }
   std::optional<int64_t> known(const Expr& integer);
@@ -89,7 +101,7 @@ class Tracer {
   Expr with_extent(Expr x, int axis, const Extent& extent);
   static bool has_padding(const Expr& x, int axis) { return x.extents_[axis].first >= 0 || x.extents_[axis].end >= 0; }
   static bool adds_no_extent(const Expr& x, const Expr& to, int axis) {
-    return x.extents_[axis] == Expr::Ids{} || x.extents_[axis] == to.extents_[axis];
+    return x.extents_[axis] == Expr::Ids{} || x.extents_[axis] == to.extents_[axis + to.rank_ - x.rank_];
   }
   static bool is_zero_padded(const Expr& x) { return x.zero_padded_; }
   static Expr with_zero_padding(Expr x, bool is_zero = true);
@@ -119,9 +131,12 @@ class Tracer {
   std::vector<ir::Block*> open_;
   std::map<std::pair<DType, int64_t>, ir::Value> constants_;
   Facts facts_;
+  std::map<ir::Value, Recipe> recipes_;
   std::vector<Argument> captures_;
   std::vector<std::shared_ptr<void>> owners_;
 };
+
+void substitute(ir::Block& block, const std::map<ir::Value, ir::Value>& replacements);
 
 // A constant, because a plain number in a scalar function would become an argument.
 inline Expr single(double number) { return constant(number, DType::F32); }

@@ -11,7 +11,8 @@ using enum ir::OpKind;
 
 class Liveness {
  public:
-  explicit Liveness(const ir::Program& program) : live_(program.types.size()), needs_(program.types.size()) {
+  explicit Liveness(const ir::Program& program)
+      : live_(program.types.size()), is_scratch_(program.types.size()), needs_(program.types.size()) {
     work_ = program.body.yields;
     find_needs(program.body);
     while (!work_.empty()) {
@@ -37,6 +38,7 @@ class Liveness {
       }
     }
     std::erase_if(block.ops, [&](const Op& op) {
+      if (fills_scratch(op)) return !live_[op.operands[0].id];
       return !ir::has_effect(op.kind) &&
              std::ranges::none_of(op.results, [&](Value result) { return live_[result.id]; }) &&
              std::ranges::all_of(op.blocks, [](const ir::Block& inner) { return inner.ops.empty(); });
@@ -44,14 +46,30 @@ class Liveness {
   }
 
  private:
+  // Such a write matters only if something reads the scratch.
+  bool fills_scratch(const Op& op) const {
+    return (op.kind == Store || op.kind == Scatter) && is_scratch_[op.operands[0].id];
+  }
+
   // Returns whether the block has an effect.
   bool find_needs(const ir::Block& block) {
     bool block_matters = false;
     for (const Op& op : block.ops) {
-      bool matters = ir::has_effect(op.kind);
-      for (const ir::Block& inner : op.blocks) matters |= find_needs(inner);
-      block_matters |= matters;
+      if (op.kind == Scratch) is_scratch_[op.result().id] = true;
+      if (fills_scratch(op)) {
+        std::vector<Value>& needs = needs_[op.operands[0].id];
+        needs.insert(needs.end(), op.operands.begin(), op.operands.end());
+        needs.insert(needs.end(), to_get_here_.begin(), to_get_here_.end());
+        continue;
+      }
       const std::span to_run(op.operands.data(), op.kind == For ? 2 : op.operands.size());
+      bool matters = ir::has_effect(op.kind);
+      for (const ir::Block& inner : op.blocks) {
+        to_get_here_.insert(to_get_here_.end(), to_run.begin(), to_run.end());
+        matters |= find_needs(inner);
+        to_get_here_.resize(to_get_here_.size() - to_run.size());
+      }
+      block_matters |= matters;
       if (matters) work_.insert(work_.end(), to_run.begin(), to_run.end());
       for (size_t i = 0; i < op.results.size(); ++i) {
         std::vector<Value>& needs = needs_[op.results[i].id];
@@ -65,7 +83,8 @@ class Liveness {
     return block_matters;
   }
 
-  std::vector<bool> live_;
+  std::vector<bool> live_, is_scratch_;
+  std::vector<Value> to_get_here_;  // what decides whether the block at hand runs
   std::vector<std::vector<Value>> needs_;
   std::vector<Value> work_;
 };

@@ -61,7 +61,7 @@ TEST(Reshape, KeepsRowMajorOrderAndShortRows) {
     single([&](const Ref& x, const Ref&) { reshape(x.load({rows(0, 2), cols(0, 6)}), height, width); });
   };
   EXPECT_REFUSED(CompileError, "no rectangle", reshape_to(3, 4));
-  EXPECT_REFUSED(CompileError, "cannot give the 15 elements", reshape_to(3, 5));
+  EXPECT_REFUSED(CompileError, "cannot be reshaped to 3 x 5", reshape_to(3, 5));
 }
 
 TEST(ToScalar, LetsATileSteerTheKernel) {

@@ -6,6 +6,7 @@
 #include "passes/passes.h"
 #include "passes/sink_loads.h"
 #include "passes/views.h"
+#include "zellige/support.h"
 
 namespace zellige::passes::each_pass_test {
 namespace {
@@ -40,6 +41,29 @@ TEST(Pass, RemoveDeadCodeDropsOpsAndCarriedValues) {
     }
   })");
   EXPECT_EQ(ir::print(remove_dead_code(before)), ir::print(after));
+}
+
+TEST(Pass, RemoveDeadCodeDropsScratchThatIsOnlyWritten) {
+  const auto with = [](std::string_view unread, std::string_view filling) {
+    return ir::parse(concat(R"(program p(%out: array<int32, ?, writable>, %n: int32, %c: bool) {
+      grid %n (%i: int32) {
+        %read: array<int32, 4, writable, unit_axis=0> = scratch
+        %end: int32 = add %i, %n
+        )",
+                            unread, R"(
+        for %i, %end (%k: int32) {
+          scatter %read, %i, %k, %c
+          )",
+                            filling, R"(
+        }
+        %last: int32 = gather %read, %i
+        scatter %out, %i, %last, %c
+      }
+    })"));
+  };
+  const ir::Program before =
+      with("%unread: array<int32, 4, writable, unit_axis=0> = scratch", "scatter %unread, %i, %k, %c");
+  EXPECT_EQ(ir::print(remove_dead_code(before)), ir::print(with("", "")));
 }
 
 TEST(Pass, ExpandWritesAScanAsShiftedLoads) {

@@ -4,6 +4,7 @@ The IR's own random programs cannot show faults in what builds the IR: padding, 
 small integers, so the results must be equal.
 """
 
+import itertools
 import random
 import types
 
@@ -11,12 +12,29 @@ import numpy as np
 
 import zellige as zl
 
-# An axis is named by what indexes it. `rows` and `depth` may be short, and `:` is pinned.
-ARRAYS = {"x": ("rows", ":"), "y": ("rows", "depth"), "w": ("depth", ":"), "u": ("rows",), "t": (":",), "z": ("depth",)}
+# An axis is named by what indexes it. `batch`, `rows` and `depth` may be short, and `:` is pinned.
+ARRAYS = {
+    "x": ("rows", ":"), "y": ("rows", "depth"), "w": ("depth", ":"), "u": ("rows",), "t": (":",), "z": ("depth",),
+    "p": ("batch",), "q": ("batch", "rows", ":"), "r": ("batch", "depth", ":"), "s": ("rows", "batch", "depth"),
+    "g": ("batch", "rows", "depth", ":"),
+}  # fmt: skip
 
 
 def _spans(size, tile):
     return [slice(start, min(start + tile, size)) for start in range(0, size, tile)]
+
+
+def _grid(*sizes, tile):
+    return itertools.product(*map(_spans, sizes, tile)) if len(sizes) > 1 else _spans(*sizes, tile)
+
+
+def arranged(text, own, axes):
+    """The tile along `own`, so that it broadcasts to `axes`."""
+    order = [own.index(axis) for axis in axes if axis in own]
+    if order != sorted(order):
+        text += ".T" if len(order) == 2 else f".transpose({order})"
+    wanted = axes[min(map(axes.index, own), default=len(axes)) :]
+    return text if len(wanted) == len(own) else f"{text}[{', '.join(':' if x in own else 'None' for x in wanted)}]"
 
 
 def _filled(shape, value, dtype):
@@ -25,7 +43,9 @@ def _filled(shape, value, dtype):
 
 def _shifted_in_numpy(array, *keys):
     spans = [(slice(0, size) if span is None else span, by) for size, (span, by) in zip(array.shape, keys, strict=True)]
-    return np.pad(array, 40)[tuple(slice(span.start + by + 40, span.stop + by + 40) for span, by in spans)]
+    return np.pad(array, [(max(-by, 0), max(by, 0)) for _, by in spans])[
+        tuple(slice(span.start + max(by, 0), span.stop + max(by, 0)) for span, by in spans)
+    ]
 
 
 IN_A_KERNEL = {
@@ -46,7 +66,7 @@ AS_NUMPY = {
         associative_scan=lambda combine, x, axis: combine.accumulate(x, axis),
         reduce=lambda combine, x, axis: combine.reduce(x, axis),
         take_along_axis=np.take_along_axis,
-        grid=_spans,
+        grid=_grid,
         tiles=_spans,
         full=_filled,
         empty=lambda shape, dtype: np.empty(shape, dtype),
@@ -60,50 +80,55 @@ class Generator:
     def __init__(self, seed):
         self.dice = random.Random(seed)
         self.names = {}  # those in scope, with their axes
-        self.axes = ["rows", ":"]
+        self.rank = 4 if seed % 3 == 2 else 2  # the most axes of a tile
+        self.axes = ["batch", "rows", ":"] if self.rank > 2 else ["rows", ":"]
         self.counters = []  # the indices of the loops around
         self.lines = []
         self.count = 0
 
     def inputs(self):
         sizes = {"rows": self.dice.randint(1, 40), "depth": self.dice.randint(0, 30), ":": self.dice.randint(1, 35)}
+        sizes["batch"] = self.dice.randint(1, 8) if self.rank > 2 else 1
+        if self.rank > 2:
+            sizes = {axis: size if size < 13 else size // 3 for axis, size in sizes.items()}
         data = np.random.default_rng(self.dice.randrange(1000))
         return [data.integers(1, 7, [sizes[axis] for axis in axes]).astype(np.float32) for axes in ARRAYS.values()]
 
     def source(self):
         self.statements(2, self.dice.randint(2, 6))
         names = ", ".join(ARRAYS)
+        is_batched = self.rank > 2
+        batch, size, tiles = (
+            ("batch, ", "len(p), ", f"({self.tile()}, {self.tile()})") if is_batched else ("", "", self.tile())
+        )
+        outer = ("batch", "rows")[not is_batched :]
         return "\n".join([
             "@zl.kernel",
             f"def random_kernel({names}):",
             "    m, k, n = x.shape[0], w.shape[0], zl.static(x.shape[1])",
-            "    out, column = zl.empty((m, n), zl.float32), zl.empty((m,), zl.float32)",
-            f"    for rows in zl.grid(m, tile={self.tile()}):",
+            f"    out, column = zl.empty(({size}m, n), zl.float32), zl.empty(({size}m,), zl.float32)",
+            f"    for {batch}rows in zl.grid({size}m, tile={tiles}):",
             *self.lines,
-            f"        out[rows, :] = {self.everything(('rows', ':'))}",
-            f"        column[rows] = {self.value(('rows',), 2)}",
+            f"        out[{batch}rows, :] = {self.everything((*outer, ':'))}",
+            f"        column[{batch}rows] = {self.value(outer, 2)}",
             "    return out, column",
             "",
         ])  # fmt: skip
 
     def tile(self):
-        return self.dice.choice([1, 3, 8, 16, 17])
+        return self.dice.choice([1, 3, 8, 16, 17] if self.rank == 2 else [1, 2, 3, 5, 8])
 
     def everything(self, axes):
         """A sum that every name in scope counts in."""
-        parts = [self.value(axes, 1)]
-        for name, own in self.names.items():
-            if own == axes[::-1]:
-                parts.append(f"{name}.T")
-            else:
-                parts.append(f"{name}[:, None]" if own == axes[:1] else name)
-        return " + ".join(parts)
+        return " + ".join([self.value(axes, 1), *(arranged(name, own, axes) for name, own in self.names.items())])
 
     def statements(self, indent, count):
         for _ in range(count):
             choice = self.dice.random()
             if choice < 0.4 or not self.names:
-                axes = tuple(self.dice.sample(self.axes, self.dice.choice([0, 1, 1, 2, 2])))
+                axes = tuple(
+                    self.dice.sample(self.axes, self.dice.choice([0, 1, 1, 2, min(self.rank, len(self.axes))]))
+                )
                 self.count += 1
                 self.line(indent, f"v{self.count} = {self.value(axes, 3)}")
                 self.names[f"v{self.count}"] = axes
@@ -149,10 +174,13 @@ class Generator:
     def leaf(self, axes):
         options = [name for name, own in self.names.items() if own == axes] * 2
         for name, own in ARRAYS.items():
-            if own in (axes, axes[::-1]):
-                options += [f"{name}[{', '.join(own)}]" + ("" if own == axes else ".T")] * 2
+            if set(own) == set(axes):
+                options += [arranged(f"{name}[{', '.join(own)}]", own, axes)] * 2
                 keys = ["(None, 0)" if axis == ":" else f"({axis}, {self.shift()})" for axis in own]
-                options += [f"shifted({name}, {', '.join(keys)})" + ("" if own == axes else ".T")] * 2
+                options += [arranged(f"shifted({name}, {', '.join(keys)})", own, axes)] * 2
+        if len(axes) > 1 and self.rank > 2:
+            outer, inner = axes[:1], axes[1:]
+            options += [f"(({arranged(self.leaf(outer), outer, axes)} + {self.leaf(inner)}) % 7)"] * 2
         if len(axes) == 1:
             positions = "zl.arange(n)" if axes == (":",) else f"indices({axes[0]})"
             options += [f"({positions} % 5).astype(zl.float32)", f"t[({positions} * 3 + 1) % n]"]
@@ -162,8 +190,9 @@ class Generator:
     def operand(self, axes, fuel):
         """Something that broadcasts to these axes."""
         choice = self.dice.random()
-        if len(axes) == 2 and choice < 0.4:
-            return self.value(axes[1:], fuel) if choice < 0.2 else f"{self.value(axes[:1], fuel)}[:, None]"
+        if len(axes) > 1 and choice < 0.4:
+            own = tuple(self.dice.sample(axes, self.dice.randrange(1, len(axes))))
+            return arranged(self.value(own, fuel), own, axes)
         return self.value(() if choice > 0.8 else axes, fuel)
 
     def value(self, axes, fuel):
@@ -172,11 +201,13 @@ class Generator:
         fuel -= 1
         others = [axis for axis in self.axes if axis not in axes]
         choice = self.dice.random()
-        if choice < 0.4 and others and len(axes) < 2:
+        if choice < 0.4 and others and len(axes) < self.rank:
             return self.reduction(axes, others, fuel)
         if choice < 0.55 and others and axes:
             inner = self.dice.choice(others)
-            return f"({self.value((axes[0], inner), fuel)} @ {self.value((inner, *axes[1:]), fuel)} % 7)"
+            left = (*axes[: max(len(axes) - 1, 1)], inner)
+            right = (*axes[self.dice.randrange(len(axes) - 1) : -2], inner, axes[-1]) if len(axes) > 1 else (inner,)
+            return f"({self.value(left, fuel)} @ {self.value(right, fuel)} % 7)"
         a = self.value(axes, fuel)
         if choice < 0.62 and axes:
             axis = self.dice.randrange(len(axes))
@@ -185,8 +216,9 @@ class Generator:
                 f"zl.associative_scan(zl.maximum, {a}, {axis})",
                 f"zl.take_along_axis({self.leaf(axes)}, zl.argsort({a}, {axis}), {axis})",
             ])  # fmt: skip
-        if choice < 0.68 and len(axes) == 2:
-            return f"{self.value(axes[::-1], fuel)}.T"
+        if choice < 0.68 and len(axes) > 1:
+            own = tuple(self.dice.sample(axes, len(axes)))
+            return arranged(self.value(own, fuel), own, axes)
         b = self.operand(axes, fuel)
         return self.dice.choice([
             f"(({a} + {b} + 1) % 7)", f"({a} * {b} % 7)", f"zl.maximum({a}, {b})", f"(({b} - {a}) % 7)",

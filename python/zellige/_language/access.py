@@ -10,7 +10,17 @@ from zellige._core import Atomic, CompileError, DType, Expr, Extent
 from zellige._language import launch, trace
 from zellige._language.counters import Counter
 from zellige._language.ranges import TileRange
-from zellige._language.tile import Length, Tile, is_whole, positions, spelled_out
+from zellige._language.tile import (
+    Length,
+    Tile,
+    is_gather,
+    is_whole,
+    lined_up,
+    place_of_gathered_axes,
+    positions,
+    require_rank,
+    spelled_out,
+)
 from zellige._language.values import (
     COLUMN,
     ROW,
@@ -175,14 +185,8 @@ def position(index: Any, length: Any, where: str) -> Any:
     return wrapped(index, length)
 
 
-def _is_gather(index: Any) -> bool:
-    return isinstance(index, Value) and index.ndim > 0
-
-
-def _place_of_gathered_axes(entries: Sequence[Any]) -> int:
-    """They come first if a slice parts their indices. To NumPy a single index is one of those, and not to PyTorch."""
-    places = [i for i, x in enumerate(entries) if x is not None and not isinstance(x, Run)]
-    return places[0] if places[-1] - places[0] == len(places) - 1 else 0
+def _gives_axis(entry: Any) -> bool:
+    return entry is None or isinstance(entry, Run)
 
 
 def numbered_keys(array: "Array", key: Any) -> list[tuple[int, Any]]:
@@ -204,26 +208,14 @@ class Access:
                     self.indices[-1].extent = Extent(axis=Extent.WHOLE_AXIS)
             entries.append(None if index is None else self.indices[-1])
 
-        self.axes: list[Any] = [
-            x for x in entries if x is None or isinstance(x, Run)
-        ]  # of the tile; an int is gathered
-        gathers = [x.sides for x in self.indices if _is_gather(x)]
+        self._entries = entries
+        self.axes: list[Any] = [x for x in entries if _gives_axis(x)]  # of the tile; an int is gathered
+        gathers = [x.sides for x in self.indices if is_gather(x)]
         if gathers:
-            first = _place_of_gathered_axes(entries)
-            if first != _place_of_gathered_axes(
-                [x for x in entries if x is None or isinstance(x, Run) or _is_gather(x)]
-            ):
-                raise CompileError(
-                    "NumPy and PyTorch order the axes of this tile differently, because a slice or a range stands "
-                    "between a single index and a tile of them; take the single one first, as in `x.at[i][rows, order]`"
-                )
+            first = place_of_gathered_axes([None if _gives_axis(x) else x for x in entries])
             self.axes[first:first] = broadcast(gathers)
         self.sides = tuple(1 if x is None else x if isinstance(x, int) else x.size for x in self.axes)
-        if len(self.sides) > 2:
-            raise CompileError(
-                f"this would be a tile of shape {self.sides}, but tiles have at most two axes; give the others one "
-                "index each, such as a grid's axis with `tile=None`"
-            )
+        require_rank(self.sides)
         runs = [x for x in self.axes if isinstance(x, Run)]
         self.is_block = bool(runs) and not gathers
         for axis, run in enumerate(self.indices):
@@ -242,9 +234,13 @@ class Access:
             elements = self._elements()
             tile = Tile.combine(elements, ref.at) if elements else Tile(ref.at([]))
             return tile if tile.sides == self.sides else tile.reshape(self.sides)
-        if len(self.axes) == 2:
-            return Tile(self.read(self._block((COLUMN, ROW))), 2)
-        return Tile.vector({axis: self.read(self._block((axis,))) for axis in (COLUMN, ROW)})
+        rank = len(self._block_axes())
+        if rank > 1:
+            tile = Tile(self.read(self._block(range(rank))), rank)
+        else:
+            tile = Tile.vector({axis: self.read(self._block((axis,))) for axis in (COLUMN, ROW)})
+        loaded = iter(range(rank))
+        return tile if rank == len(self.axes) else tile.with_axes([x and next(loaded) for x in self.axes])
 
     def write(self, value: Any, atomic: Atomic | None = None) -> Tile | None:
         """An atomic on one element gives its old value."""
@@ -262,8 +258,11 @@ class Access:
         if self.is_block and (atomic is None or (atomic is Atomic.add and ref.dtype is not DType.int64)):
             for run in filter(None, self.axes):
                 run.may_be_cut = False  # a store writes all of a slice, as of a range
-            axes = (COLUMN, ROW) if len(self.sides) == 2 else shared_forms([value])[-1:]
-            (ref.atomic_add if atomic else ref.store)(self._block(axes), expr_of(value, axes[-1]))
+            rank = len(self._block_axes())
+            if rank < len(self.axes) and sides:
+                value = value.dropping([i for i, x in enumerate(self.axes[-len(sides) :]) if x is None])
+            axes = range(rank) if rank > 1 else shared_forms([value])[-1:]
+            (ref.atomic_add if atomic else ref.store)(self._block(axes), expr_of(value, ROW if rank > 1 else axes[0]))
         else:
             self._scatter(value, atomic)
         return None
@@ -284,19 +283,23 @@ class Access:
         else:
             (ref.add_at if atomic else ref.set)(indices, expr)
 
+    def _block_axes(self) -> list[Any]:
+        """Those of the tile that the core loads or stores. It has no new axes, but for a matrix's."""
+        return self.axes if len(self.axes) == 2 else [x for x in self.axes if x is not None]
+
     def _block(self, tile_axes: Sequence[int]) -> list[_core.Index]:
+        axes = self._block_axes()
         return [
-            x.index(tile_axes[self.axes.index(x)], self.ref, axis) if isinstance(x, Run) else _core.Index(scalar_of(x))
+            x.index(tile_axes[axes.index(x)], self.ref, axis) if isinstance(x, Run) else _core.Index(scalar_of(x))
             for axis, x in enumerate(self.indices)
         ]
 
     def _elements(self) -> list[Any]:
         """The indices as scalars and tiles that broadcast to the tile's shape."""
-        elements = []
-        for index, length in zip(self.indices, self.array.shape, strict=True):
-            if isinstance(index, Run):
-                vector, is_first = index.indices(length), self.axes[0] is index
-            else:
-                vector, is_first = index, _is_gather(index) and [isinstance(x, int) for x in self.axes] == [True, False]
-            elements.append(vector[:, None] if is_first and len(self.axes) == 2 else vector)
-        return elements
+
+        def vector_at(place: int) -> Tile | None:
+            run, axis = self._entries[place], sum(x is not None for x in self._entries[:place])
+            return None if run is None else run.indices(self.array.shape[axis])
+
+        indices = lined_up([None if _gives_axis(x) else x for x in self._entries], vector_at)
+        return [x for x in indices if x is not None]

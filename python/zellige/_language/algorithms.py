@@ -8,7 +8,7 @@ from zellige import _core
 from zellige._core import CompileError, DType, Expr
 from zellige._language import trace
 from zellige._language.tile import Tile, may_be_short
-from zellige._language.values import COLUMN, expr_of, operand, shared_forms
+from zellige._language.values import ROW, expr_of, operand, shared_forms
 
 
 class _Lines:
@@ -19,14 +19,15 @@ class _Lines:
         self.is_tuple = isinstance(tiles, tuple | list)
         self.tiles = [operand(x) for x in (tiles if self.is_tuple else [tiles])]
         ranks = {getattr(x, "ndim", 0) for x in self.tiles}
-        if ranks not in ({1}, {2}):
-            raise CompileError(f"`zl.{what}` takes vectors, or tiles of two axes, not {tiles!r}")
+        if len(ranks) != 1 or 0 in ranks:
+            raise CompileError(f"`zl.{what}` takes tiles of one rank, and no scalars, unlike {tiles!r}")
         self.ndim, (axis,) = ranks.pop(), self.tiles[0].axes_named(operator.index(axis))
-        self.axis = axis if self.ndim == 2 else shared_forms(self.tiles)[-1]
+        self.axis = axis if self.ndim > 1 else shared_forms(self.tiles)[-1]
         self.exprs = [x.along(self.axis) for x in self.tiles]
 
     def tile(self, expr: Expr) -> Tile:
-        return Tile(expr, 2) if self.ndim == 2 else Tile.vector({self.axis: expr})
+        """An operator gets the planes of a tile of more than two axes."""
+        return Tile(expr, len(expr.sides)) if self.ndim > 1 else Tile.vector({self.axis: expr})
 
     def packed(self, tiles: Sequence[Tile]) -> Any:
         return tuple(tiles) if self.is_tuple else tiles[0]
@@ -34,7 +35,8 @@ class _Lines:
     def operator(self, combine: Callable[[Any, Any], Any]) -> Callable[[list[Expr], list[Expr]], list[Expr]]:
         def on_exprs(*sides: list[Expr]) -> list[Expr]:
             result = combine(*(self.packed([*map(self.tile, side)]) for side in sides))
-            return [expr_of(operand(x), self.axis) for x in (result if isinstance(result, tuple | list) else [result])]
+            parts = result if isinstance(result, tuple | list) else [result]
+            return [expr_of(operand(x), min(self.axis, ROW)) for x in parts]
 
         return on_exprs
 
@@ -43,6 +45,15 @@ def concatenate(tiles: Sequence[Any], axis: int = 0) -> Tile:
     """A short tile is followed at once by the next."""
     lines = _Lines("concatenate", tiles, axis)
     return lines.tile(_core.concatenate(lines.exprs, lines.axis))
+
+
+def stack(tiles: Sequence[Any], axis: int = 0) -> Tile:
+    """Along a new axis."""
+    given = [x if isinstance(x, Tile) else Tile(expr_of(x)) for x in map(operand, tiles)]
+    if not given or not -given[0].ndim - 1 <= operator.index(axis) <= given[0].ndim:
+        raise CompileError(f"`zl.stack` cannot give {tiles!r} a new axis {axis}")
+    place = axis % (given[0].ndim + 1)
+    return concatenate([x[(slice(None),) * place + (None,)] for x in given], place)
 
 
 def interleave(tiles: Sequence[Any], axis: int = -1) -> Tile:
@@ -70,8 +81,9 @@ def take_along_axis(tile: Any, indices: Any, axis: int = -1) -> Tile:
     tile, indices = lines.tiles
     if lines.ndim == 1:
         return tile[indices]  # type: ignore[no-any-return]
-    across = tile.positions(1 - lines.axis)
-    return tile[indices, across] if lines.axis == COLUMN else tile[across[:, None], indices]  # type: ignore[no-any-return]
+    key = [tile.positions(each).followed_by(lines.ndim - 1 - each) for each in range(lines.ndim)]
+    key[lines.axis] = indices
+    return tile[tuple(key)]  # type: ignore[no-any-return]
 
 
 def associative_scan(combine: Callable[[Any, Any], Any], tiles: Any, axis: int = 0, reverse: bool = False) -> Any:
@@ -85,7 +97,7 @@ def reduce(combine: Callable[[Any, Any], Any], tiles: Any, axis: int = 0, keepdi
     lines = _Lines("reduce", tiles, axis)
 
     def dropped(expr: Expr) -> Tile:
-        return Tile(expr) if lines.ndim == 1 else Tile.vector({1 - lines.axis: expr})
+        return Tile(expr) if lines.ndim == 1 else lines.tile(expr).dropping([lines.axis])
 
     reduced = _core.reduce(lines.exprs, lines.axis, lines.operator(combine))
     return lines.packed([*map(lines.tile if keepdims else dropped, reduced)])

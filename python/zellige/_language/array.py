@@ -11,7 +11,7 @@ from zellige import _core, _dtypes
 from zellige._core import CompileError
 from zellige._language import trace, views
 from zellige._language.access import Access
-from zellige._language.tile import Tile
+from zellige._language.tile import Tile, unpacked
 from zellige._language.values import operand
 from zellige._scalar import evaluation
 
@@ -36,10 +36,6 @@ class _Slicer:
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise CompileError("`x.at[...]` gives a view; to write, leave out the `.at`, or index the view")
-
-
-def _unpacked(sizes: tuple[Any, ...]) -> Sequence[Any]:
-    return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
 
 
 class Array(NDArrayOperatorsMixin):
@@ -71,19 +67,19 @@ class Array(NDArrayOperatorsMixin):
 
     def transpose(self, *axes: Any) -> "Array":
         """A view whose axis `i` is axis `axes[i]`; by default, with the axes in reverse."""
-        return views.transpose(self, _unpacked(axes) or range(self.ndim)[::-1])
+        return views.transpose(self, unpacked(axes) or range(self.ndim)[::-1])
 
     def reshape(self, *shape: Any) -> "Array":
         """A view of the same elements in row-major order, whatever the strides. One size may be -1."""
-        return views.reshape(self, _unpacked(shape))
+        return views.reshape(self, unpacked(shape))
 
     def tile(self, *sizes: Any) -> "Array":
         """With sizes `(a, b)`, a view of `[..., M, N]` as `[..., M // a, N // b, a, b]`."""
-        return views.tile(self, _unpacked(sizes))
+        return views.tile(self, unpacked(sizes))
 
     def untile(self, *sizes: Any) -> "Array":
         """The inverse of `tile`."""
-        return views.untile(self, _unpacked(sizes))
+        return views.untile(self, unpacked(sizes))
 
     def swizzle(self, span: int) -> "Array":
         """A view with each line's 16-byte chunks shuffled as TMA does. A line spans 32, 64 or 128 bytes."""

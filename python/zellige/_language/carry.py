@@ -112,7 +112,7 @@ def parts(tile: Tile) -> list[Expr]:
     """A vector passes in both forms. Dead code removal drops the one that no one uses, and its transposes."""
     if tile.ndim == 1:
         return [tile.along(axis) for axis in BOTH]
-    return [tile.expr if tile.ndim else _core.to_scalar(tile.expr)]
+    return [_core.as_carried(tile.expr) if tile.ndim else _core.to_scalar(tile.expr)]
 
 
 def assemble(form: Form, exprs: Iterator[Expr], axes: Sequence[int] = BOTH) -> Tile:

@@ -11,7 +11,7 @@ from zellige import _arrays, _core, _dtypes
 from zellige._core import Atomic, CompileError, DType, Extent
 from zellige._language import access, launch, loops, ranges, trace
 from zellige._language.array import Array, Storage
-from zellige._language.tile import Length, Tile, filled, positions, side_of
+from zellige._language.tile import Axes, Length, Tile, filled, positions, require_rank, side_of
 from zellige._language.values import Value, expr_of, integer, is_float, operand, scalar_of
 from zellige._scalar import unknowns
 
@@ -92,8 +92,9 @@ def full(shape: Any, value: Any, dtype: Any = None) -> Any:
         return array
     sizes = _sizes(shape)
     sides = [side_of(size) for size in sizes]
-    if len(sides) > 2 or builtins.min(sides, default=1) < 1:
-        raise CompileError(f"a tile has at most two axes and is not empty, so it cannot have shape {tuple(sides)}")
+    if builtins.min(sides, default=1) < 1:
+        raise CompileError(f"a tile is not empty, so it cannot have shape {tuple(sides)}")
+    require_rank(sides)
     state.default_tiles.note([(getattr(size, "site", None), side) for size, side in zip(sizes, sides, strict=True)])
     state.mark_line()
     return filled(sides, scalar).with_extents([*map(_extent_of, sizes)]) if sides else scalar
@@ -172,8 +173,14 @@ def atomic_min(place: Any, value: Any) -> Any:
 
 def _observe(action: str, name: str, value: Any) -> None:
     state, value = trace.inside_grid(f"`zl.{action}`"), operand(value)
+    ndim = value.ndim if isinstance(value, Value) else 0
+    if ndim > 2:  # the core shows only matrices, so the shape goes ahead
+        for side, extent in zip(value.sides, value.extents(), strict=True):
+            _observe("side", name, side)
+            _observe("end", name, Tile(extent.end) if extent.end else side)
+        value = value.with_extents([Extent()] * ndim).reshape(-1, value.sides[-1])
     _core.observe(str(len(state.observed)), expr_of(value))
-    state.observed.append((action, name, value.ndim if isinstance(value, Value) else 0))
+    state.observed.append((action, name, ndim))
 
 
 def print(*values: Any) -> None:
@@ -201,27 +208,27 @@ def _tile(x: Any) -> Tile:
     return x if isinstance(x, Tile) else Tile(expr_of(x))
 
 
-def sum(x: Any, axis: int | None = None, keepdims: bool = False) -> Tile:
+def sum(x: Any, axis: Axes = None, keepdims: bool = False) -> Tile:
     return _tile(x).sum(axis, keepdims)
 
 
-def mean(x: Any, axis: int | None = None, keepdims: bool = False) -> Tile:
+def mean(x: Any, axis: Axes = None, keepdims: bool = False) -> Tile:
     return _tile(x).mean(axis, keepdims)
 
 
-def max(x: Any, axis: int | None = None, keepdims: bool = False) -> Tile:
+def max(x: Any, axis: Axes = None, keepdims: bool = False) -> Tile:
     return _tile(x).max(axis, keepdims)
 
 
-def min(x: Any, axis: int | None = None, keepdims: bool = False) -> Tile:
+def min(x: Any, axis: Axes = None, keepdims: bool = False) -> Tile:
     return _tile(x).min(axis, keepdims)
 
 
-def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Tile:
+def argmax(x: Any, axis: Axes = None, keepdims: bool = False) -> Tile:
     return _tile(x).argmax(axis, keepdims)
 
 
-def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Tile:
+def argmin(x: Any, axis: Axes = None, keepdims: bool = False) -> Tile:
     return _tile(x).argmin(axis, keepdims)
 
 

@@ -89,6 +89,7 @@ class _Interpretation(_ops.Op):
         }
         self._traced = traced
         self._line: list[str] = []
+        self._shape: dict[str, list[int]] = {"side": [], "end": []}  # of the next value, if that is no matrix
 
     def results(self, arguments: Sequence[Any]) -> Sequence[_ops.Type]:
         return self._traced.results(arguments)
@@ -98,11 +99,18 @@ class _Interpretation(_ops.Op):
 
     def _observe(self, number: str, dtype: _core.DType, shape: tuple[int, int], data: bytes) -> None:
         action, name, ndim = self._traced.observed[int(number)]
-        value = np.frombuffer(data, _dtypes.numpy_dtype(dtype)).reshape(((), (-1,), shape)[ndim])
-        if action == "record":
+        value = np.frombuffer(data, _dtypes.numpy_dtype(dtype))
+        if ndim > 2:
+            value = value.reshape(self._shape["side"])[tuple(slice(max(end, 0)) for end in self._shape["end"])]
+            self._shape = {"side": [], "end": []}
+        else:
+            value = value.reshape(((), (-1,), shape)[ndim])
+        if action in self._shape:
+            self._shape[action].append(int(value))
+        elif action == "record":
             self.records[name].append(value)
         elif action == "print":
-            self._line += [name, ("\n" if ndim == 2 and (name or self._line) else "") + str(value)]
+            self._line += [name, ("\n" if ndim > 1 and (name or self._line) else "") + str(value)]
         else:
             print(" ".join(filter(None, [*self._line, name])).replace(" \n", "\n"))
             self._line.clear()

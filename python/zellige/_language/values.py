@@ -1,6 +1,6 @@
 """What scalars and tiles share: ranks, broadcasting and elementwise arithmetic.
 
-The IR has only scalars and matrices. A vector is held as a column, as a row, or as both where both come for free, as
+The core has no vectors. One is held as a column, as a row, or as both where both come for free, as
 from a load. Its uses take the form that lines up, and the other is dead code. So vectors seldom cost a transpose.
 """
 
@@ -16,6 +16,7 @@ from zellige._language import launch, trace
 from zellige._language.counters import Counter, Trend, trend_of
 from zellige._scalar import evaluation, unknowns, vocabulary
 
+MOST_AXES = 4
 COLUMN, ROW = 0, 1  # the IR's axis along which a vector runs
 COUNTING = frozenset(("add", "subtract", "negative", "floor_divide", "remainder", "left_shift", "right_shift"))
 MIXING = frozenset(("bitwise_and", "bitwise_or", "bitwise_xor", "floor_divide", "remainder"))
@@ -63,8 +64,14 @@ class Value(unknowns.Traced):
     @property
     def sides(self) -> tuple[int, ...]:
         """The shape, padding included."""
-        rows, cols = self.expr.rows, self.expr.cols
-        return ((), (rows * cols,), (rows, cols))[self.ndim]
+        if self.ndim > 1:
+            return tuple(self.expr.sides or (1, 1))
+        return (self.expr.rows * self.expr.cols,) if self.ndim else ()
+
+    @property
+    def core_axes(self) -> Sequence[int]:
+        """Those of `expr`, for each of its own."""
+        return (ROW if ROW in self.forms else COLUMN,) if self.ndim == 1 else range(self.ndim)
 
     def __repr__(self) -> str:
         if self.known and (state := trace.active.get()):
@@ -83,22 +90,24 @@ class Value(unknowns.Traced):
         return self.forms.get(axis) or _core.transpose(self.expr)
 
     def mapped(self, change: Callable[[int, Expr], Expr]) -> Self:
-        """`change(axis, expr)` of a matrix, or of each form of a vector."""
+        """`change(axis, expr)` of each form of a vector, or of any other tile."""
         if self.ndim == 1:
             return self.vector({axis: change(axis, form) for axis, form in self.forms.items()})
         return type(self)(change(ROW, self.expr), self.ndim)
 
     def extents(self) -> list[Extent]:
         """How much of each axis is real."""
-        axes = ((), (ROW if ROW in self.forms else COLUMN,), (0, 1))[self.ndim]
-        return [_core.extent_of(self.expr, axis) for axis in axes]
+        return [_core.extent_of(self.expr, axis) for axis in self.core_axes]
 
     def with_extents(self, extents: Sequence[Extent]) -> Self:
         if self.ndim == 1:
             return self.mapped(lambda axis, form: _core.with_extent(form, axis, extents[0]))
         if self.ndim == 0:
             return self
-        return type(self)(_core.with_extent(_core.with_extent(self.expr, 0, extents[0]), 1, extents[1]), 2)
+        expr = self.expr
+        for axis, extent in enumerate(extents):
+            expr = _core.with_extent(expr, axis, extent)
+        return type(self)(expr, self.ndim)
 
     @classmethod
     def combine(cls, operands: Sequence[Any], build: Callable[[list[Expr]], Expr]) -> Self:

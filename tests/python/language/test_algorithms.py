@@ -322,7 +322,7 @@ def test_mistakes_are_named():
     faults = {
         "up to 4 positions cannot be split": lambda t: zl.split(t, 2),
         "6 and 4 positions across the axis": lambda t: zl.concatenate([t, t.T]),
-        "takes vectors, or tiles of two axes": lambda t: zl.interleave([t, t[0]]),
+        "takes tiles of one rank": lambda t: zl.interleave([t, t[0]]),
         "a k from 1 to 6, not 7": lambda t: zl.top_k(t, 7),
         "takes float32, but gives bool": lambda t: zl.reduce(lambda a, b: a < b, t),
         "elements of 2 parts, but gives 1": lambda t: zl.associative_scan(lambda a, b: a[0], (t, t)),
