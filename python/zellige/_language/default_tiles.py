@@ -1,5 +1,6 @@
 """The tile sizes of the loops that name none: a guess, which the tiles of one trace then correct."""
 
+import math
 from collections.abc import Hashable, Sequence
 
 # Elements in one tile. An accumulator of the first size fills two warpgroups' registers; the second fits a core's L1.
@@ -30,7 +31,7 @@ class DefaultTiles:
         if len(sides) < 2:
             return
         self.has_matrices = True
-        if sides[0][0] is not None or sides[1][0] is not None:
+        if any(site is not None for site, _ in sides):
             self._tiles.append(sides)
             if self._shrink(sides, LARGEST, 1):
                 raise Resize
@@ -48,10 +49,12 @@ class DefaultTiles:
 
     def _shrink(self, sides: Sequence[Side], budget: int, least: int) -> bool:
         def elements() -> int:
-            rows, cols = (size if site is None else self._sizes[site] for site, size in sides)
-            return rows * cols
+            return math.prod(size if site is None else self._sizes[site] for site, size in sides)
 
         before = elements()
+        for site, _ in sides[:-2]:  # a plane at a time is the fastest
+            if site is not None:
+                self._sizes[site] = 1
         for site, _ in sides:
             while site is not None and elements() > budget and self._sizes[site] > least:
                 self._sizes[site] //= 2

@@ -28,6 +28,19 @@ def test_batched_matmul(batch):
     check(batched_matmul, [x, w], x.astype(np.float64) @ w, batch=batch)
 
 
+def test_default_tiles_take_one_plane():
+    @zl.kernel
+    def doubled(x):
+        out = zl.empty(x.shape)
+        for b, h, rows, cols in zl.grid(x.shape):
+            out[b, h, rows, cols] = 2 * x[b, h, rows, cols]
+        return out
+
+    x = data(2, 3, 70, 130)
+    check(doubled, [x], 2 * x)
+    assert "scratch" not in doubled.ir(x)
+
+
 @zl.kernel
 def attention(q, k, v, *, heads):
     out = zl.empty(q.shape)
