@@ -26,6 +26,7 @@ SECTIONS = {
     "paged": "paged.rows",
     "drop-ins": "drop_ins.rows",
     "language": "language.rows",
+    "spellings": "spellings.rows",
     "latency": "latency.rows",
     "jax": "jax_cpu.rows",
     "flex": "flex.rows",
@@ -63,7 +64,7 @@ def parse(arguments=None):
 
 def size_thread_pools(section):
     """Each section has a process of its own, since thread pools take their size when their library loads."""
-    if section == "one-core" or f"{section}-all-cores" in SECTIONS:
+    if section in ("one-core", "spellings") or f"{section}-all-cores" in SECTIONS:
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy only checks results; its threads must not spin meanwhile

@@ -76,7 +76,7 @@ def test_a_sequence_parallel_block_has_one_devices_loss_in_both_frameworks():
     "section",
     [
         *("one-core", "training", "models", "lengths", "linear", "paged", "drop-ins", "language", "latency", "jax"),
-        *("flex", "devices", "scaling"),
+        *("spellings", "flex", "devices", "scaling"),
     ],
 )
 def test_a_benchmark_runs_at_a_small_size(section):
