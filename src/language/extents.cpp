@@ -66,6 +66,7 @@ Expr with_extent(const Expr& tile, int axis, const Extent& extent) {
 
 int common_axis(int a, int b, int side) {
   if (a < b) std::swap(a, b);
+  if (b < Extent::kSortedAxis) return a >= 0 || a == Extent::kSortedAxis ? a : b;
   if (b == Extent::kSortedAxis) return b;
   if (a == b || b == Extent::kAnyAxis) return a;
   if (a == Extent::kAnyAxis) return b;

@@ -5,6 +5,7 @@
 #include "language/extents.h"
 #include "language/held.h"
 #include "language/ranks.h"
+#include "language/rearrange.h"
 #include "language/tracer.h"
 #include "support/check.h"
 
@@ -153,7 +154,8 @@ Expr stored_as(const Ref& array, const Expr& value) {
 
 void write_tile(OpKind kind, const Ref& array, const std::vector<Index>& indices, const Expr& value) {
   Tracer& tracer = Tracer::current();
-  Window window(array, indices);
+  const std::vector<Index> inside = moved_inside(indices, value);
+  Window window(array, inside);
   const Expr given = broadcast_to(stored_as(array, value), window.sizes);
   window.require_lined_up(given);
   Expr tile = given;
@@ -175,7 +177,7 @@ void write_tile(OpKind kind, const Ref& array, const std::vector<Index>& indices
     limits.push_back(cast(limit, limit.dtype()));
   }
   if (window.rank() > 2) {
-    const PlanesInArray planes{indices, limits};
+    const PlanesInArray planes{inside, limits};
     for_each_plane(
         window.sizes, usual_axes(window.sizes), {limits.begin(), limits.end()},
         [&](PlaneReader& read, const Plane& plane) { write_tile(kind, array, planes.of(plane), read(tile, plane)); });

@@ -2,8 +2,10 @@
 #include "language/rearrange.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "ir/evaluate.h"
+#include "ir/shuffles.h"
 #include "language/arithmetic.h"
 #include "language/extents.h"
 #include "language/ranks.h"
@@ -27,18 +29,26 @@ Expr zero_padded(const Expr& tile) {
   return fill_outside(fill_outside(tile, 0, extent_of(tile, 0), 0), 1, extent_of(tile, 1), 0);
 }
 
-Expr moved_to_start(const Expr& tile, int axis) {
-  const Extent own = extent_of(tile, axis);
-  const int side = tile.side(axis);
-  return with_extents(Spilled(tile).run(axis, *own.first, side), axis, {{}, own.count(side), own.length},
-                      extent_of(tile, 1 - axis));
+// So that its places, which count from its first element, are its positions.
+Expr ranked(const Expr& sorted, int axis) {
+  const Expr moved = concatenate({sorted}, axis);
+  Extent along = extent_of(moved, axis);
+  along.axis = Extent::kRankedAxis;
+  return with_extent(moved, axis, along);
 }
 
-// A tile of `count` positions along the axis, and as long as `like` across it.
-Spilled room_for(const Expr& like, DType dtype, int axis, int64_t count, int gathered_axis) {
+// Whether the indices are 0, 1, 2, ... along the whole of the tile's axis.
+bool counts_along(const Expr& indices, const Expr& tile, int axis) {
+  Tracer& tracer = Tracer::current();
+  if (!is_integer(indices.dtype()) || indices.side(1 - axis) > 1 || indices.side(axis) != tile.side(axis)) return false;
+  const auto definition = [&](ir::Value value) { return tracer.definition(value); };
+  const auto known = ir::known_elements(tracer.program(), definition, tracer.value_of(indices));
+  return known && std::ranges::equal(*known, std::views::iota(0, tile.side(axis)));
+}
+
+int checked_side(int64_t count) {
   if (count > ir::kMaxTileElements) fail<CompileError>("a tile may have at most ", ir::kMaxTileElements, " elements");
-  const int size = static_cast<int>(count);
-  return {dtype, axis == 0 ? size : like.rows(), axis == 1 ? size : like.cols(), gathered_axis};
+  return static_cast<int>(count);
 }
 
 }  // namespace
@@ -57,16 +67,14 @@ Spilled Spilled::for_gathers(const Expr& tile, int axis) {
   return spilled;
 }
 
-std::vector<Index> Spilled::block(int axis, const Expr& start, int count, const std::optional<Expr>& valid) const {
+std::vector<Index> Spilled::block(int axis, const Expr& start, int count) const {
   std::vector<Index> indices{rows(0, sides_[0]), cols(0, sides_[1])};
-  indices[axis] = axis == 0 ? rows(start, count, valid) : cols(start, count, valid);
+  indices[axis] = axis == 0 ? rows(start, count) : cols(start, count);
   if (is_turned_) std::swap(indices[0], indices[1]);
   return indices;
 }
 
-void Spilled::store(int axis, const Expr& start, const Expr& tile, const std::optional<Expr>& count) const {
-  array_.store(block(axis, start, tile.is_scalar() ? sides_[axis] : tile.side(axis), count), whole(tile));
-}
+void Spilled::store(const Expr& tile) const { array_.store(block(0, 0, sides_[0]), whole(tile)); }
 
 Expr Spilled::run(int axis, const Expr& start, int count) const {
   return whole(array_.load(block(axis, start, count)));
@@ -79,6 +87,39 @@ Expr Spilled::at(int axis, const Expr& positions) const {
 
 Expr Spilled::elements(const Expr& row, const Expr& col) const {
   return is_turned_ ? array_.at({col, row}) : array_.at({row, col});
+}
+
+Expr shuffle(const std::vector<Expr>& tiles, int axis, const Expr& indices) {
+  if (!is_integer(indices.dtype())) fail<CompileError>("an index must be an integer, not ", name_of(indices.dtype()));
+  Tracer& tracer = Tracer::current();
+  const bool fits = ir::computed_as(indices.dtype()) == DType::I32;
+  const Expr inside = fits ? indices : clamp(cast(indices, DType::I64), -1, ir::kMaxTileElements);
+  std::vector<ir::Value> operands = tracer.values_of(tiles);
+  operands.insert(operands.begin(), tracer.value_of(cast(inside, DType::I32)));
+  const ir::Type type = ir::shuffle_type(tracer.program(), operands, axis);
+  return tracer.expr_of(tracer.emit(ir::OpKind::Shuffle, std::move(operands), type, {.axis = axis}));
+}
+
+std::vector<Index> moved_inside(std::vector<Index> indices, const Expr& tile) {
+  int rank = 2;
+  for (const Index& index : indices) rank = std::max(rank, index.tile_axis + 1);
+  for (Index& index : indices) {
+    const int side = index.tile_axis - (rank - tile.rank());  // they line up at their last axes
+    const bool is_slice = index.tile_axis >= 0 && (!index.extent || index.extent->axis < 0);
+    if (!is_slice || side < 0 || tile.side(side) != index.size) continue;
+    const Extent own = extent_of(tile, side);
+    Tracer& tracer = Tracer::current();
+    if (own.axis >= Extent::kSortedAxis || own.first || !is_integer(index.start.dtype())) continue;
+    const Expr start = cast(index.start, DType::I64);
+    if (tracer.facts().is_not_negative(tracer.value_of(start))) continue;
+    const Expr count = cast(minimum(index.valid.value_or(index.size), index.size), DType::I64);
+    const Expr room = own.axis == Extent::kRankedAxis ? count : count - own.count(index.size);
+    const Expr shift = maximum(minimum(-start, room), 0);
+    index.start = start + shift;
+    index.valid = count - shift;
+    index.loop_end = {};
+  }
+  return indices;
 }
 
 Expr positions_along(int axis, int count) {
@@ -117,15 +158,15 @@ Expr slice(const Expr& tile, int axis, int start, int count, int step) {
   const int64_t last = start + int64_t{count - 1} * step;
   if (count < 1 || step == 0 || std::min<int64_t>(start, last) < 0 || std::max<int64_t>(start, last) >= side)
     fail<CompileError>("a slice of a tile must have positions, all of them inside its ", side);
-  if (origin_of(tile, axis)) return slice(moved_to_start(tile, axis), axis, start, count, step);
+  if (origin_of(tile, axis)) return slice(ranked(tile, axis), axis, start, count, step);
   if (count == side && step == 1) return tile;
   if (step < 0 && Tracer::has_padding(tile, axis))
     fail<CompileError>("this axis of the tile may be short, so a slice of it cannot run backwards");
-  const Spilled spilled = step == 1 ? Spilled(tile) : Spilled::for_gathers(tile, axis);
-  const Expr part =
-      step == 1 ? spilled.run(axis, start, count) : spilled.at(axis, positions_along(axis, count) * step + start);
-  const Extent along = with_each_bound(
-      extent_of(tile, axis), [&](const Expr& bound) { return clamp(ceil_div(bound - start, step), 0, count); });
+  const Expr part = shuffle({tile}, axis, positions_along(axis, count) * step + start);
+  const Extent own = extent_of(tile, axis);
+  Extent along =
+      with_each_bound(own, [&](const Expr& bound) { return clamp(ceil_div(bound - start, step), 0, count); });
+  if (own.axis < Extent::kSortedAxis) along.axis = own.axis;
   return Tracer::with_zero_padding(with_extents(part, axis, along, extent_of(tile, 1 - axis)),
                                    Tracer::is_zero_padded(tile));
 }
@@ -133,8 +174,8 @@ Expr slice(const Expr& tile, int axis, int start, int count, int step) {
 Expr pick(const Expr& tile, int axis, const Expr& position) {
   require_tile_and_axis("pick", tile, axis);
   if (tile.rank() > 2) return pick_planes(tile, axis, position);
-  if (origin_of(tile, axis)) return pick(moved_to_start(tile, axis), axis, position);
-  const Expr line = Spilled(fill_outside(tile, axis, extent_of(tile, axis), 0)).run(axis, position, 1);
+  if (origin_of(tile, axis)) return pick(ranked(tile, axis), axis, position);
+  const Expr line = shuffle({fill_outside(tile, axis, extent_of(tile, axis), 0)}, axis, position);
   return with_extent(line, 1 - axis, extent_of(tile, 1 - axis));
 }
 
@@ -142,6 +183,11 @@ Expr gather(const Expr& tile, const Expr& row, const Expr& col) {
   require_tile_and_axis("gather", tile, 0);
   if (has_planes({tile, row, col})) return gather(tile, std::vector{row, col});
   for (const int axis : {0, 1}) require_unsorted_origin(tile, axis);
+  for (const int axis : {1, 0}) {
+    const Expr &along = axis == 0 ? row : col, &across = axis == 0 ? col : row;
+    if ((along.is_scalar() && across.is_scalar()) || !counts_along(across, tile, 1 - axis)) continue;
+    return inherit_extents(shuffle({zero_padded(tile)}, axis, along), {row, col});
+  }
   return Spilled(zero_padded(tile)).elements(row, col);
 }
 
@@ -157,36 +203,41 @@ Expr concatenate(const std::vector<Expr>& tiles, int axis) {
     side += tile.side(axis);
   }
   const DType dtype = common_dtype(tiles);
-  const Spilled joined = room_for(tiles[0], dtype, axis, side, 0);
-  const auto is_short = [&](const Expr& tile) { return Tracer::has_padding(tile, axis); };
-  if (std::ranges::any_of(tiles, is_short)) joined.store(constant(0, dtype));
+  const Expr position = positions_along(axis, checked_side(side));
+  const bool has_gaps = std::ranges::any_of(tiles, [&](const Expr& tile) { return Tracer::has_padding(tile, axis); });
 
-  Expr end = constant(0, DType::I64), across = whole(tiles[0]);
+  // Past each tile's end, the indices skip the padding that lies before the next element.
+  std::vector<Expr> parts;
+  Expr indices = position, end = constant(0, DType::I64);
+  Extent across = extent_of(tiles[0], 1 - axis);
+  int start = 0;
   for (const Expr& tile : tiles) {
     const Extent own = extent_of(tile, axis);
-    const Expr moved = own.first ? Spilled(tile).run(axis, *own.first, tile.side(axis)) : whole(tile);
-    const Expr count = own.count(tile.side(axis));
-    joined.store(axis, end, cast(moved, dtype), count);
-    end = end + count;
-    across = with_extent(across, 1 - axis,
-                         meet(extent_of(across, 1 - axis), extent_of(tile, 1 - axis), tile.side(1 - axis)));
+    const int length = tile.side(axis);
+    if (has_gaps) {
+      const Expr skipped = cast(start + clamp(own.first.value_or(0), 0, length) - end, DType::I32);
+      indices = where(position >= cast(end, DType::I32), position + skipped, indices);
+    }
+    parts.push_back(cast(tile, dtype));
+    start += length;
+    end = end + own.count(length);
+    across = meet(across, extent_of(tile, 1 - axis), tile.side(1 - axis));
   }
-  return with_extents(joined.run(axis, 0, static_cast<int>(side)), axis, Extent::of_length(end),
-                      extent_of(across, 1 - axis));
+  if (has_gaps) indices = where(position < cast(end, DType::I32), indices, -1);
+  return with_extents(shuffle(parts, axis, indices), axis, {{}, end, end, Extent::kJoinedAxis}, across);
 }
 
 Expr interleave(const std::vector<Expr>& tiles, int axis) {
   if (has_planes(tiles))
     return along_lines(tiles, axis, [](const auto& x, int along) { return std::vector{interleave(x, along)}; })[0];
-  const std::vector<Expr> parts = aligned("interleave", tiles, axis);
+  std::vector<Expr> parts = aligned("interleave", tiles, axis);
   const int count = static_cast<int>(parts.size()), side = parts[0].side(axis);
-  const DType dtype = common_dtype(parts);
-  const Spilled joined = room_for(parts[0], dtype, axis, int64_t{count} * side, axis);
-  for (int i = 0; i < count; ++i) joined.store(axis, i * side, cast(parts[i], dtype));
-  const Expr position = positions_along(axis, count * side);
   const Extent along = with_each_bound(extent_of(parts[0], axis), [&](const Expr& bound) { return bound * count; });
-  return with_extents(joined.at(axis, position % count * side + floor_div(position, count)), axis, along,
-                      extent_of(parts[0], 1 - axis));
+  const Extent across = extent_of(parts[0], 1 - axis);
+  const DType dtype = common_dtype(parts);
+  for (Expr& part : parts) part = cast(part, dtype);
+  const Expr position = positions_along(axis, checked_side(int64_t{count} * side));
+  return with_extents(shuffle(parts, axis, position % count * side + floor_div(position, count)), axis, along, across);
 }
 
 Ref constant_array(const ArrayView& values) {

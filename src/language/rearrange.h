@@ -15,21 +15,26 @@ class Spilled {
   Spilled(DType dtype, int rows, int cols, int gathered_axis = 0);
   explicit Spilled(const Expr& tile);  // with its padding as it is
 
-  void store(const Expr& tile) const { store(0, 0, tile); }
-  void store(int axis, const Expr& start, const Expr& tile, const std::optional<Expr>& count = {}) const;
+  void store(const Expr& tile) const;
   // These give tiles with no extents, which are as long as the spilled one across the axis.
   Expr run(int axis, const Expr& start, int count) const;
   Expr at(int axis, const Expr& positions) const;
   Expr elements(const Expr& row, const Expr& col) const;
 
  private:
-  std::vector<Index> block(int axis, const Expr& start, int count, const std::optional<Expr>& valid = {}) const;
+  std::vector<Index> block(int axis, const Expr& start, int count) const;
 
   int sides_[2];
   bool is_turned_;
   Ref array_;
 };
 
+// The elements at these positions along the axis, of the tiles laid end to end with their padding, and zero outside
+// them all. The result has no extents.
+Expr shuffle(const std::vector<Expr>& tiles, int axis, const Expr& indices);
+// Where a store puts `tile`. The result of top_k or concatenate has no padding in front, so it goes to the part of a
+// slice that is inside the array; see Extent::kRankedAxis.
+std::vector<Index> moved_inside(std::vector<Index> indices, const Expr& tile);
 // 0, 1, 2, ... along the axis, as int32.
 Expr positions_along(int axis, int count);
 void require_tile_and_axis(std::string_view what, const Expr& tile, int axis);

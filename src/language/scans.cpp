@@ -44,17 +44,11 @@ Parts scan(const Parts& tiles, int axis, const Combine& combine, bool reverse) {
   const int side = parts[0].side(axis);
   const Extent along = extent_of(parts[0], axis), across = extent_of(parts[0], 1 - axis);
   const Expr position = positions_along(axis, side);
-  std::vector<Spilled> spilled;
-  for (Expr& part : parts) {
-    spilled.emplace_back(part.dtype(), part.rows(), part.cols());
-    part = whole(part);
-  }
+  for (Expr& part : parts) part = whole(part);
   for (int distance = 1; distance < side; distance *= 2) {
     Parts earlier;
-    for (size_t i = 0; i < parts.size(); ++i) {
-      spilled[i].store(parts[i]);
-      earlier.push_back(spilled[i].run(axis, reverse ? distance : -distance, side));
-    }
+    for (const Expr& part : parts)
+      earlier.push_back(shuffle({part}, axis, position + (reverse ? distance : -distance)));
     const Expr has_earlier = reverse ? position + distance < clamp(along.end.value_or(side), 0, side)
                                      : position - distance >= clamp(along.first.value_or(0), 0, side);
     const Parts both = combined(combine, earlier, parts);
@@ -78,9 +72,8 @@ Parts reduce(const Parts& tiles, int axis, const Combine& combine) {
     const Expr even = positions_along(axis, side) * 2;
     Parts left, right;
     for (const Expr& part : parts) {
-      const Spilled spilled = Spilled::for_gathers(part, axis);
-      left.push_back(spilled.at(axis, even));
-      right.push_back(spilled.at(axis, even + 1));
+      left.push_back(shuffle({part}, axis, even));
+      right.push_back(shuffle({part}, axis, even + 1));
     }
     const Parts both = combined(combine, left, right);
     for (size_t i = 0; i < parts.size(); ++i)
@@ -137,7 +130,13 @@ Sorted top_k(const Expr& tile, int axis, int k) {
   require_tile_and_axis("top_k", tile, axis);
   if (k < 1 || k > tile.side(axis)) fail<CompileError>("top_k takes a k from 1 to ", tile.side(axis), ", not ", k);
   const Sorted all = sort(tile, axis, true);
-  return {slice(all.values, axis, 0, k), slice(all.places, axis, 0, k)};
+  const auto first_of = [&](const Expr& sorted) {
+    const Expr best = slice(sorted, axis, 0, k);
+    Extent along = extent_of(best, axis);
+    if (along.axis < 0) along.axis = Extent::kRankedAxis;
+    return with_extent(best, axis, along);
+  };
+  return {first_of(all.values), first_of(all.places)};
 }
 
 }  // namespace zellige::lang

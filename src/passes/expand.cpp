@@ -13,11 +13,12 @@ using ir::Type;
 using ir::Value;
 using enum ir::OpKind;
 
+constexpr size_t kMaxShuffledTiles = 16;  // a back end may have to look for each element in every one
 const ir::Attributes kWholeTile{.row_axis = 0, .col_axis = 1};
 
 class Expander : public Rewriter {
  public:
-  Expander(const ir::Program& source, bool spills_shuffles) : Rewriter(source), spills_shuffles_(spills_shuffles) {}
+  Expander(const ir::Program& source, size_t most_tiles) : Rewriter(source), most_tiles_(most_tiles) {}
 
  private:
   std::vector<Value> rewrite(const Op& op, std::vector<Value> operands) override {
@@ -31,7 +32,7 @@ class Expander : public Rewriter {
       case Scan:
         return {scan(operands[0], op.attributes.axis)};
       case Shuffle:
-        if (spills_shuffles_) return {shuffle(op, operands)};
+        if (operands.size() - 1 > most_tiles_) return {shuffle(op, operands)};
         [[fallthrough]];
       default:
         return copy(op, std::move(operands));
@@ -49,8 +50,11 @@ class Expander : public Rewriter {
 
   void store(Value buffer, Value tile, int row = 0, int col = 0) {
     const Type type = result_.type(tile);
-    const Value rows = number(type.rows()), cols = number(type.cols());
-    append({Store, {buffer, number(row), number(col), rows, cols, tile}, {}, kWholeTile, {}});
+    append({Store,
+            {buffer, number(row), number(col), number(type.rows()), number(type.cols()), tile},
+            {},
+            kWholeTile,
+            {}});
   }
 
   Value spill(Value tile) {
@@ -98,11 +102,13 @@ class Expander : public Rewriter {
     return tile;
   }
 
-  const bool spills_shuffles_;
+  const size_t most_tiles_;  // of a shuffle that stays
 };
 
 }  // namespace
 
-ir::Program expand(const ir::Program& program) { return Expander(program, true).run(); }
+ir::Program expand(const ir::Program& program) { return Expander(program, kMaxShuffledTiles).run(); }
+
+ir::Program expand_shuffles(const ir::Program& program) { return Expander(program, 0).run(); }
 
 }  // namespace zellige::passes

@@ -309,7 +309,8 @@ bool has_views(const ir::Program& program) {
 }
 
 FoldedViews fold_views(const ir::Program& program) {
-  Folder folder(program);
+  const std::optional<ir::Program> joined = join_steps(program);
+  Folder folder(joined ? *joined : program);
   ir::Program folded = folder.run();
   return {std::move(folded), std::move(folder.notes)};
 }

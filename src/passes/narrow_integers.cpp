@@ -43,7 +43,8 @@ class Narrower : public Rewriter {
 
   bool can_narrow(const Op& op) const {
     const bool converts = op.kind == Cast || op.kind == Bitcast;
-    const bool computes = (ir::is_elementwise(op.kind) && !converts) || op.kind == Reduce || op.kind == Transpose;
+    const bool computes =
+        (ir::is_elementwise(op.kind) && !converts) || op.kind == Reduce || op.kind == Transpose || op.kind == Shuffle;
     const auto fits = [&](Value old) { return !is_wide(old) || can_narrow(old); };
     return computes && is_wide(op.operands.back()) && fits(op.result()) && std::ranges::all_of(op.operands, fits);
   }

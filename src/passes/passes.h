@@ -9,8 +9,10 @@
 namespace zellige::passes {
 
 // Writes the ops that no back end knows (reshape, extract and scan) in terms of those that they do, and drops
-// `observe`.
+// `observe`. A shuffle of more than 16 tiles becomes a gather from scratch.
 ir::Program expand(const ir::Program& program);
+// The same for every shuffle.
+ir::Program expand_shuffles(const ir::Program& program);
 
 // Whether a back end takes this `load_pages` as it is.
 using TakesPages = std::function<bool(const ir::Program&, const ir::Op&)>;

@@ -109,6 +109,8 @@ class Simplifier : public Rewriter {
       return fit(fold(emit(kind, operands, ir::broadcast_type(result_, operands, type.dtype))), type);
     }
     if (kind == Broadcast) return fit(operands[0], type);
+    if (const Value wide = kind == Shuffle ? shuffle_before_narrowing(operands, type, attributes) : Value{})
+      return make(Cast, {wide}, type);
     if (kind == Transpose && through(Transpose, operands[0])) return through(Transpose, operands[0]);
     for (int side = 0; kind == Dot && side < 2; ++side) {
       if (const Value plain = through(Transpose, operands[side])) {
@@ -118,6 +120,16 @@ class Simplifier : public Rewriter {
     }
     const Value result = emit(kind, operands, type, attributes);
     return kind == Constant ? result : fit(fold(result), type);
+  }
+
+  // Narrow integers are computed as int32, and whoever reads them widens them again. So their casts should meet.
+  Value shuffle_before_narrowing(std::vector<Value> operands, const Type& type, const ir::Attributes& attributes) {
+    if (!is_integer(type.dtype) || bytes_of(type.dtype) >= 4) return {};
+    for (Value& tile : std::span(operands).subspan(1)) {
+      tile = through(Cast, tile);
+      if (!tile || dtype(tile) != DType::I32) return {};
+    }
+    return emit(Shuffle, std::move(operands), type.with_dtype(DType::I32), attributes);
   }
 
   // A scalar constant, if the value can be only that.

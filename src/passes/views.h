@@ -5,6 +5,7 @@
 // as it does arguments.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,7 +14,7 @@
 namespace zellige::passes {
 
 struct FoldedViews {
-  ir::Program program;  // with the same memory ops in the same order, each on a simpler array where there is one
+  ir::Program program;  // with each memory op on a simpler array, where there is one
   struct Note {
     int access;            // counts the memory ops
     std::string subject;   // such as "line 7: load of float32[64x64]"
@@ -21,6 +22,10 @@ struct FoldedViews {
   };
   std::vector<Note> notes;  // one for each access through a view
 };
+
+// Joins the loads, or the stores, that between them take every step of an array's last axis, such as x[r, 0::2] and
+// x[r, 1::2], into one access with shuffles. None if there are no such. `fold_views` starts with it.
+std::optional<ir::Program> join_steps(const ir::Program& program);
 
 // Moves each tile access down its stack of views as far as it stays a rectangle, and moves what is left of the stack to
 // the top level if it can.

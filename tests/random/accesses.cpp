@@ -121,17 +121,27 @@ ir::Op Generator::tile_access(ir::OpKind kind, const ArrayInfo& array, const Typ
   return op;
 }
 
+// The indices of a tile range that may start before 0, as they are or as in w[k // 2] and w[2 * k + 1].
+ir::Value Generator::shifted_range(Value start, int side, int length) {
+  const Value position =
+      elementwise(dice_.percent(70) ? Add : Sub, {cast(iota(side, length), type(start).dtype), start});
+  if (dice_.percent(45)) return position;
+  if (dice_.percent(70)) return with_number(FloorDiv, position, dice_.pick({2, 2, 2, 3, 4, 8, 16}));
+  return with_number(Add, with_number(Mul, position, dice_.pick({2, 3})), dice_.between(-1, 1));
+}
+
 // The array, and then indices that broadcast to `type`, though not always to all of it. Many are equal.
 Generator::Values Generator::any_indices(const ArrayInfo& array, const Type& type) {
   Values operands = {array.value};
+  const bool are_runs = dice_.percent(30);
   for (int axis = 0; axis < array.shape.size(); ++axis) {
     if (array.role == Role::Owned && axis == array.slot_axis) {
       operands.push_back(counters_[0]);
-    } else if (array.shape[axis] <= 2 || fuel_ <= 0) {
+    } else if (array.shape[axis] <= 2 || fuel_ <= 0 || are_runs) {
       const int side = axis == array.row_axis ? 0 : 1;
-      const Value start = origin(array.shape[axis], 1);
       const bool runs = type.is_tile() && array.shape[axis] > 2;
-      operands.push_back(runs ? elementwise(Sub, {iota(side, type.extent(side)), cast(start, I32)}) : start);
+      const Value start = origin(array.shape[axis], runs ? type.extent(side) : 1);
+      operands.push_back(runs ? shifted_range(start, side, type.extent(side)) : start);
     } else {
       const Value index = value((dice_.percent(40) ? type : narrower(type)).with_dtype(dice_.pick({I32, I32, I64})));
       operands.push_back(dice_.percent(20) ? index : with_number(Mod, index, array.shape[axis] + 1));
@@ -144,6 +154,13 @@ ir::Value Generator::load(const Type& type) {
   if (dice_.percent(12)) return load_pages(type);
   const ArrayInfo array = array_for(type, Role::Read, false);
   const ir::Op op = tile_access(Load, array, type);
+  if (array.ends_with_side() && dice_.percent(tensor_ ? 3 : 10)) {
+    Values parts = by_steps(op, array, type);
+    if (parts.size() > 2 || dice_.percent(50)) return dice_.pick(parts);
+    const double most = bound(parts[0]);
+    parts.insert(parts.begin(), with_number(Mul, iota(1, type.cols()), 2));
+    return emit(Shuffle, parts, type, most, {.axis = 1});
+  }
   return emit(Load, op.operands, type, bound(array.value), op.attributes);
 }
 
@@ -164,7 +181,11 @@ void Generator::write(Value value) {
   if (only_scatters || dice_.percent(tensor_ ? 5 : 20)) return scatter(array, value, adds);
   ir::Op op = tile_access(adds ? AtomicAdd : Store, array, tile);
   op.operands.push_back(value);
-  append(std::move(op));
+  if (!array.takes_adds && array.ends_with_side() && dice_.percent(tensor_ ? 3 : 10)) {
+    by_steps(op, array, tile);
+  } else {
+    append(std::move(op));
+  }
 }
 
 void Generator::scatter(const ArrayInfo& array, Value value, bool adds) {

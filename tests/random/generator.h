@@ -6,6 +6,7 @@
 // op whose operands it supplies in turn, until the grid's fuel runs out.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -49,6 +50,8 @@ class Generator : Builder {
     Role role = Role::Read;
     int row_axis = ir::kNoAxis, col_axis = ir::kNoAxis, slot_axis = ir::kNoAxis;
     bool takes_adds = false;  // so it must go on holding small integers
+
+    bool ends_with_side() const { return !shape.empty() && std::max(row_axis, col_axis) == std::ssize(shape) - 1; }
   };
 
   explicit Generator(uint64_t seed) : dice_(seed), tensor_(seed % 2) {}
@@ -76,6 +79,7 @@ class Generator : Builder {
   Value arithmetic(const Type& type);
   Value approximation(const Type& type);
   Value unpack_bits(const Type& type);
+  Value fill_padding(Value tile, int axis);
   Value reduce(const Type& type);
   Value dot_operand(DType dtype, int rows, int cols, double limit, bool& transposed);
   Value dot(const Type& type, Value sum, double& growth);
@@ -87,6 +91,7 @@ class Generator : Builder {
   Value origin(int64_t size, int extent);
   Value valid_extent(const ArrayInfo& array, int axis, Value origin, int extent);
   ir::Op tile_access(ir::OpKind kind, const ArrayInfo& array, const Type& tile);
+  Value shifted_range(Value start, int side, int length);
   Values any_indices(const ArrayInfo& array, const Type& type);
   Value load(const Type& type);
   Value gather(const Type& type);
@@ -107,6 +112,7 @@ class Generator : Builder {
 
   // views.cpp.
   ArrayInfo through_views(ArrayInfo array);
+  Values by_steps(ir::Op access, const ArrayInfo& array, const Type& tile);
   Value view_start(int64_t first, int64_t choices);
   void add_view(ArrayInfo& array, ir::OpKind kind, Values operands, const ir::Attributes& attributes,
                 const std::vector<int64_t>& sizes);

@@ -145,6 +145,19 @@ ir::Value Generator::unpack_bits(const Type& type) {
   return emit(UnpackBits, words, type, 1, {.axis = axis});
 }
 
+// As the language does for a tile that may be short.
+ir::Value Generator::fill_padding(Value tile, int axis) {
+  const int length = type(tile).extent(axis);
+  const Value count = with_number(Sub, with_number(Add, cast(index_scalar(), I32), length), 2);
+  const Value is_short = with_number(Lt, count, length), zero = number(type(tile).dtype, 0);
+  const ir::Block fills = block({}, [&] {
+    return Values{elementwise(Select, {elementwise(Lt, {iota(axis, length), count}), tile, zero})};
+  });
+  const Value filled = new_value(type(tile), bound(tile));
+  append({If, {is_short}, {filled}, {}, {fills, block({}, [&] { return Values{tile}; })}});
+  return filled;
+}
+
 ir::Value Generator::reduce(const Type& type) {
   using enum ir::Reduction;
   const int axis = type.rows() != 1 ? 1 : type.cols() != 1 ? 0 : dice_.below(2);
@@ -155,6 +168,7 @@ ir::Value Generator::reduce(const Type& type) {
   whole.shape[axis] = length;
   Value operand = value(whole);
   if (reduction == Sum && is_float(type.dtype)) operand = tame(operand, kExact / length);
+  if (dice_.percent(25)) operand = fill_padding(operand, axis);
   return emit(Reduce, {operand}, type, bound(operand) * (reduction == Sum ? length : 1),
               {.axis = axis, .reduction = reduction});
 }
@@ -168,6 +182,7 @@ ir::Value Generator::dot_operand(DType dtype, int rows, int cols, double limit, 
     return cast(tame(dot(type.with_dtype(F32), {}, growth), limit), dtype);
   }
   if (dice_.percent(65)) return tame(load(type), limit);
+  if (dtype == F32 && dice_.percent(30)) return fill_padding(tame(value(type), limit), dice_.below(2));
   return dice_.percent(50) ? tame(value(type), limit) : cast(tame(value(type.with_dtype(F32)), limit), dtype);
 }
 

@@ -38,6 +38,26 @@ Generator::ArrayInfo Generator::through_views(ArrayInfo array) {
   return array;
 }
 
+// The access once for each start of a slice with a step, as in x[r, 0::2] and x[r, 1::2]. Gives what they load.
+Generator::Values Generator::by_steps(ir::Op access, const ArrayInfo& array, const Type& tile) {
+  const int axis = static_cast<int>(array.shape.size()) - 1, step = dice_.pick({2, 2, 3, 4});
+  const int64_t first = dice_.pick({0, 0, 0, 1, 4}), size = array.shape[axis] / step + dice_.pick({0, 0, 1});
+  Values loaded;
+  for (const int phase : dice_.permutation(step)) {
+    const ir::Attributes slice{.axis = axis, .step = step};
+    const Type view = ir::view_type(ViewSlice, type(array.value), slice, {&size, 1});
+    access.operands[0] = emit(ViewSlice, {array.value, number(I64, first + phase)}, view, bound(array.value), slice);
+    if (access.kind == Load) {
+      loaded.push_back(emit(Load, access.operands, tile, bound(array.value), access.attributes));
+      if (fuel_ > 0 && dice_.percent(15)) statements(1);
+    } else {
+      append(access);
+      access.operands.back() = value(tile);
+    }
+  }
+  return loaded;
+}
+
 // `first`, or one of `choices` positions from it on that the grid picks.
 ir::Value Generator::view_start(int64_t first, int64_t choices) {
   const DType dtype = dice_.pick({I32, I64});

@@ -119,7 +119,8 @@ class Allocator {
     ValueSet operands, needed_throughout;
     for (const Op* op : step.ops()) {
       for (size_t i = 0; i < op->operands.size(); ++i) {
-        read({op->operands[i]}, reads_pointwise(*op, i) ? operands : needed_throughout);
+        read({op->operands[i]},
+             reads_pointwise(*op, i) && !fusion_.is_under_shuffle(*op) ? operands : needed_throughout);
       }
     }
     live.merge(needed_throughout);

@@ -27,7 +27,7 @@ GridPlan::GridPlan(const ir::Program& program, const Op& grid, const Target& tar
       parameters(parameters_of(grid)),
       oriented(orient(program, grid, target)),
       demands(find_demands(oriented.program, target)),
-      fusion(fuse(oriented.program)),
+      fusion(fuse(oriented.program, target)),
       buffers(assign_buffers(oriented.program, fusion, target)),
       prefetches(plan_prefetches(oriented.program, fusion, buffers)) {
   if (buffers.arena_bytes > kMaxArenaBytes) {
@@ -120,9 +120,16 @@ bool Context::shares_bytes(Value written, Value read) const {
   return shares_buffer(written, read) && !views_.contains(read);
 }
 
-Point::Point(const Context& context, const Step& step, Expr row, Expr col, Known known)
-    : context(context), domain(context.domain(step)), row(row), col(col), known_(std::move(known)) {
-  for (const Op* op : step.fused) known_[op->result()] = compute(*op);
+Point::Point(const Context& context, const Step& step, Expr row, Expr col, Known known, const Sweep& sweep, Trip* trip)
+    : context(context),
+      domain(context.domain(step)),
+      row(row),
+      col(col),
+      sweep(sweep),
+      trip(trip),
+      known_(std::move(known)) {
+  for (const Op* op : step.fused)
+    if (!context.fusion.is_under_shuffle(*op)) known_[op->result()] = compute(*op);
 }
 
 Expr Point::read(Value value) {
@@ -157,6 +164,8 @@ Expr Point::compute(const Op& op) {
       return read(op.operands[0]);
     case OpKind::UnpackBits:
       return unpack_bits(op);
+    case OpKind::Shuffle:
+      return emit_shuffle(*this, op);
     case OpKind::ScatterAdd:
       return emit_fetch(*this, op);
     case OpKind::Gather:

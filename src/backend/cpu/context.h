@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <tuple>
 #include <vector>
 
 #include "backend/cpu/buffers.h"
@@ -86,12 +87,30 @@ class Context {
   std::map<ir::Value, View> views_;
 };
 
+// The columns that a vector takes as its loop goes round, which a shuffle has to know. Each is `number * step +
+// offset`, for the number `counter / unit`, which is known to lie in [first, end). In shuffle.cpp, as is Trip.
+struct Sweep {
+  // Of a loop that counts in steps over as many whole ones as fit in `cols`, or of the constant that it ends with.
+  static Sweep of_loop(Expr counter, int step, int cols, int offset);
+  Expr number() const;
+  Expr col() const;
+
+  Expr counter;
+  int unit = 1, first = 0, end = 1, step = 0, offset = 0;
+};
+
+class Trip;
+
 // One vector of a step's domain: `lanes` elements of a row, from `col` on. Making one emits the step's fused ops there.
 // A value that is the same in every lane stays a scalar.
 class Point {
  public:
   using Known = std::map<ir::Value, Expr>;
-  Point(const Context& context, const Step& step, Expr row, Expr col, Known known = {});
+  Point(const Context& context, const Step& step, Expr row, Expr col, Known known = {}, const Sweep& sweep = {},
+        Trip* trip = nullptr);
+  // Of a shuffle's tile. It emits only what is read.
+  Point(const Context& context, const Layout& domain, Expr row, const Sweep& sweep, Trip& trip)
+      : context(context), domain(domain), row(row), col(sweep.col()), sweep(sweep), trip(&trip) {}
 
   Expr read(ir::Value value);
   Expr read_lanes(ir::Value value) { return context.builder.splat(read(value), domain.lanes); }
@@ -102,12 +121,23 @@ class Point {
   const Context& context;
   const Layout domain;
   const Expr row, col;
+  const Sweep sweep;  // these two only in a loop nest
+  Trip* const trip;
 
  private:
   Expr read_tile(ir::Value tile);
   Expr unpack_bits(const ir::Op& op);
 
   Known known_;
+};
+
+// The points that shuffles have read in one trip of a loop, so that neighbouring vectors share them.
+class Trip {
+ public:
+  Point& point(const Context& context, const Layout& domain, Expr row, const Sweep& sweep);
+
+ private:
+  std::map<std::tuple<int, int, LLVMValueRef, int, int, int>, Point> points_;
 };
 
 }  // namespace zellige::cpu

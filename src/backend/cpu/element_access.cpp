@@ -79,24 +79,6 @@ class SpilledVector {
   Expr slot_;
 };
 
-Expr load_or_zero(const Context& context, Expr address, Expr inside, DType dtype) {
-  return select(inside, context.builder.load(select(inside, address, context.arena(0)), dtype), 0);
-}
-
-Expr gather_lanes(const Context& context, const Elements& elements, DType dtype, int lanes) {
-  Builder& builder = context.builder;
-  if (context.target.has_gather && bytes_of(dtype) >= 4) {
-    return builder.gather(elements.base, elements.offsets(), elements.inside(), dtype);
-  }
-  const SpilledVector offsets(elements.offsets(), DType::I64, lanes), inside(elements.inside(), DType::Bool, lanes);
-  const SpilledVector values(builder.zero(dtype), dtype, lanes);
-  builder.repeat(lanes, 1, [&](Expr lane) {
-    const Expr address = builder.advance(elements.base, offsets[lane]);
-    builder.store(values.address_of(lane), load_or_zero(context, address, inside[lane], dtype));
-  });
-  return builder.load(values.address_of(builder.int64(0)), dtype, lanes);
-}
-
 // Gives the old value.
 Expr update(const ir::Op& op, Expr address, Expr value) {
   const ir::Reduction reduction = op.attributes.reduction;
@@ -106,6 +88,23 @@ Expr update(const ir::Op& op, Expr address, Expr value) {
 }
 
 }  // namespace
+
+Expr load_or_zero(const Context& context, Expr address, Expr inside, DType dtype) {
+  return select(inside, context.builder.load(select(inside, address, context.arena(0)), dtype), 0);
+}
+
+Expr gather_lanes(const Context& context, Expr base, Expr offsets, Expr inside, DType dtype) {
+  Builder& builder = context.builder;
+  if (context.target.has_gather && bytes_of(dtype) >= 4) return builder.gather(base, offsets, inside, dtype);
+  const int lanes = offsets.lanes();
+  const SpilledVector places(offsets, DType::I64, lanes), mask(inside, DType::Bool, lanes);
+  const SpilledVector values(builder.zero(dtype), dtype, lanes);
+  builder.repeat(lanes, 1, [&](Expr lane) {
+    const Expr address = builder.advance(base, places[lane]);
+    builder.store(values.address_of(lane), load_or_zero(context, address, mask[lane], dtype));
+  });
+  return builder.load(values.address_of(builder.int64(0)), dtype, lanes);
+}
 
 Expr emit_fetch(Point& point, const ir::Op& op) {
   Builder& builder = point.context.builder;
@@ -126,7 +125,9 @@ Expr emit_gather(Point& point, const ir::Op& op) {
   if (elements.varying.empty()) return load_or_zero(context, elements.base, elements.base_inside, array.dtype);
 
   const int lanes = point.domain.lanes;
-  const auto any_order = [&] { return Exprs{gather_lanes(context, elements, array.dtype, lanes)}; };
+  const auto any_order = [&] {
+    return Exprs{gather_lanes(context, elements.base, elements.offsets(), elements.inside(), array.dtype)};
+  };
   if (!elements.may_be_in_order(array)) return any_order()[0];
   if (const auto found = context.prefetches.gathers.find(&op); found != context.prefetches.gathers.end()) {
     const Expr history = context.arena(found->second);

@@ -132,15 +132,28 @@ class Explainer {
                                                          : "element by element, because each has its own index");
   }
 
+  std::string describe_shuffle(const Op& op) const {
+    constexpr std::string_view kPaths[] = {"whole vectors, since it moves rows", "shuffle instructions",
+                                           "one element for each vector", "permute instructions",
+                                           "vectors where the indices turn out to be consecutive"};
+    const ShufflePlan& plan = plan_.fusion.shuffles.at(&op);
+    const bool goes_down = plan.path == ShufflePlan::Path::Gathers && plan.operands.axis == 0;
+    return concat("shuffle giving ", ir::print(program_.type(op.result())), ": ",
+                  goes_down ? "element by element, because each has its own row" : kPaths[static_cast<int>(plan.path)],
+                  plan_.fusion.in_memory[op.result().id] ? "" : ", in the loop that uses it");
+  }
+
   std::string describe(const Op& op) {
     using enum OpKind;
+    if (op.kind == Shuffle) return describe_shuffle(op);
     if (op.kind == Load || op.kind == Store || op.kind == AtomicAdd) return describe_access(op);
     if (op.kind == LoadPages) return describe_pages(op);
     if (reads_memory(op.kind) || writes_memory(op.kind)) return describe_elements(op);
     if (op.kind == Dot) return describe_dot(op);
     if (op.kind != Reduce || op.attributes.text != kFromDot) return "";
-    return concat("dot with a vector, at depth ", program_.type(op.operands[0]).cols(),
-                  ": vectors along the contracted axis, which are then summed");
+    return concat("dot with a vector, at depth ", program_.type(op.operands[0]).extent(op.attributes.axis),
+                  op.attributes.axis == 1 ? ": vectors along the contracted axis, which are then summed"
+                                          : ": a sum of scaled rows");
   }
 
   const ir::Program& source_;

@@ -18,6 +18,7 @@ using ir::Value;
 // Bounds on the size of a loop body. What a dot fuses is repeated for each register of its accumulator.
 constexpr size_t kMaxFused = 200;
 constexpr size_t kMaxFusedIntoDot = 3;
+constexpr int kMaxCopiesUnderShuffles = 16;
 
 bool is_single_instruction(OpKind kind) {
   using enum OpKind;
@@ -27,7 +28,7 @@ bool is_single_instruction(OpKind kind) {
 // Works backwards, so that all the readers of a value have their steps before the value gets its own.
 class Fuser {
  public:
-  explicit Fuser(const ir::Program& program)
+  Fuser(const ir::Program& program, const Target& target)
       : program_(program), has_dot_(has_dot(program)), uses_(program.types.size()) {
     fusion_.definitions = ir::definitions(program);
     fusion_.in_memory.resize(program.types.size());
@@ -35,7 +36,10 @@ class Fuser {
     fusion_.read_by_columns.resize(program.types.size());
     fusion_.written.resize(program.types.size());
     fusion_.outlasts_a_write.resize(program.types.size());
+    fusion_.under_shuffle.resize(program.types.size());
+    const auto definition = [&](Value value) { return fusion_.definitions[value.id]; };
     ir::walk(program.body, [&](const Op& op) {
+      if (op.kind == OpKind::Shuffle) fusion_.shuffles.try_emplace(&op, program, definition, op, target);
       if (writes_memory(op.kind)) fusion_.written[op.operands[0].id] = true;
       if (op.kind == OpKind::Dot && op.attributes.transpose_a) fusion_.read_by_columns[op.operands[0].id] = true;
       for (size_t i = op.kind == OpKind::Dot ? 1 : 0; i < op.operands.size(); ++i) {
@@ -63,18 +67,29 @@ class Fuser {
     Reader reduction;
     bool several_readers = false;
     bool needs_memory = false;
+    bool is_broadcast = false;
+    int copies = 0;  // of its code, if it is fused: 1, or more under a shuffle
   };
 
   bool is_free(const Op& op) const {
     return op.kind == OpKind::Iota || op.kind == OpKind::Broadcast || is_alias(program_, op);
   }
 
-  void note_reads(const Op& op, Reader reader) {
-    for (size_t i = 0; i < op.operands.size(); ++i) {
+  // `copies` is that of `op`.
+  void note_reads(const Op& op, Reader reader, int copies = 1) {
+    const ShufflePlan* plan = op.kind == OpKind::Shuffle ? &fusion_.shuffles.at(&op) : nullptr;
+    const ir::Type domain = op.blocks.empty() && !op.operands.empty() ? domain_of(program_, op) : ir::Type();
+    for (size_t i = plan && plan->path == ShufflePlan::Path::Shuffles ? 1 : 0; i < op.operands.size(); ++i) {
       Uses& uses = uses_[op.operands[i].id];
       uses.several_readers |= uses.reader.steps && uses.reader != reader;
       uses.reader = reader;
-      uses.needs_memory |= !reads_pointwise(op, i);
+      const bool is_shuffled = plan && i > 0;
+      const int own = is_shuffled ? copies * std::max(plan->copies, 2) : copies;
+      uses.needs_memory |= is_shuffled ? plan->copies == 0 : !reads_pointwise(op, i);
+      uses.is_broadcast |= !is_shuffled && program_.type(op.operands[i]).shape != domain.shape;
+      // What is read at two places would be computed at both.
+      uses.several_readers |= own > kMaxCopiesUnderShuffles || (uses.copies != 0 && uses.copies != own);
+      uses.copies = own;
     }
   }
 
@@ -83,13 +98,13 @@ class Fuser {
     if (uses.needs_memory || uses.several_readers || uses.reader.steps != &steps) return false;
     const Step& reader = uses.reader.step();
     // Anything smaller would be computed again for each row or column.
-    if (domain_of(program_, *reader.op).shape != program_.type(op.result()).shape) return false;
+    if (uses.is_broadcast) return false;
     if (reader.op->kind == OpKind::Dot) return is_single_instruction(op.kind) && reader.fused.size() < kMaxFusedIntoDot;
     // At the end of a loop's body it would be a pass of its own; where it stands, it may share one.
     if (!has_dot_ && reader.op->kind == OpKind::Copy) return false;
     if (reader.fused.size() >= kMaxFused) return false;
-    if (op.kind == OpKind::Gather) return !fusion_.written[op.operands[0].id];
-    return is_elementwise(op.kind) || op.kind == OpKind::UnpackBits;
+    if (op.kind == OpKind::Gather) return !fusion_.written[op.operands[0].id] && uses.copies == 1;
+    return is_elementwise(op.kind) || op.kind == OpKind::UnpackBits || op.kind == OpKind::Shuffle;
   }
 
   // A reduction with nothing fused into it would only read its operand back, so it moves into the loop that writes it.
@@ -118,7 +133,8 @@ class Fuser {
       }
       if (can_fuse(op, steps)) {
         uses.reader.step().fused.push_back(&op);
-        return note_reads(op, uses.reader);
+        fusion_.under_shuffle[op.result().id] = uses.copies > 1;
+        return note_reads(op, uses.reader, uses.copies);
       }
     }
     Step step = {&op};
@@ -191,8 +207,10 @@ bool Step::is_map_or_reduction() const {
   using enum OpKind;
   const OpKind kind = op->kind;
   return reduce || is_elementwise(kind) || kind == Copy || kind == Iota || kind == Broadcast || kind == UnpackBits ||
-         kind == Gather;
+         kind == Gather || kind == Shuffle;
 }
+
+bool Step::shuffles() const { return std::ranges::count(ops(), OpKind::Shuffle, &Op::kind) > 0; }
 
 bool Fusion::is_packed(Value tile) const { return definitions[tile.id] && definitions[tile.id]->kind == OpKind::Pack; }
 
@@ -205,7 +223,7 @@ Value Fusion::source_of(Value value) const {
   return value;
 }
 
-Fusion fuse(const ir::Program& program) { return Fuser(program).run(); }
+Fusion fuse(const ir::Program& program, const Target& target) { return Fuser(program, target).run(); }
 
 ir::Type domain_of(const ir::Program& program, const Op& op) {
   if (op.kind == OpKind::Reduce) return program.type(op.operands[0]);
@@ -226,6 +244,7 @@ bool is_alias(const ir::Program& program, const Op& op) {
 bool reads_pointwise(const Op& op, size_t operand) {
   using enum OpKind;
   if (op.kind == Dot) return operand == 2;
+  if (op.kind == Shuffle) return operand == 0;
   return op.kind != Transpose && op.kind != Pack && op.kind != UnpackBits && op.kind != For;
 }
 

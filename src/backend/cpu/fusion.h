@@ -11,8 +11,10 @@
 // Iotas, broadcasts and transposed vectors cost nothing, so they belong to no step: whoever reads one works it out.
 #pragma once
 
+#include <map>
 #include <vector>
 
+#include "backend/cpu/shuffle_plan.h"
 #include "ir/ir.h"
 
 namespace zellige::cpu {
@@ -28,6 +30,7 @@ struct Step {
 
   std::vector<const ir::Op*> ops() const;  // those that are fused, then `op`
   bool is_map_or_reduction() const;
+  bool shuffles() const;
 };
 
 struct Fusion {
@@ -38,14 +41,17 @@ struct Fusion {
   std::vector<bool> read_by_columns;       // by value: the tiles that a dot walks down, a few columns at a time
   std::vector<bool> written;               // by value: the arrays that the grid writes
   std::vector<bool> outlasts_a_write;      // by value: the loads that are still read once their array has changed
+  std::vector<bool> under_shuffle;  // by value: the fused tiles that are computed wherever a shuffle asks for them
+  std::map<const ir::Op*, ShufflePlan> shuffles;
 
+  bool is_under_shuffle(const ir::Op& op) const { return !op.results.empty() && under_shuffle[op.result().id]; }
   bool is_scratch(ir::Value array) const { return definitions[array.id] != nullptr; }  // others come from outside
   bool is_packed(ir::Value tile) const;
   // What a reader of `value` really reads: it looks through broadcasts and transposed vectors.
   ir::Value source_of(ir::Value value) const;
 };
 
-Fusion fuse(const ir::Program& program);
+Fusion fuse(const ir::Program& program, const Target& target);
 
 // The shape that an op's loops run over.
 ir::Type domain_of(const ir::Program& program, const ir::Op& op);

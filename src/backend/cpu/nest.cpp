@@ -109,16 +109,28 @@ class Nest {
   // It divides the row, so that no loop needs a remainder, unless a long reduction would then wait on its own total. A
   // vector is too little work to be worth the compile time.
   int vectors_per_trip() const {
-    if (domain_.rows * domain_.vectors() <= 16) return 1;
+    if (domain_.rows * domain_.vectors() <= 16 && !steps_[0]->shuffles()) return 1;
     int instructions = 0;
     for (const Step* step : steps_) {
       for (const Op* op : step->ops()) instructions += instructions_in(context_, *op);
     }
     const int most = kMaxTotals / std::max<int>(reductions_.size(), 1);
     int count = std::clamp(std::min(kMaxUnrolledInstructions / instructions, most), 1, kMaxUnroll);
+    const int period = period_of_shuffles();
+    count = std::max(count / period, 1) * period;
     if (!reductions_.empty() && !goes_down_ && domain_.vectors() > 16) return count;
     while (domain_.vectors() % count != 0) --count;
     return count;
+  }
+
+  // The longest that a trip can cover.
+  int period_of_shuffles() const {
+    int longest = 1;
+    for (const Op* op : steps_[0]->ops()) {
+      const int period = op->kind == OpKind::Shuffle ? context_.fusion.shuffles.at(op).period : 1;
+      if (period <= kMaxUnroll) longest = std::max(longest, period);
+    }
+    return longest;
   }
 
   Edges rows_that_matter(const Op& op) const {
@@ -138,6 +150,7 @@ class Nest {
     Point::Known known;
     for (const Step* step : steps_) {
       for (const Op* op : step->ops()) {
+        if (op->kind == OpKind::Shuffle || context_.fusion.is_under_shuffle(*op)) continue;
         for (const ir::Value operand : op->operands) {
           const ir::Type& type = context_.type(operand);
           if (!context_.fusion.in_memory[operand.id] || type.cols() > 1 || domain_.cols == 1) continue;
@@ -156,8 +169,10 @@ class Nest {
     for (const NestPrefetcher& prefetcher : prefetchers_) prefetcher.emit(row, col, vectors * domain_.lanes);
     auto total = totals.begin();
     for (const Step* step : steps_) {
+      Trip trip;
       for (int i = 0; i < vectors; ++i) {
-        Point point(context_, *step, row, col + i * domain_.lanes, known);
+        const Sweep sweep = Sweep::of_loop(col, unroll_ * domain_.lanes, domain_.padded_cols(), i * domain_.lanes);
+        Point point(context_, *step, row, col + i * domain_.lanes, known, sweep, &trip);
         Expr value = visit_(point, *step->op);
         if (!step->reduce) continue;
         const Reducer own = reducer(*step->reduce);

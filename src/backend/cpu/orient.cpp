@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backend/cpu/narrow_shape.h"
+#include "backend/cpu/prepare.h"
 #include "support/check.h"
 
 namespace zellige::cpu {
@@ -109,7 +110,8 @@ class Orienter {
     for (Value& operand : op.operands) operand = get(operand, transposed);
     if (transposed) {
       std::swap(op.attributes.row_axis, op.attributes.col_axis);
-      if (op.kind == OpKind::Reduce || op.kind == OpKind::UnpackBits) op.attributes.axis = 1 - op.attributes.axis;
+      if (op.kind == OpKind::Reduce || op.kind == OpKind::UnpackBits || op.kind == OpKind::Shuffle)
+        op.attributes.axis = 1 - op.attributes.axis;
     }
     define(std::move(op), transposed);
   }
@@ -133,6 +135,17 @@ class Orienter {
     } else {
       rewrite_as(op, prefers_transposed(type));
     }
+  }
+
+  // It follows a matrix among its operands. A vector that it looks elements up in lies along the lanes.
+  void rewrite_shuffle(const Op& op) {
+    const auto found =
+        std::ranges::find_if(op.operands, [&](Value operand) { return is_matrix(source_.type(operand)); });
+    const bool has_one_line = source_.type(op.operands[1]).extent(1 - op.attributes.axis) == 1;
+    const bool follows = found != op.operands.end() && !has_one_line;
+    rewrite_as(op, follows        ? forms_[found->id].transposed
+                   : has_one_line ? op.attributes.axis == 0
+                                  : prefers_transposed(source_.type(op.result())));
   }
 
   void rewrite_tile_access(Op op) {
@@ -344,6 +357,8 @@ class Orienter {
       case Broadcast:
       case UnpackBits:
         return rewrite_as(op, prefers_transposed(source_.type(op.result())));
+      case Shuffle:
+        return rewrite_shuffle(op);
       case Reduce:
         return rewrite_as(op, forms_[op.operands[0].id].transposed);
       case Dot:
@@ -383,8 +398,9 @@ class Orienter {
 }  // namespace
 
 OrientedGrid orient(const ir::Program& program, const Op& grid, const Target& target) {
-  OrientedGrid best = {Orienter(program, false, target).run(grid.blocks[0]), false};
-  ir::Program transposed = Orienter(program, true, target).run(grid.blocks[0]);
+  const ir::Program prepared = prepare(program, grid);
+  OrientedGrid best = {Orienter(prepared, false, target).run(prepared.body), false};
+  ir::Program transposed = Orienter(prepared, true, target).run(prepared.body);
   if (estimate_cost(transposed, target) < estimate_cost(best.program, target)) best = {std::move(transposed), true};
   recompute_cheap_tiles(best.program);
   verify_oriented(best.program, target);

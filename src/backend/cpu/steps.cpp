@@ -96,6 +96,7 @@ bool gives_scalar(const Context& context, const Op& op) {
 // Whether `step` can run in the loops of `earlier`, which cannot tell as long as each touches only the point that it is
 // at. Only a reduction's result is written elsewhere.
 bool can_share_loops(const Context& context, const Step& earlier, const Step& step) {
+  if (earlier.shuffles() || step.shuffles()) return false;
   const ir::Type domain = domain_of(context.program, *step.op);
   if (domain_of(context.program, *earlier.op).shape != domain.shape) return false;
   if (earlier.reduce && step.reduce && earlier.reduce->attributes.axis != step.reduce->attributes.axis) return false;

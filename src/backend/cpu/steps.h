@@ -43,7 +43,12 @@ void emit_store(const Context& context, const Step& step);  // also AtomicAdd
 // In atomic_add.cpp. Adds a run of float32 or int32 elements to another.
 void emit_locked_add(const Context& context, Expr to, Expr from, Expr bytes, DType dtype);
 
-// In element_access.cpp.
+// In shuffle.cpp.
+Expr emit_shuffle(Point& point, const ir::Op& op);
+
+// In element_access.cpp. The first two give zero where `inside` is false.
+Expr load_or_zero(const Context& context, Expr address, Expr inside, DType dtype);
+Expr gather_lanes(const Context& context, Expr base, Expr offsets, Expr inside, DType dtype);
 Expr emit_gather(Point& point, const ir::Op& op);
 Expr emit_fetch(Point& point, const ir::Op& op);    // a ScatterAdd that gives the old value
 void emit_scatter(Point& point, const ir::Op& op);  // also ScatterAdd

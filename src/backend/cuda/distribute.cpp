@@ -1,4 +1,4 @@
-// Tiles that meet in an elementwise op, a reduction or a carried value form a family, and a family has one
+// Tiles that meet in an elementwise op, a shuffle, a reduction or a carried value form a family, and a family has one
 // distribution. Nothing is ever converted between register layouts: families meet only at dots and transposes, in
 // shared memory.
 #include <algorithm>
@@ -9,6 +9,7 @@
 #include "backend/cuda/access.h"
 #include "backend/cuda/placement.h"
 #include "backend/cuda/runs.h"
+#include "backend/cuda/shuffle_route.h"
 #include "support/check.h"
 
 namespace zellige::cuda {
@@ -117,6 +118,14 @@ double cost_of(const Facts& facts, const Placement& placement, const Op& op, con
     const int exchange = layout.parts(axis) > 1 ? 4 + layout.parts(axis) : 0;
     const int barrier = exchange && distribution.is_for_mma() ? kBarrierCost : 0;
     return size + barrier + layout.slots(1 - axis) * (2.0 * layout.lane_masks(axis).size() + exchange);
+  }
+  if (op.kind == OpKind::Shuffle) {
+    const ShuffleRoute route(facts, op, distribution);
+    if (route.is_in_registers()) return 2.0 * route.warp_shuffles() * layout.slots(1 - op.attributes.axis);
+    double moved = size;
+    for (const Value tile : std::span(op.operands).subspan(1))
+      moved += RegisterLayout(distribution, facts.extents(tile)).size();
+    return 3 * moved + kBarrierCost;
   }
   if (op.kind == OpKind::Dot) {
     const int depth = facts.depth(op);

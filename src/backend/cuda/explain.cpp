@@ -5,6 +5,7 @@
 #include "backend/cuda/access.h"
 #include "backend/cuda/emitter.h"
 #include "backend/cuda/runs.h"
+#include "backend/cuda/shuffle_route.h"
 #include "support/check.h"
 
 namespace zellige::cuda {
@@ -88,8 +89,18 @@ std::string describe_elements(const Facts& facts, const ir::Op& op) {
                 swaps ? ", by compare and swap" : "", op.results.empty() ? "" : ", whose old value is waited for");
 }
 
+std::string describe_shuffle(const Facts& facts, const ir::Op& op, const Distribution& distribution) {
+  const ShuffleRoute route(facts, op, distribution);
+  if (!route.is_in_registers()) return "through shared memory, because " + route.why_shared;
+  const int count =
+      route.warp_shuffles() * RegisterLayout(distribution, facts.domain(op)).slots(1 - op.attributes.axis);
+  return count == 0 ? "moves within each thread"
+                    : concat("in registers, by ", count, count == 1 ? " warp shuffle" : " warp shuffles");
+}
+
 std::string describe_path(const Facts& facts, const Placement& placement, const low::Kernel& kernel, const ir::Op& op) {
   if (is_listed_by_element(facts, op)) return describe_elements(facts, op);
+  if (op.kind == ir::OpKind::Shuffle) return describe_shuffle(facts, op, placement.distributions.at(&op));
   if (op.kind == ir::OpKind::Scratch)
     return placement.spilled_scratch.contains(&op) ? "in global memory, because shared memory is short"
                                                    : "in shared memory";
@@ -121,7 +132,8 @@ std::string explain(const Facts& facts, const Placement& placement, const low::K
                             "\n", describe_largest(facts, placement));
   for (const ir::Op* op : facts.ops()) {
     using enum ir::OpKind;
-    if (!accesses_tile(op->kind) && op->kind != Dot && op->kind != Scratch && !is_listed_by_element(facts, *op))
+    if (!accesses_tile(op->kind) && op->kind != Dot && op->kind != Scratch && op->kind != Shuffle &&
+        !is_listed_by_element(facts, *op))
       continue;
     text += concat("  ", op->line ? concat("line ", op->line, ", ") : "", facts.describe(*op), ": ",
                    describe_path(facts, placement, kernel, *op), "\n");

@@ -75,7 +75,8 @@ class Fuser {
     for (const Use& use : facts_.uses(op.result())) {
       const auto user = stretch.find(use.yield ? static_cast<const void*>(use.block) : use.op);
       const bool carried = !use.op->blocks.empty();
-      const bool changes_layout = use.op->kind == OpKind::Transpose || (use.op->kind == OpKind::Dot && use.index < 2);
+      const bool changes_layout = use.op->kind == OpKind::Transpose || use.op->kind == OpKind::Shuffle ||
+                                  (use.op->kind == OpKind::Dot && use.index < 2);
       if (user == stretch.end() || changes_layout) return {};
       const RegisterLayout layout(home.distribution, facts_.domain(carried ? op : *use.op));
       const bool crowded = user->second.crowded || (home.distribution.fragment && layout.size() > kCrowdedFragment);

@@ -8,6 +8,7 @@
 #include "backend/cuda/sink.h"
 #include "backend/cuda/transposed_stores.h"
 #include "ir/text.h"
+#include "passes/passes.h"
 
 namespace zellige::cuda {
 namespace {
@@ -104,9 +105,7 @@ void add_grid(const Facts& sunk, const Facts& as_written, const Target& target, 
                      ". Use smaller tiles, and a loop over the pieces of a wide one.");
 }
 
-}  // namespace
-
-Module generate(const ir::Program& optimised, const Target& target, const Observer& observe) {
+Module generate_as_given(const ir::Program& optimised, const Target& target, const Observer& observe) {
   const ir::Program folded = fold_transposed_stores(optimised, target), sunk = sink_to_uses(folded, target);
   if (observe) observe("fold_transposed_stores", ir::print(folded));
   if (observe) observe("sink_to_uses", ir::print(sunk));
@@ -118,6 +117,20 @@ Module generate(const ir::Program& optimised, const Target& target, const Observ
              observe);
   module.prelude = prelude(target, products);
   return module;
+}
+
+}  // namespace
+
+// Scratch, unlike the buffer of a shuffle, can move to global memory.
+Module generate(const ir::Program& optimised, const Target& target, const Observer& observe) {
+  try {
+    return generate_as_given(optimised, target, observe);
+  } catch (const CompileError&) {
+    bool shuffles = false;
+    ir::walk(optimised.body, [&](const ir::Op& op) { shuffles |= op.kind == ir::OpKind::Shuffle; });
+    if (!shuffles) throw;
+    return generate_as_given(passes::expand_shuffles(optimised), target, observe);
+  }
 }
 
 }  // namespace zellige::cuda

@@ -112,6 +112,39 @@ std::string RegisterLayout::part(int axis) const {
   return concat(times(group_index(0), 4), " + thread / 32 % 4");
 }
 
+int RegisterLayout::position(int axis, int thread, int slot) const {
+  if (extent(axis) == 1) return 0;
+  if (const int run = run_along(axis); !distribution_.fragment)
+    return (slot / run * distribution_.split[axis] + thread) * run + slot % run;
+  if (axis == 1) return thread / 4 * group_width() + thread % 4 * 2 + slot / 2 * 8 + slot % 2;
+  return thread / 8 * 16 + thread % 8 + slot / 2 * distribution_.group_rows() * distribution_.split[0] + slot % 2 * 8;
+}
+
+std::string RegisterLayout::lane_holding(int axis, const std::string& position) const {
+  const std::vector<int> masks = lane_masks(axis);
+  const int bits = 2 * masks.back() - masks.front(), run = distribution_.fragment ? 1 + axis : run_along(axis);
+  const std::string holder = times(run == 1 ? position : concat(position, " / ", run), masks.front());
+  if (bits == kWarp - 1) return concat(holder, " % ", kWarp);
+  return concat("(thread & ", kWarp - 1 - bits, ") | (", holder, " & ", bits, ")");
+}
+
+std::string RegisterLayout::slot_holding(int axis, const std::string& position) const {
+  if (const int run = run_along(axis); !distribution_.fragment) {
+    const std::string turn = concat(position, " / ", run * distribution_.split[axis]);
+    return run == 1 ? turn : concat(turn, " * ", run, " + ", position, " % ", run);
+  }
+  if (axis == 1) return concat(position, " % ", group_width(), " / 8 * 2 + ", position, " % 2");
+  return concat(position, " / ", distribution_.group_rows() * distribution_.split[0], " * 2 + ", position, " / 8 % 2");
+}
+
+std::string RegisterLayout::element(const std::string& row_slot, const std::string& col_slot) const {
+  if (slots(0) == 1) return slots(1) == 1 ? "0" : col_slot;
+  if (slots(1) == 1) return row_slot;
+  if (!distribution_.fragment) return concat(times(row_slot, slots(1)), " + ", col_slot);
+  return concat(row_slot, " / 2 * ", 2 * slots(1), " + ", row_slot, " % 2 * 2 + ", col_slot, " / 2 * 4 + ", col_slot,
+                " % 2");
+}
+
 int SharedLayout::bytes() const {
   return swizzle ? ceil_div(room[inner], panel_elements()) * panel_bytes() : room[outer()] * pitch(*this);
 }

@@ -82,6 +82,14 @@ class RegisterLayout {
   int parts(int axis) const;
   std::string part(int axis) const;
 
+  // Those threads in turn, the lanes of one warp first, and the position that a slot of one of them has.
+  int threads_along(int axis) const { return parts(axis) << lane_masks(axis).size(); }
+  int position(int axis, int thread, int slot) const;
+  // The inverse, for a position that this thread's warp holds.
+  std::string lane_holding(int axis, const std::string& position) const;
+  std::string slot_holding(int axis, const std::string& position) const;
+  std::string element(const std::string& row_slot, const std::string& col_slot) const;  // the inverse of `slot`
+
  private:
   int run_along(int axis) const { return axis == 1 ? distribution_.run : 1; }
   std::string thread_index(int axis) const;

@@ -60,6 +60,9 @@ class RoleLowering {
       case OpKind::Reduce:
         lower_reduce(emitter_, op);
         break;
+      case OpKind::Shuffle:
+        lower_shuffle(emitter_, op);
+        break;
       case OpKind::Transpose:
         lower_transpose(emitter_, op);
         break;

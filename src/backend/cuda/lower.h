@@ -19,6 +19,7 @@ void lower_staged_store(Emitter& emitter, const ir::Op& store);
 void lower_copy(Emitter& emitter, const ir::Op& load);  // by cp.async, if no loop starts it ahead
 void lower_dot(Emitter& emitter, const ir::Op& dot);
 void lower_reduce(Emitter& emitter, const ir::Op& reduce);
+void lower_shuffle(Emitter& emitter, const ir::Op& shuffle);
 void lower_transpose(Emitter& emitter, const ir::Op& transpose);
 
 // Adds the mma.sync of a dot to the open statement. Its left operand is `held` in registers, or else in shared memory.

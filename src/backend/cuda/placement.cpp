@@ -285,7 +285,8 @@ class Placer {
     Home& home = placement_.homes[value.id];
     home.shared = layout;
     const bool needs_registers = !source || !source->blocks.empty() || source->kind == OpKind::Dot ||
-                                 source->kind == OpKind::Reduce || source->kind == OpKind::Transpose;
+                                 source->kind == OpKind::Reduce || source->kind == OpKind::Transpose ||
+                                 source->kind == OpKind::Shuffle;
     if (shared_uses == uses.size() && !needs_registers && home.kind == Home::Kind::Registers) {
       home.kind = Home::Kind::OnlyShared;
     }
