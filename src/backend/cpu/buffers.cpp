@@ -158,13 +158,19 @@ class Allocator {
     // The first line is where a gather reads in place of an element outside its array.
     Buffers buffers = {.offsets = std::vector<int64_t>(leader_.size()), .arena_bytes = kCacheLine};
     std::map<Layout, std::vector<Value>> placed;
+    std::vector<int> last_rival(leader_.size(), -1);  // of each buffer, so that no list of conflicts is read twice
     for (int id = 0; id < leader_.size(); ++id) {
       if (!fusion_.in_memory[id]) continue;
       const Value value = {id};
       std::vector<Value>& peers = placed[layout_of(value)];
       auto peer = std::ranges::find_if(peers, [&](Value other) { return leader_of(other.id) == leader_of(id); });
-      if (peer == peers.end())
-        peer = std::ranges::find_if(peers, [&](Value other) { return try_to_share(value, other); });
+      if (peer == peers.end()) {
+        for (const int other : conflicts_[leader_of(id)]) last_rival[leader_of(other)] = id;
+        const auto shares = [&](Value other) {
+          return last_rival[leader_of(other.id)] != id && try_to_share(value, other);
+        };
+        peer = std::ranges::find_if(peers, shares);
+      }
       if (peer != peers.end()) {
         buffers.offsets[id] = buffers.offsets[peer->id];
       } else {

@@ -446,6 +446,23 @@ void Builder::while_locked(Expr lock, const std::function<void()>& body) {
   LLVMSetOrdering(LLVMBuildStore(raw(), free.ref, pointer), LLVMAtomicOrderingRelease);
 }
 
+void Builder::call(const std::string& name, const Exprs& arguments, const std::function<void(const Exprs&)>& body) {
+  std::vector<LLVMTypeRef> types;
+  std::vector<LLVMValueRef> values;
+  for (const Expr argument : arguments) {
+    types.push_back(argument.type());
+    values.push_back(argument.ref);
+  }
+  LLVMValueRef function = LLVMGetNamedFunction(module_, name.c_str());
+  if (function == nullptr) {
+    Builder inner(module_);
+    body(inner.begin_function(name, types, 0));
+    inner.end_function();
+    LLVMSetLinkage(function = inner.function_, LLVMInternalLinkage);
+  }
+  LLVMBuildCall2(raw(), LLVMGlobalGetValueType(function), function, values.data(), values.size(), "");
+}
+
 void Builder::return_if_told(const char* word, const char* function) {
   const Expr none = zero(DType::I32);
   LLVMTypeRef signature = LLVMFunctionType(none.type(), nullptr, 0, false);

@@ -123,6 +123,8 @@ class Builder {
   Exprs branch(Expr condition, const std::function<Exprs()>& if_true, const std::function<Exprs()>& if_false);
   void either(Expr condition, const std::function<void()>& if_true, const std::function<void()>& if_false);
   void when(Expr condition, const std::function<void()>& body);
+  // Calls a function of the module that returns nothing. If it is the first call, `body` writes that function.
+  void call(const std::string& name, const Exprs& arguments, const std::function<void(const Exprs&)>& body);
   void while_locked(Expr lock, const std::function<void()>& body);  // spins on an int32 that is 0 when free
   // Returns from the function if the external int32 `word` is not zero, which is rare, and then nor is `function()`.
   void return_if_told(const char* word, const char* function);

@@ -75,6 +75,7 @@ class Context {
   const Prefetches& prefetches;
   const Expr locks;
   std::vector<const ir::Op*> open_loops;  // outermost first
+  int row_copies = 0;                     // the loads and stores so far that may copy row by row
 
  private:
   View in_arena(int64_t offset, const Layout& layout) const;

@@ -38,7 +38,7 @@ void emit_narrow_pack(const Context& context, const ir::Op& op);
 // In tile_access.cpp.
 View view_in_array(const Context& context, const ir::Op& op);  // whether or not the tile is inside it
 void emit_load(Context& context, const ir::Op& op);
-void emit_store(const Context& context, const Step& step);  // also AtomicAdd
+void emit_store(Context& context, const Step& step);  // also AtomicAdd
 
 // In atomic_add.cpp. Adds a run of float32 or int32 elements to another.
 void emit_locked_add(const Context& context, Expr to, Expr from, Expr bytes, DType dtype);

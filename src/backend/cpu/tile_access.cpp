@@ -4,6 +4,7 @@
 
 #include "backend/cpu/access_path.h"
 #include "backend/cpu/steps.h"
+#include "support/check.h"
 
 namespace zellige::cpu {
 namespace {
@@ -12,6 +13,16 @@ using ir::Op;
 
 // Further from any array than a tile can reach, yet far from overflowing.
 constexpr int64_t kFarAway = int64_t{1} << 32;
+
+// LLVM's time grows as the square of a function's loops, so further loads and stores call a shared one.
+constexpr int kMostRowCopies = 32;
+
+struct Range {
+  Expr begin, end;
+};
+
+// Of the first `count` positions from `start` on, those that lie in an axis of that size.
+Range part_inside(Expr start, Expr count, Expr size) { return {at_least(-start, 0), at_most(count, size - start)}; }
 
 // The part of an array that a load or a store covers.
 class Window {
@@ -88,11 +99,33 @@ class Window {
     });
   }
 
- private:
-  struct Range {
-    Expr begin, end;
-  };
+  // Loads or stores the live part of dense rows. A load first clears so many bytes of the arena.
+  void copy_by_call(const View& arena, Expr cleared) const {
+    Exprs arguments{arena.base, arena.pitch, cleared, corner_, stride(0)};
+    for (const int side : {0, 1}) {
+      const int axis = axes_[side];
+      const Expr none = builder_.int64(0), count = at_most(valid_[side], extents_[side]);
+      arguments.insert(arguments.end(), {axis == ir::kNoAxis ? none : origin_[axis], select(pinned_inside_, count, 0),
+                                         axis == ir::kNoAxis ? count : size(axis)});
+    }
+    const int bytes = layout_.element_bytes;
+    const bool loads = op_.kind == ir::OpKind::Load;
+    builder_.call(concat(loads ? "load" : "store", "_rows_", bytes), arguments, [&](const Exprs& given) {
+      Builder& builder = *given[0].builder;
+      const View in_arena{given[0], given[1], bytes}, in_array{given[3], given[4], bytes};
+      const View &to = loads ? in_arena : in_array, &from = loads ? in_array : in_arena;
+      const Range rows = part_inside(at_least(given[5], -kFarAway), given[6], given[7]);
+      const Range cols = part_inside(at_least(given[8], -kFarAway), given[9], given[10]);
+      if (loads) builder.clear_bytes(to.base, given[2]);
+      builder.when(cols.begin < cols.end, [&] {
+        builder.loop(rows.begin, rows.end, [&](Expr row) {
+          builder.copy_bytes(to.at(row, cols.begin), from.at(row, cols.begin), (cols.end - cols.begin) * bytes);
+        });
+      });
+    });
+  }
 
+ private:
   Expr index(ir::Value value) const { return builder_.resize(context_.scalar(value), DType::I64); }
   Expr size(int axis) const { return context_.size(access_.array, axis); }
   Expr stride(int side) const {
@@ -121,7 +154,7 @@ class Window {
     if (axis == ir::kNoAxis) return {end.like(0), end};
     const bool is_wide = context_.type(access_.origin[axis]).dtype == DType::I64;
     const Expr start = is_wide ? at_least(origin_[axis], -kFarAway) : origin_[axis];
-    return {at_least(-start, 0), at_most(end, size(axis) - start)};
+    return part_inside(start, end, size(axis));
   }
 
   const Context& context_;
@@ -136,6 +169,10 @@ class Window {
   Expr pinned_inside_;  // on the axes that the tile does not span
   Expr corner_;
 };
+
+bool copies_by_call(Context& context, const Layout& layout, AccessPath path) {
+  return layout.rows > 1 && path != AccessPath::Strided && ++context.row_copies > kMostRowCopies;
+}
 
 }  // namespace
 
@@ -158,8 +195,13 @@ void emit_load(Context& context, const Op& op) {
   };
   const std::array<Expr, 2> read = {read_along(0), read_along(1)};
   const auto clear = [&] { builder.clear_bytes(buffer.base, read[0] * layout.pitch()); };
+  const bool calls = copies_by_call(context, layout, path);
 
   if (path != AccessPath::InPlace) {
+    if (calls) {
+      const Expr is_covered = layout.is_padded() ? builder.zero(DType::Bool) : window.is_interior(read);
+      return window.copy_by_call(buffer, select(is_covered, builder.int64(0), read[0] * layout.pitch()));
+    }
     layout.is_padded() || layout.rows == 1 ? clear() : builder.when(~window.is_interior(read), clear);
     return copy_live_part();
   }
@@ -173,14 +215,18 @@ void emit_load(Context& context, const Op& op) {
         return Exprs{in_array.base, in_array.pitch};
       },
       [&] {
-        in_place.ref == interior.ref ? clear() : builder.when(~interior, clear);
-        copy_live_part();
+        if (calls) {
+          window.copy_by_call(buffer, read[0] * layout.pitch());
+        } else {
+          in_place.ref == interior.ref ? clear() : builder.when(~interior, clear);
+          copy_live_part();
+        }
         return Exprs{buffer.base, buffer.pitch};
       });
   context.set_view(tile, {chosen[0], chosen[1], layout.element_bytes});
 }
 
-void emit_store(const Context& context, const Step& step) {
+void emit_store(Context& context, const Step& step) {
   Builder& builder = context.builder;
   const ir::Value tile = step.op->operands.back();
   const Layout layout = context.layout(tile);
@@ -205,6 +251,7 @@ void emit_store(const Context& context, const Step& step) {
   const DType dtype = context.type(tile).dtype;
   const bool by_rows = path != AccessPath::Strided && path != AccessPath::Contended;
   builder.when(~direct, [&] {
+    if (!adds && copies_by_call(context, layout, path)) return window.copy_by_call(staging, builder.int64(0));
     window.for_each_run(staging, by_rows, [&](Expr in_array, Expr in_arena, Expr bytes) {
       if (!adds) return builder.copy_bytes(in_array, in_arena, bytes);
       if (by_rows) return emit_locked_add(context, in_array, in_arena, bytes, dtype);

@@ -285,11 +285,14 @@ class RoleLowering {
     }
   }
 
-  bool reads(Value value, int variable, std::set<Value>& seen) const {
-    if (!is_tile(value) || !seen.insert(value).second) return false;
-    const Home::Kind kind = emitter_.placement.home(value).kind;
-    if (kind == Home::Kind::Registers) return emitter_.registers(value).variable == variable;
-    return std::ranges::any_of(facts_.definition(value)->operands, [&](Value v) { return reads(v, variable, seen); });
+  // Gives `place` to the variables that the value reads, unless they have one.
+  void note_reads(Value value, int place, std::map<int, int>& places, std::set<Value>& seen) const {
+    if (!is_tile(value) || !seen.insert(value).second) return;
+    if (emitter_.placement.home(value).kind == Home::Kind::Registers) {
+      places.try_emplace(emitter_.registers(value).variable, place);
+      return;
+    }
+    for (const Value operand : facts_.definition(value)->operands) note_reads(operand, place, places, seen);
   }
 
   // All carried values change at once, so one that a later yield still reads waits in a temporary. Tiles go straight to
@@ -297,6 +300,9 @@ class RoleLowering {
   void carry(const ir::Block& body, const std::vector<int>& places) {
     low::Lines scalars;
     std::vector<std::pair<Value, Registers>> delayed;
+    std::map<int, int> last_reader;
+    std::set<Value> seen;
+    for (auto i = places.rbegin(); i != places.rend(); ++i) note_reads(body.yields[*i], *i, last_reader, seen);
     for (int i : places) {
       const Value to = body.arguments[i + 1], from = body.yields[i];
       if (!is_tile(to)) {
@@ -308,9 +314,7 @@ class RoleLowering {
       const Registers registers = emitter_.registers(to);
       const bool held = emitter_.placement.home(from).kind == Home::Kind::Registers;
       if (held && emitter_.registers(from).variable == registers.variable) continue;
-      std::set<Value> seen;
-      if (std::ranges::any_of(places,
-                              [&](int j) { return j > i && reads(body.yields[j], registers.variable, seen); })) {
+      if (last_reader[registers.variable] > i) {
         delayed.emplace_back(to, emitter_.declare("next_" + registers.name, registers.dtype, emitter_.layout(to)));
         copy(delayed.back().second, emitter_.layout(to), from);
       } else {

@@ -32,6 +32,30 @@ def test_a_stencil_writes_every_element(load):
         check(blur, (x,), (np.convolve(x, [1, 1, 1], "same"), np.append(x[2:], [0, 0]) + 1))
 
 
+@pytest.mark.parametrize(("dtype", "width"), [(np.float32, 16), (np.int8, 5), (np.float64, 1)])
+def test_many_loads_and_stores_keep_to_the_edges(dtype, width):
+    """Those of a long kernel share their code on a CPU."""
+
+    @zl.kernel
+    def smear(x, counts):
+        out = zl.empty(x.shape, x.dtype)
+        for b, r, c in zl.grid(*x.shape, tile=(None, 4, width)):
+            out[b, r, c] = sum(x[b + n % 2, r + (n % 7 - 3), c + (n - 20)] for n in range(40))
+        for zero in zl.grid(1, tile=None):
+            for n in list(range(40)):
+                row, col = zero + n - 2, zero + 20 - n
+                counts[row : row + 3, col : col + width] += 1
+        return out
+
+    x = np.random.default_rng(0).integers(0, 3, (2, 9, 37)).astype(dtype)
+    padded, counts, expected = np.pad(x, [(0, 1), (3, 3), (20, 20)]), np.zeros((30, 18), dtype), np.zeros((30, 18))
+    found = smear(x, counts)
+    for n in range(40):
+        expected[max(n - 2, 0) : n + 1, max(20 - n, 0) : max(20 - n + width, 0)] += 1
+    np.testing.assert_array_equal(found, sum(padded[n % 2 :, n % 7 :, n:][:2, :9, :37] for n in range(40)))
+    np.testing.assert_array_equal(counts, expected)
+
+
 def test_a_convolution_of_two_axes():
     @zl.kernel
     def convolve(x, w):
