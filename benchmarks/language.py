@@ -92,6 +92,14 @@ def carried(x, rows, count):
     return sum(tiles)
 
 
+@zl.function
+def branches(x, rows, count):
+    tiles = [zl.full((rows, 16), float(start)) for start in range(count // 4)]
+    for step in range(x.shape[1]):
+        tiles = [tile * 2 if x[0, step + number] > 0 else tile for number, tile in enumerate(tiles)]
+    return sum(tiles)
+
+
 def stage_times(body, count):
     """A listing runs the passes again, so their time is taken off."""
     salt = np.random.default_rng().random()  # which keeps the disk's cache out of it
@@ -112,7 +120,7 @@ def stage_times(body, count):
 def growth_rows(options):
     """Each is the best of three."""
     counts, tries = ((4, 40), 1) if options.smoke else ((100, 1000), 3)
-    for body in chain, loads, carried:
+    for body in chain, loads, carried, branches:
         runs = [[stage_times(body, count) for _ in range(tries)] for count in counts]
         for stage in runs[0][0]:
             few, many = (min(times[stage] for times in each) for each in runs)

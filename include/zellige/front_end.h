@@ -45,6 +45,20 @@ class Branch {
 // The same tile, computed here. A Var holds a tile of three or four axes in this form, and takes one at no cost.
 Expr as_carried(const Expr& tile);
 
+// While it lives, loops and branches leave the older Vars alone, and so take no time for them. They must not assign
+// one.
+class OwnVars {
+ public:
+  OwnVars();
+  OwnVars(const OwnVars&) = delete;
+  OwnVars& operator=(const OwnVars&) = delete;
+  ~OwnVars();
+
+ private:
+  std::vector<Var*>& live_;
+  std::vector<Var*> older_;
+};
+
 int value_id(const Expr& x);  // equal for one value of the IR
 void set_line(int line);      // of the source, for the ops to come
 

@@ -55,6 +55,7 @@ class Vars {
 Exprs loop(const Expr& steps, const Exprs& initial, nb::handle body, int stop) {
   Vars vars(initial);
   const auto step = [&](const Expr& counter) {
+    const lang::OwnVars own;  // Python holds values, and no Var
     vars.write(nb::cast<Exprs>(call_python(body, Expr(counter), vars.read())));
   };
   stop < 0 ? lang::loop(0, steps, step) : lang::loop_until(vars[stop], steps, step);

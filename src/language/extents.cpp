@@ -4,7 +4,7 @@
 #include "language/tracer.h"
 #include "language/view_sizes.h"
 #include "support/check.h"
-#include "zellige/language.h"
+#include "zellige/front_end.h"
 
 namespace zellige::lang {
 namespace {
@@ -129,6 +129,7 @@ Expr fill_outside(const Expr& tile, int axis, const Extent& extent, const Expr& 
   if (tile.rank() > 2) return fill_planes_outside(whole(tile), axis, extent, whole(cast(filler, tile.dtype())));
   const int side = tile.side(axis);
   const Expr is_short = extent.end.value_or(side) < side;
+  const OwnVars own;
   Var filled(whole(tile));
   when(extent.first ? is_short | (*extent.first > 0) : is_short,
        [&] { filled = where(is_within(extent, filled, axis), filled, whole(cast(filler, tile.dtype()))); });

@@ -53,6 +53,9 @@ void Branch::splice() {
   data_->ops.clear();
 }
 
+OwnVars::OwnVars() : live_(Tracer::current().vars) { live_.swap(older_); }
+OwnVars::~OwnVars() { live_.swap(older_); }
+
 int value_id(const Expr& x) { return Tracer::current().value_of(x).id; }
 void set_line(int line) { Tracer::current().line = line; }
 
