@@ -128,6 +128,13 @@ def _function_of(callee: Any) -> tuple[str, bool]:
     return function.lstrip("_"), source.startswith(_modes.JAX_FOLDER)
 
 
+def _is_elementwise(equation: Any) -> bool:
+    if equation.primitive.name not in _CUSTOM_DERIVATIVES:
+        return equation.primitive.name in _elementwise.RULES
+    function, is_jaxs = _function_of(equation.params["call_jaxpr"])
+    return is_jaxs and function in _elementwise.CUSTOM_RULES
+
+
 def _user_line(equation: Any) -> faults.Line | None:
     frames = equation.source_info.traceback.frames if equation.source_info.traceback else ()
     lines = (faults.Line(frame.file_name, frame.line_num) for frame in frames)
@@ -224,7 +231,9 @@ class _Importer:
                 return [_suspects.follow_read(table, indices, _tables.read_in_jax(*values, **params))]
             is_beyond_jax = name in _elementwise.RULES and any(map(self._widths.would_wrap, values))
             if not is_read and not (is_beyond_jax and any(isinstance(x, jax.Array) for x in values)):
-                return _suspects.follow(equation, operands, _compute(equation, values, self._widths))
+                return _suspects.follow(
+                    equation, operands, _compute(equation, values, self._widths), _is_elementwise(equation)
+                )
 
         last, operands = operands[-1], [*map(_lazy, operands)]
         avals = self._results(equation)

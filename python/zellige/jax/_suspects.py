@@ -15,14 +15,15 @@ import numpy as np
 from jax import lax
 
 from zellige._scalar.derived import probe_at
-from zellige.jax import _elementwise, _indexing, _modes
+from zellige.jax import _indexing, _modes
 from zellige.jax._library import is_traced
 
 Strays = dict[int, Any]  # by the size of the axis that was indexed: indices that broadcast to the table
 
-# These only move elements. The first take them from their first operand alone.
 _PICKING = ("dynamic_slice", "gather")
-_MOVING = ("broadcast_in_dim", "concatenate", "reshape", "rev", "slice", "split", "squeeze", "stack", "transpose")
+_JOINING = ("concatenate", "pad", "stack")
+_MOVING = (*_JOINING, "broadcast_in_dim", "reshape", "rev", "slice", "split", "squeeze", "tile", "transpose", "unstack")
+_ABSORBING = {"and": 0, "mul": 0, "or": True}  # the operand that settles the result by itself
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,8 +50,16 @@ def plain(x: Any) -> Any:
     return x.value if isinstance(x, Suspect) else x
 
 
+def _strays_of(x: Any) -> Strays:
+    return x.strays if isinstance(x, Suspect) else {}
+
+
 def _either(a: Any, b: Any) -> Any:
     return jnp.where(a != 0, a, b)
+
+
+def _is_sound(x: Any) -> Any:
+    return functools.reduce(_either, _strays_of(x).values(), 0) == 0
 
 
 def _any(strays: Any, axes: Any = None) -> Any:
@@ -93,9 +102,10 @@ def _on_host(x: Any) -> Any:
     return np.asarray(x) if is_near else x
 
 
-def _passed_on(equation: Any, operands: Sequence[Any], strays: Sequence[Any]) -> list[Any]:
-    """For each result, from those of each operand. Where we have no rule, every element depends on them all."""
-    name, params = equation.primitive.name, equation.params
+def _passed_on(equation: Any, given: Sequence[Any], size: int, is_elementwise: bool) -> list[Any]:
+    """Each result's strays for that size. Where we have no rule, every element depends on all of the operands'."""
+    name, params, operands = equation.primitive.name, equation.params, [*map(plain, given)]
+    strays = [_strays_of(x).get(size, np.zeros((), np.int32)) for x in given]
 
     def in_full(number: int) -> Any:
         return jnp.broadcast_to(strays[number], operands[number].shape)
@@ -103,16 +113,14 @@ def _passed_on(equation: Any, operands: Sequence[Any], strays: Sequence[Any]) ->
     def moved(*arrays: Any, **changes: Any) -> Any:
         return equation.primitive.bind(*arrays, **equation.primitive.get_bind_params(params | changes))
 
-    if all(x.ndim == 0 for x in strays) and name not in ("and", "or", "select_n", "concatenate", "stack"):
-        return [functools.reduce(_either, strays)] * len(equation.outvars)
     if name == "select_n":
         cases = jnp.broadcast_arrays(operands[0], *strays[1:])
         return [_either(strays[0], lax.select_n(*cases))]
-    if name in ("and", "or") and operands[0].dtype == np.bool_:
-        decides = [(x == (name == "or")) & (own == 0) for x, own in zip(operands, strays, strict=True)]
-        return [jnp.where(decides[0] | decides[1], 0, _either(*strays))]
-    if name in _elementwise.RULES:
-        return [functools.reduce(_either, strays)]
+    if name in _ABSORBING and (name != "or" or operands[0].dtype == np.bool_):
+        settles = [(plain(x) == _ABSORBING[name]) & _is_sound(x) for x in given]
+        return [jnp.where(settles[0] | settles[1], 0, _either(*strays))]
+    if is_elementwise or (name not in _JOINING and all(x.ndim == 0 for x in strays)):
+        return [functools.reduce(_either, strays)] * len(equation.outvars)
     if name == "gather":
         own = moved(in_full(0), operands[1], fill_value=0)
         return [_either(_by_start(equation, _any(in_full(1), -1)), own)]
@@ -126,16 +134,14 @@ def _passed_on(equation: Any, operands: Sequence[Any], strays: Sequence[Any]) ->
     return [functools.reduce(_either, map(_any, strays))] * len(equation.outvars)
 
 
-def follow(equation: Any, given: Sequence[Any], results: list[Any]) -> list[Any]:
+def follow(equation: Any, given: Sequence[Any], results: list[Any], is_elementwise: bool) -> list[Any]:
     """The results that JAX computed from these operands, each as a Suspect if it is one."""
-    operands = [*map(plain, given)]
     is_subscript = equation.primitive.name in _PICKING and _modes.is_subscript(equation)
     found: list[Strays] = [{} for _ in results]
-    for size in {size for x in given if isinstance(x, Suspect) for size in x.strays}:
-        strays = [getattr(x, "strays", {}).get(size, np.zeros((), np.int32)) for x in given]
-        for own, passed in zip(found, _passed_on(equation, operands, strays), strict=True):
+    for size in {size for x in given for size in _strays_of(x)}:
+        for own, passed in zip(found, _passed_on(equation, given, size, is_elementwise), strict=True):
             own[size] = passed
-    for size, new in _new_strays(equation, operands) if is_subscript else ():
+    for size, new in _new_strays(equation, [*map(plain, given)]) if is_subscript else ():
         found[0][size] = _either(found[0][size], new) if size in found[0] else new
     return [Suspect(x, own) if own else x for x, own in zip(results, found, strict=True)]
 

@@ -167,6 +167,8 @@ def test_a_subscript_that_depends_on_no_position_is_judged_too(form):
         (lambda x, ids, i: x[ids[0]] + x[-4], [1, 1, 1]),
         (lambda x, ids, i: jnp.sort(x[ids])[i], [np.nan] * 3),
         (lambda x, ids, i: jnp.where(ids < 4, x[ids], 0)[i], [1, 1, 1]),
+        (lambda x, ids, i: (x[ids] * (ids < 4))[i], [1, 1, 1]),
+        (lambda x, ids, i: jax.nn.relu(jnp.pad(x[ids], (1, 0)))[i], [1, 1, np.nan]),
         (lambda x, ids, i: ((ids < 4) & (x[ids] > 0))[i], [1, 1, 1]),
         (lambda x, ids, i: x.at[ids].get(mode="clip")[i], [1, 1, 1]),
     ],
@@ -177,6 +179,24 @@ def test_such_a_subscript_gives_nan_rows_if_it_is_traced(bias, expected):
 
     out = jax.jit(attend)(np.ones((1, 3, 16), np.float32), np.int32([0, 4, -4]), np.float32([1, 2, 3, 4]))
     np.testing.assert_allclose(out[0, :, 0], expected, rtol=1e-6)
+
+
+def test_a_table_from_a_subscript_keeps_its_gradient_under_vmap():
+    q = jnp.asarray(RANDOM.standard_normal((1, 3, 16), np.float32))
+
+    def loss(x, ids, take):
+        def score(s, b, h, i, j):
+            return s + jax.nn.softplus(take(x, ids))[j] * take(x, ids[0])
+
+        return zl.attention(q, q[:, ::-1], q, score=score).sum()
+
+    x, ids = np.float32([1, 2, 3, 4]), np.int32([[0, 3, -2], [2, 2, 1]])
+    found, expected = (
+        jax.jit(jax.vmap(jax.grad(functools.partial(loss, take=take)), (None, 0)))(x, ids)
+        for take in (lambda x, ids: x[ids], lambda x, ids: x.at[ids].get(mode="clip"))
+    )
+    assert abs(expected).max() > 0.01
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
 
 
 def test_a_constant_subscript_is_judged_in_a_function_that_needs_no_jaxpr():
