@@ -91,8 +91,14 @@ def require(holds: Any, a: Any, b: Any, message: str) -> None:
     state.checked[key] = (a, b)  # which keeps their ids theirs
 
 
-def _is_index(index: int, length: int) -> bool:
-    return -length <= index < length
+def _require_index(index: int, length: Any, where: str) -> None:
+    """Later calls check only the furthest index of each axis."""
+    state, size, reach = trace.current(), formula_of(length), max(index, ~index)
+    key = length if isinstance(length, int) else size
+    if reach > state.checked.get(key, -1):
+        if not state.assume(lambda arguments: size(arguments) > reach, bool, key):
+            raise CompileError(f"index {index} is outside {where}, which has size {size(state.arguments)}")
+        state.checked[key] = reach
 
 
 def run_of_range(span: TileRange, length: Any, where: str) -> Run:
@@ -181,7 +187,7 @@ def position(index: Any, length: Any, where: str) -> Any:
     index = index_of(index, "an index")
     # Under a traced `if`, the access may never run.
     if type(index) is int and is_known(length) and not trace.current().open_branches:
-        require(_is_index, index, length, f"index {{}} is outside {where}, which has size {{}}")
+        _require_index(index, length, where)
     return wrapped(index, length)
 
 

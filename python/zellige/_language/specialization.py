@@ -72,7 +72,7 @@ class Specialization(_ops.Op):
                 self._trace(state, function, kinds, options)
                 if not default_tiles.settle():
                     break
-        self._guards, self.observed, self.hints = state.guards, state.observed, state.hints
+        self._guards, self.observed, self.hints = [*state.guards.values()], state.observed, state.hints
         self.visits, self.takes_plans = state.visits, any(isinstance(kind, PlanKind) for kind in kinds)
 
         noting = _Noting(arguments)

@@ -27,7 +27,7 @@ class Trace:
     integers: _core.ExactIntegers
     in_grid: bool = False
     open_branches: int = 0
-    guards: list[tuple[Formula, Any]] = dataclasses.field(default_factory=list)
+    guards: dict[Any, tuple[Formula, Any]] = dataclasses.field(default_factory=dict)
     unbound: dict[str, str] = dataclasses.field(default_factory=dict)  # why each name has no value
     observed: list[tuple[str, str, int]] = dataclasses.field(default_factory=list)  # action, name, rank
     hints: list[tuple[str, Any]] = dataclasses.field(default_factory=list)  # each `tile=` and the like, for tuning
@@ -36,10 +36,13 @@ class Trace:
     visits: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)  # a plan's number, and a block shape
     ends: dict[int, Any] = dataclasses.field(default_factory=dict)  # of the loop that gives each plain index, by its id
 
-    def assume(self, formula: Formula, kind: type) -> Any:
-        """The formula's value in this call. The trace then serves only calls that give the same."""
+    def assume(self, formula: Formula, kind: type, key: Any = None) -> Any:
+        """The formula's value in this call. The trace then serves only calls that give the same.
+
+        It takes the place of an earlier one with that key, which it must imply.
+        """
         value = kind(formula(self.arguments))
-        self.guards.append((formula, value))
+        self.guards[object() if key is None else key] = formula, value
         return value
 
     def mark_line(self) -> int:

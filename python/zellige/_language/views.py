@@ -1,4 +1,7 @@
-"""Views of a kernel's arrays: their shapes as Python sees them, and the checks that can point at the user's line."""
+"""Views of a kernel's arrays: their shapes, and the checks of a call's sizes, which point at the user's line.
+
+The builder refuses whatever is wrong for all sizes.
+"""
 
 import math
 import operator
@@ -145,8 +148,6 @@ def _padded(array: "Array", axes: range) -> "Array":
 
 def transpose(array: "Array", axes: Sequence[Any]) -> "Array":
     order = [axis + array.ndim if axis < 0 else axis for axis in map(operator.index, axes)]
-    if sorted(order) != list(range(array.ndim)):
-        raise CompileError(f"a transpose must name each of {array.ndim} axes once, unlike {tuple(axes)}")
     return _over(array, array.ref.transpose(order), [array.shape[axis] for axis in order])
 
 
@@ -191,52 +192,43 @@ def reshape(array: "Array", shape: Sequence[Any]) -> "Array":
     return _over(array, ref, [*array.shape[:before], *sizes, *array.shape[end:]])
 
 
-def _tile_sizes(array: "Array", sizes: Sequence[Any], axes_each: int) -> list[int]:
+def _last_axes(array: "Array", sizes: Sequence[Any], axes_each: int) -> tuple["Array", list[int], int]:
+    """The array with those axes padded, the sizes as numbers, and how many axes come before."""
     numbers = [operator.index(integer(size, "a tile's size")) for size in sizes]
-    if not numbers or not all(0 < number <= MAX_STEP for number in numbers) or axes_each * len(numbers) > array.ndim:
-        more = "" if axes_each == 1 else ", which come after as many counts of tiles"
-        raise CompileError(
-            f"tiles of {tuple(numbers)} do not suit {array.storage.name}, which has {array.ndim} axes; give a size "
-            f"of at least 1 for each of its last axes{more}"
-        )
-    return numbers
+    if any(abs(number) > MAX_STEP for number in numbers):
+        raise CompileError(f"a tile's size may be at most {MAX_STEP}, unlike those of {tuple(numbers)}")
+    first = max(array.ndim - axes_each * len(numbers), 0)
+    return _padded(array, range(first, array.ndim)), numbers, first
 
 
 def tile(array: "Array", sizes: Sequence[Any]) -> "Array":
-    sizes = _tile_sizes(array, sizes, 1)
-    first = array.ndim - len(sizes)
-    array = _padded(array, range(first, array.ndim))
-    lengths = array.shape[first:]
+    array, sizes, first = _last_axes(array, sizes, 1)
+    ref, lengths = array.ref.tile(sizes), array.shape[first:]
     _require(
         lambda lengths: all(length % size == 0 for length, size in zip(lengths, sizes, strict=True)),
         lambda lengths: f"tiles of {tuple(sizes)} do not divide the last axes of {array.storage.name}, {lengths}",
         lengths,
     )
-    counts = [length // size for length, size in zip(lengths, sizes, strict=True)]
-    return _over(array, array.ref.tile(sizes), [*array.shape[:first], *counts, *sizes])
+    return _over(array, ref, [*array.shape[:first], *map(operator.floordiv, lengths, sizes), *sizes])
 
 
 def untile(array: "Array", sizes: Sequence[Any]) -> "Array":
-    sizes = _tile_sizes(array, sizes, 2)
-    first, inner = array.ndim - 2 * len(sizes), array.ndim - len(sizes)
-    array = _padded(array, range(first, array.ndim))
+    array, sizes, first = _last_axes(array, sizes, 2)
+    ref = array.ref.untile(sizes)
     _require(
         lambda lengths: list(lengths) == sizes,
         lambda lengths: f"the last axes of {array.storage.name}, {lengths}, are not tiles of {tuple(sizes)}",
-        array.shape[inner:],
+        array.shape[-len(sizes) :],
     )
-    lengths = [count * size for count, size in zip(array.shape[first:inner], sizes, strict=True)]
-    return _over(array, array.ref.untile(sizes), [*array.shape[:first], *lengths])
+    return _over(array, ref, [*array.shape[:first], *map(operator.mul, array.shape[first:], sizes)])
 
 
 def swizzle(array: "Array", span: Any) -> "Array":
-    span = operator.index(integer(span, "a swizzle's span"))
-    if span not in (32, 64, 128) or not array.ndim:
-        raise CompileError(f"a swizzle spans an array's last axis, of 32, 64 or 128 bytes, not {span}")
-    array, elements = _padded(array, range(array.ndim)), span // array.dtype.itemsize
+    array, span = _padded(array, range(array.ndim)), operator.index(integer(span, "a swizzle's span"))
+    ref, elements = array.ref.swizzle(span), span // array.dtype.itemsize
     _require(
         lambda last: last[0] == elements,
         lambda last: f"a swizzle of {span} bytes needs a last axis of {elements} {array.dtype} elements, not {last[0]}",
         array.shape[-1:],
     )
-    return _over(array, array.ref.swizzle(span), [*array.shape[:-1], elements])
+    return _over(array, ref, [*array.shape[:-1], elements])

@@ -35,7 +35,7 @@ def residual_name(name: str | None) -> Iterator[None]:
         _residual_name.reset(token)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True, unsafe_hash=True)  # it never changes, but a frozen one is slow to make
 class _Call:
     """All that is static in a call. Its operands are the arguments at `places`, and then any `loaded` numbers' bits."""
 

@@ -14,6 +14,17 @@ import zellige as zl
 COUNT = 0
 
 
+def test_each_call_checks_the_furthest_constant_index():
+    @zl.kernel
+    def ends(x):
+        for _ in zl.grid(1):
+            x[0] = x[1] + x[-6] + x[4] + x[2]
+
+    ends(np.ones(6))
+    with pytest.raises(zl.CompileError, match="index -6 is outside axis 0 of `x`, which has size 5"):
+        ends(np.ones(5))
+
+
 def test_python_state_cannot_follow_a_traced_body():
     @refused("the loop on line .* changes the list `parts`")
     def appends(x):
