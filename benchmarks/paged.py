@@ -71,7 +71,7 @@ def gather_and_sdpa(batch):
 def decode_row(lengths, dtype, read_all, fma, rounds):
     batch = Batch(lengths, 1, dtype=dtype)
     calls, size = {"zellige": batch.attend, "sdpa": lambda: gather_and_sdpa(batch)}, batch.cache.nbytes
-    batch.check(TOLERANCES[dtype], *(call() for call in calls.values()))
+    batch.check(TOLERANCES[batch.q.dtype], *(call() for call in calls.values()))
     reads = {f"read {n}": functools.partial(read_all, batch.cache.data_ptr(), size, n) for n in (1, 2, 4)}
     times = time_calls({**calls, **reads, "fma": fma}, rounds)
     ours, read = times["zellige"], min((times[each] for each in reads), key=statistics.median)
@@ -100,7 +100,7 @@ def rows(options):
     read_all, fma = compiled("read_peak").read_all, fma_loop()
     read_all.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
     batches = [256 * n // shrink for n in range(1, 33)], [131072 // shrink]
-    for lengths, dtype in itertools.product(batches, TOLERANCES):
+    for lengths, dtype in itertools.product(batches, [*TOLERANCES, torch.float8_e4m3fn]):
         yield decode_row(lengths, dtype, read_all, fma, options.rounds)
     for dtype in TOLERANCES:
         yield prefill_row(2048 // shrink, dtype, options.rounds)

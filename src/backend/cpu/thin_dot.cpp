@@ -12,29 +12,47 @@
 namespace zellige::cpu {
 namespace {
 
-constexpr int kBand = 4;  // rows of the left operand at a time
-constexpr int kMaxVectorsInTrip = 4, kMaxRowsAtOnce = 8;
+constexpr int kMaxVectorsInTrip = 4, kMaxRowsAtOnce = 8, kMaxUnrolledPasses = 8;
 
-// The sum of each vector's lanes, in vectors of kGroup.
+// How many rows of the left operand go together.
+int band_for(const Target& target) { return std::max(target.lanes / 2, 4); }
+
+bool is_in_page(const GridPlan& plan, ir::Value tile) {
+  const ir::Op* load = plan.fusion.definitions[tile.id];
+  return load != nullptr && load->kind == ir::OpKind::LoadPages && may_stay_in_page(plan, *load);
+}
+
+Expr some_lanes(Expr vector, int first, int count) {
+  std::vector<int> picks(count);
+  std::iota(picks.begin(), picks.end(), first);
+  return count == 1 ? vector.builder->lane(vector, first) : vector.builder->shuffle(vector, vector, picks);
+}
+
+// The sum of each vector's lanes, in as few vectors as hold them. Each round halves the number of vectors, first
+// within groups of lanes and then across them.
 Exprs totals_of(Exprs vectors) {
   Builder& builder = *vectors[0].builder;
-  const auto fold_two = [](Expr a, Expr b) {
-    return shuffle_groups(a, b, {0, 4, 1, 5}) + shuffle_groups(a, b, {2, 6, 3, 7});
+  const int lanes = vectors[0].lanes();
+  const auto fold = [&](const std::function<Expr(Expr, Expr, int half)>& pick) {
+    if (vectors.size() % 2 != 0) vectors.push_back(Expr(vectors.back()));
+    for (size_t i = 0; i < vectors.size(); i += 2)
+      vectors[i / 2] = pick(vectors[i], vectors[i + 1], 0) + pick(vectors[i], vectors[i + 1], 1);
+    vectors.resize(vectors.size() / 2);
   };
-  Exprs totals;
-  vectors.resize(round_up(std::ssize(vectors), kGroup), Expr(vectors[0]));
-  for (auto next = vectors.begin(); next != vectors.end(); next += kGroup) {
-    const Expr first = fold_two(next[0], next[1]), second = fold_two(next[2], next[3]);
-    Expr four = shuffle_groups(first, second, {0, 1, 4, 5}) + shuffle_groups(first, second, {2, 3, 6, 7});
-    while (four.lanes() > kGroup) {
-      std::vector<int> low(four.lanes() / 2), high(low.size());
-      std::iota(low.begin(), low.end(), 0);
-      std::iota(high.begin(), high.end(), low.size());
-      four = builder.shuffle(four, four, low) + builder.shuffle(four, four, high);
-    }
-    totals.push_back(four);
+  fold([](Expr a, Expr b, int half) {
+    return shuffle_groups(a, b, {2 * half, 2 * half + 4, 2 * half + 1, 2 * half + 5});
+  });
+  fold([](Expr a, Expr b, int half) {
+    return shuffle_groups(a, b, {2 * half, 2 * half + 1, 2 * half + 4, 2 * half + 5});
+  });
+  for (int groups = lanes / kGroup; groups > 1; groups /= 2) {
+    fold([&](Expr a, Expr b, int half) {
+      std::vector<int> picks(lanes);
+      for (int i = 0; i < lanes; ++i) picks[i] = (i / kGroup * 2 + half) * kGroup + i % kGroup;
+      return builder.shuffle(a, b, picks);
+    });
   }
-  return totals;
+  return vectors;
 }
 
 class ThinDotEmitter {
@@ -62,10 +80,15 @@ class ThinDotEmitter {
     const int whole = right_type_.rows() / at_once_, rest = right_type_.rows() % at_once_;
     const Expr needed =
         op_.attributes.transpose_b ? context_.demanded(op_.result(), 1) : builder_.int64(right_type_.rows());
-    const int opening = op_.attributes.transpose_b ? 0 : 1;
-    if (opening > 0) emit_pass(builder_.int64(0), at_once_, true);
-    builder_.repeat(at_most((needed + (at_once_ - 1)) / at_once_, whole) - opening, 1,
-                    [&](Expr pass) { emit_pass(pass + opening, at_once_, false); });
+    // If one instruction walked down a page's rows, the hardware would go on to fetch those of some other page.
+    const bool unrolls = is_in_page(context_.plan, op_.operands[1]) && whole <= kMaxUnrolledPasses;
+    const int opening = unrolls ? whole : op_.attributes.transpose_b ? 0 : 1;
+    for (int pass = 0; pass < opening; ++pass)
+      builder_.when(needed > pass * at_once_, [&] { emit_pass(builder_.int64(pass), at_once_, pass == 0); });
+    if (opening < whole) {
+      builder_.repeat(at_most((needed + (at_once_ - 1)) / at_once_, whole) - opening, 1,
+                      [&](Expr pass) { emit_pass(pass + opening, at_once_, false); });
+    }
     if (rest > 0) builder_.when(needed > whole * at_once_, [&] { emit_pass(builder_.int64(whole), rest, false); });
   }
 
@@ -81,47 +104,53 @@ class ThinDotEmitter {
   void emit_pass(Expr pass, int count, bool is_first) const {
     for (const RowPrefetcher& prefetcher : others_) prefetcher.emit(pass);
     const int rows = context_.type(op_.result()).rows();
-    for (int band = 0; band < rows; band += kBand) {
-      Piece piece{pass * at_once_, count, band, std::min(kBand, rows - band), {}};
+    for (int band = 0; band < rows; band += band_for(context_.target)) {
+      Piece piece{pass * at_once_, count, band, std::min(band_for(context_.target), rows - band), {}};
       for (int i = 0; band == 0 && !next_right_.empty() && i < count; ++i)
         piece.fetched.push_back(builder_.opaque(next_right_[0].start_of(piece.first + i)));
       op_.attributes.transpose_b ? sum_along_rows(piece) : add_scaled_rows(piece, is_first);
     }
   }
 
-  Expr load_right(const Piece& piece, int row, Expr start, int offset) const {
-    const int bytes = right_.element_bytes;
-    if (offset * bytes % kCacheLine == 0 && !piece.fetched.empty())
-      builder_.prefetch(builder_.advance(builder_.advance(piece.fetched[row], start * bytes), offset * bytes));
-    return load_widened(context_.target, right_.at(piece.first + row, start + offset), right_type_.dtype, lanes_);
+  // An 8-bit float is widened by way of 16 bits, of which a register holds twice as many.
+  int widened_together(int vectors) const { return is_float8(right_type_.dtype) ? std::gcd(vectors, 2) : 1; }
+
+  Exprs load_right(const Piece& piece, int row, Expr start, int offset, int count) const {
+    const int bytes = right_.element_bytes, together = widened_together(count);
+    Exprs vectors;
+    for (int col = offset; col < offset + count * lanes_; col += together * lanes_) {
+      if (col * bytes % kCacheLine == 0 && !piece.fetched.empty())
+        builder_.prefetch(builder_.advance(builder_.advance(piece.fetched[row], start * bytes), col * bytes));
+      const Expr wide = load_widened(context_.target, right_.at(piece.first + row, start + col), right_type_.dtype,
+                                     together * lanes_);
+      for (int i = 0; i < together; ++i) vectors.push_back(some_lanes(wide, i * lanes_, lanes_));
+    }
+    return vectors;
   }
 
   // With transpose_b, the lanes run along the contracted axis, and each sum's lanes are added up at the end.
   void sum_along_rows(const Piece& piece) const {
     const Expr band = builder_.int64(piece.band);
+    const int together = widened_together(trip_ / lanes_);
     const Exprs zeros(piece.rows * piece.count, builder_.zero(DType::F32, lanes_));
     const Exprs totals = totals_of(builder_.repeat(right_type_.cols(), trip_, zeros, [&](Expr start, Exprs sums) {
-      for (int offset = 0; offset < trip_; offset += lanes_) {
-        Exprs vectors;
-        for (int i = 0; i < piece.count; ++i) vectors.push_back(load_right(piece, i, start, offset));
-        auto sum = sums.begin();
-        for (int r = 0; r < piece.rows; ++r) {
-          const Expr factors = builder_.load(left_.at(band + r, start + offset), DType::F32, lanes_);
-          for (const Expr vector : vectors) {
-            *sum = builder_.multiply_add(factors, vector, *sum);
-            ++sum;
+      for (int offset = 0; offset < trip_; offset += together * lanes_) {
+        std::vector<Exprs> right;
+        for (int i = 0; i < piece.count; ++i) right.push_back(load_right(piece, i, start, offset, together));
+        for (int v = 0; v < together; ++v) {
+          for (int r = 0; r < piece.rows; ++r) {
+            const Expr factors = builder_.load(left_.at(band + r, start + (offset + v * lanes_)), DType::F32, lanes_);
+            for (int i = 0; i < piece.count; ++i)
+              sums[r * piece.count + i] = builder_.multiply_add(factors, right[i][v], sums[r * piece.count + i]);
           }
         }
       }
       return sums;
     }));
-    const int run = std::gcd(piece.count, kGroup);
+    const int run = std::gcd(piece.count, lanes_);
     for (int i = 0; i < zeros.size(); i += run) {
-      const Expr group = totals[i / kGroup];
-      std::vector<int> picks(run);
-      std::iota(picks.begin(), picks.end(), i % kGroup);
       builder_.store(result_.at(band + i / piece.count, piece.first + i % piece.count),
-                     run == 1 ? builder_.lane(group, picks[0]) : builder_.shuffle(group, group, picks));
+                     some_lanes(totals[i / lanes_], i % lanes_, run));
     }
   }
 
@@ -144,8 +173,7 @@ class ThinDotEmitter {
         Exprs sums;
         for (int i = 0; i < piece.rows * width; ++i) sums.push_back(so_far(band + i / width, col(i % width)));
         for (int k = 0; k < piece.count; ++k) {
-          Exprs vectors;
-          for (int v = 0; v < width; ++v) vectors.push_back(load_right(piece, k, start, offset + v * lanes_));
+          const Exprs vectors = load_right(piece, k, start, offset, width);
           for (int r = 0; r < piece.rows; ++r) {
             const Expr scale = factor(band + r, piece.first + k);
             for (int v = 0; v < width; ++v)
@@ -171,16 +199,16 @@ class ThinDotEmitter {
 
 // Half of the registers hold sums. With transpose_b, each row has its own.
 int rows_at_once(const ir::Program& program, const ir::Op& dot, const Target& target) {
-  const int band = std::min(program.type(dot.result()).rows(), kBand);
-  const int most = dot.attributes.transpose_b ? target.registers / 2 / band : kMaxRowsAtOnce;
+  const int band = std::min(program.type(dot.result()).rows(), band_for(target));
+  const int most = dot.attributes.transpose_b ? static_cast<int>(std::bit_floor<unsigned>(target.registers / 2 / band))
+                                              : kMaxRowsAtOnce;
   return std::min({most, kMaxRowsAtOnce, program.type(dot.operands[1]).rows()});
 }
 
 // Rows in a page tend to lie a power of two apart, so that a walk down their columns would miss the cache at each step.
 bool is_thin_dot(const GridPlan& plan, const ir::Op& dot) {
-  const ir::Op* right = plan.fusion.definitions[dot.operands[1].id];
-  return dot.attributes.transpose_b || (plan.oriented.program.type(dot.result()).rows() <= kMaxThinRows && right &&
-                                        right->kind == ir::OpKind::LoadPages && may_stay_in_page(plan, *right));
+  return dot.attributes.transpose_b ||
+         (plan.oriented.program.type(dot.result()).rows() <= kMaxThinRows && is_in_page(plan, dot.operands[1]));
 }
 
 void emit_thin_dot(const Context& context, const Step& step) { ThinDotEmitter(context, step).emit(); }
