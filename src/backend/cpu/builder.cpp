@@ -355,8 +355,10 @@ Exprs Builder::do_while(Expr begin, Expr end, int64_t step, const Exprs& initial
   const Expr counter = phi(begin, before);
   Exprs carried(initial.size());
   std::ranges::transform(initial, carried.begin(), [&](Expr value) { return phi(value, before); });
+  const int number = ++loops_;
   Exprs next = body(counter, carried);
-  const Expr next_counter = counter + step;
+  // LLVM's loop optimiser would spend a fifth of the compile time on outer loops, where it gains nothing.
+  const Expr next_counter = loops_ > number ? opaque(counter + step) : counter + step;
   LLVMBasicBlockRef latch = LLVMGetInsertBlock(raw()), after = new_block();
   add_incoming(counter, next_counter, latch);
   for (size_t i = 0; i < next.size(); ++i) add_incoming(carried[i], next[i], latch);

@@ -148,6 +148,7 @@ class Builder {
   LLVMContextRef context_;
   Owned<LLVMBuilderRef, LLVMDisposeBuilder> builder_;
   LLVMValueRef function_ = nullptr;
+  int loops_ = 0;  // begun so far
 };
 
 // Operators take a plain number on the right. Integers are signed; only != holds for NaN.

@@ -26,7 +26,7 @@ GridPlan::GridPlan(const ir::Program& program, const Op& grid, const Target& tar
     : target(target),
       parameters(parameters_of(grid)),
       oriented(orient(program, grid, target)),
-      demands(find_demands(oriented.program, target)),
+      demands(find_demands(oriented.program, EdgeReader(program, oriented.program, parameters), target)),
       fusion(fuse(oriented.program, target)),
       buffers(assign_buffers(oriented.program, fusion, target)),
       prefetches(plan_prefetches(oriented.program, fusion, buffers)) {
@@ -84,14 +84,38 @@ Expr Context::stride(Value array, int axis) const {
   return argument(array, 1 + type(array).rank() + axis, builder.int_type(64));
 }
 
-Expr Context::reach(const Edges& edges, int extent, int granule) const {
+Expr Context::count_of(const Bound& bound) const {
+  constexpr int64_t kFarAway = int64_t{1} << 32;  // from any array, yet far from overflowing
+  const bool is_scalar = bound.end && type(bound.end).is_scalar();
+  const Expr end = is_scalar   ? builder.resize(scalar(bound.end), DType::I64)
+                   : bound.end ? size(bound.end, bound.number)
+                               : builder.int64(bound.number);
+  if (!bound.origin) return end;
+  const Expr origin = builder.resize(scalar(bound.origin), DType::I64);
+  const bool may_overflow = !is_scalar && bound.number >= 0 && type(bound.origin).dtype == DType::I64;
+  return end - (may_overflow ? at_least(origin, -kFarAway) : origin);
+}
+
+Expr Context::count(const Edges& edges, int extent) const {
   if (edges.empty()) return builder.int64(extent);
-  Expr furthest = builder.int64(1);
+  if (const auto found = known_counts.find({edges, extent}); found != known_counts.end()) return found->second;
+  Expr furthest = builder.int64(0);
   for (const Edge& edge : edges) {
-    const Expr origin = at_least(builder.resize(scalar(edge.origin), DType::I64), -extent);
-    furthest = at_least(furthest, size(edge.array, edge.axis) - origin);
+    Expr least = builder.int64(extent);
+    for (const Bound& bound : edge.bounds) least = at_most(least, count_of(bound));
+    if (edge.granule > 1) least = at_most(rounded_up(at_least(least, 1), edge.granule), extent);
+    furthest = at_least(furthest, least);
   }
-  return at_most((furthest + (granule - 1)) / granule * granule, extent);
+  return furthest;
+}
+
+void Context::prepare_count(const Edges& edges, int extent) {
+  if (!edges.empty()) known_counts.emplace(std::pair(edges, extent), count(edges, extent));
+}
+
+Expr Context::reach(const Edges& edges, int extent, int granule) const {
+  const Expr positions = at_least(count(edges, extent), 1);
+  return granule == 1 ? positions : at_most(rounded_up(positions, granule), extent);
 }
 
 Expr Context::demanded(Value tile, int side, int granule) const {
@@ -125,6 +149,7 @@ Point::Point(const Context& context, const Step& step, Expr row, Expr col, Known
       domain(context.domain(step)),
       row(row),
       col(col),
+      cols(col.like(domain.cols)),
       sweep(sweep),
       trip(trip),
       known_(std::move(known)) {
@@ -195,8 +220,9 @@ Expr Point::unpack_bits(const Op& op) {
 
 Expr Point::is_live() const {
   Builder& builder = context.builder;
-  if (!domain.is_padded()) return builder.constant(builder.type_of(DType::Bool, domain.lanes), 1);
-  return builder.lane_numbers(DType::I32, domain.lanes) < builder.resize(col.like(domain.cols) - col, DType::I32);
+  if (!domain.is_padded() && cols.ref == cols.like(domain.cols).ref)
+    return builder.constant(builder.type_of(DType::Bool, domain.lanes), 1);
+  return builder.lane_numbers(DType::I32, domain.lanes) < builder.resize(cols - col, DType::I32);
 }
 
 }  // namespace zellige::cpu

@@ -29,6 +29,12 @@ struct GridPlan {
   Prefetches prefetches;
 };
 
+// For a count that is not negative.
+inline Expr whole_steps(Expr count, int step) { return count.builder->binary(LLVMUDiv, count, count.like(step)); }
+inline Expr rounded_up(Expr count, int step) {
+  return step == 1 ? count : whole_steps(count + (step - 1), step) * step;
+}
+
 // A tile with dense rows, in the arena or in a caller's array.
 struct View {
   Expr base;
@@ -62,7 +68,10 @@ class Context {
   Expr size(ir::Value array, int axis) const;    // int64
   Expr stride(ir::Value array, int axis) const;  // in bytes
 
-  // The furthest of the edges, rounded up to the granule, as an int64 from 1 to `extent`.
+  // The furthest of the edges, as an int64 from 0 to `extent`.
+  Expr count(const Edges& edges, int extent) const;
+  void prepare_count(const Edges& edges, int extent);  // once for all the steps that follow in this block
+  // The same from 1 on, and rounded up to the granule.
   Expr reach(const Edges& edges, int extent, int granule = 1) const;
   Expr demanded(ir::Value tile, int side, int granule = 1) const;
 
@@ -76,9 +85,11 @@ class Context {
   const Expr locks;
   std::vector<const ir::Op*> open_loops;  // outermost first
   int row_copies = 0;                     // the loads and stores so far that may copy row by row
+  std::map<std::pair<Edges, int>, Expr> known_counts;
 
  private:
   View in_arena(int64_t offset, const Layout& layout) const;
+  Expr count_of(const Bound& bound) const;
   Expr argument(ir::Value parameter, int slot, LLVMTypeRef type) const;
 
   const Buffers& buffers_;
@@ -122,6 +133,7 @@ class Point {
   const Context& context;
   const Layout domain;
   const Expr row, col;
+  Expr cols;          // where the live lanes of the row end
   const Sweep sweep;  // these two only in a loop nest
   Trip* const trip;
 

@@ -1,9 +1,12 @@
 #include "backend/cpu/demand.h"
 
 #include <numeric>
+#include <ranges>
 #include <utility>
 
+#include "backend/cpu/fusion.h"
 #include "backend/cpu/narrow_shape.h"
+#include "backend/cpu/steps.h"
 
 namespace zellige::cpu {
 namespace {
@@ -12,39 +15,37 @@ using ir::Op;
 using ir::OpKind;
 using ir::Value;
 
-constexpr int kMaxFixedSide = 64;  // up to here, loops of a fixed length gain more than stopping early would
-constexpr size_t kMaxEdges = 4;
+constexpr size_t kMaxEdges = 6;
 
 // Demand flows from each tile to those that it is made from, and only ever grows.
 class Finder {
  public:
-  Finder(const ir::Program& program, const Target& target)
+  Finder(const ir::Program& program, const EdgeReader& reader, const Target& target, std::vector<Edges> stops)
       : program_(program),
+        reader_(reader),
         target_(target),
+        tails_(program, reader),
         definitions_(ir::definitions(program)),
-        positions_(program.types.size()),
         flows_(program.types.size()),
         is_demanded_(program.types.size()) {
     demands_.of_tiles.resize(program.types.size());
-    demands_.depths.resize(program.types.size());
+    demands_.depths = std::move(stops);
   }
 
   Demands run() && {
-    int position = 0;
+    std::vector<Value> results;
     ir::walk(program_.body, [&](const Op& op) {
-      ++position;
-      for (const Value result : op.results) positions_[result.id] = position;
-      for (const ir::Block& block : op.blocks)
-        for (const Value argument : block.arguments) positions_[argument.id] = position;
-    });
-    ir::walk(program_.body, [&](const Op& op) { connect(op); });
-    spread();
-    // A dot that nothing needs may still run.
-    ir::walk(program_.body, [&](const Op& op) {
-      if (op.kind == OpKind::Dot && !(is_demanded_[op.result().id][0] && is_demanded_[op.result().id][1]))
-        demand_all(op.result());
+      connect(op);
+      results.insert(results.end(), op.results.begin(), op.results.end());
     });
     spread();
+    // What nothing needs may still run.
+    for (const Value result : std::views::reverse(results)) {
+      for (const int side : {0, 1}) {
+        if (!is_demanded_[result.id][side]) demand({result, side}, {});
+      }
+      spread();
+    }
     return std::move(demands_);
   }
 
@@ -54,28 +55,41 @@ class Finder {
     int side;
   };
 
+  struct Flow {
+    Side to;
+    int granule = 1;  // to which its edges are rounded on the way
+  };
+
   void spread() {
     while (!grown_.empty()) {
       const Side from = grown_.back();
       grown_.pop_back();
       const Edges edges = demands_.of_tiles[from.tile.id][from.side].edges;
-      for (const Side& to : flows_[from.tile.id][from.side]) demand(to, edges);
+      for (const Flow& flow : flows_[from.tile.id][from.side]) demand(flow.to, rounded(edges, flow.granule));
     }
   }
 
-  bool is_load(Value tile) const { return definitions_[tile.id] && definitions_[tile.id]->kind == OpKind::Load; }
+  static Edges rounded(const Edges& edges, int granule) {
+    Edges result;
+    for (Edge edge : edges) {
+      edge.granule = std::lcm(edge.granule, granule);
+      result = result.empty() ? only(edge) : furthest(result, only(edge));
+    }
+    return result;
+  }
 
-  // A carried tile counts as made where its loop starts, so an edge that moves with that loop never crosses a trip.
+  bool is_load(Value tile) const { return tails_.made_by(tile, OpKind::Load) != nullptr; }
+
+  // An edge that moves with a loop never crosses a trip, since it is not known where the loop starts.
   void demand(Side to, Edges edges) {
     if (!program_.type(to.tile).is_tile()) return;
     Edges& so_far = demands_.of_tiles[to.tile.id][to.side].edges;
-    const bool is_first = !std::exchange(is_demanded_[to.tile.id][to.side], true);
-    if (!is_first && so_far.empty()) return;
-    if (!edges.empty()) edges.insert(so_far.begin(), so_far.end());
-    bool is_usable = edges.size() <= kMaxEdges;
-    for (const Edge& edge : edges) is_usable &= positions_[edge.origin.id] < positions_[to.tile.id];
-    if (!is_usable) edges.clear();
-    if (!is_first && edges == so_far) return;
+    if (std::exchange(is_demanded_[to.tile.id][to.side], true)) {
+      edges = furthest(so_far, edges);
+      if (edges == so_far) return;
+    }
+    const auto is_known = [&](const Edge& edge) { return tails_.is_known_before(edge, to.tile); };
+    if (edges.size() > kMaxEdges || !std::ranges::all_of(edges, is_known)) edges.clear();
     so_far = std::move(edges);
     grown_.push_back(to);
   }
@@ -84,30 +98,37 @@ class Finder {
     for (const int side : {0, 1}) demand({tile, side}, {});
   }
 
-  // A load may be read in its array, so only a reader that keeps to a `granule` can have less than all of one.
+  // A load may be read in its array, so a reader that has less than all of one must keep to a `granule`. Loops over a
+  // tile keep to its rows exactly.
+  bool may_have_part(Side tile, int granule) {
+    if (granule > 0) {
+      int& so_far = demands_.of_tiles[tile.tile.id][tile.side].granule;
+      so_far = std::lcm(so_far, granule);
+    }
+    return program_.type(tile.tile).extent(tile.side) > 1 && (granule > 0 || tile.side == 0 || !is_load(tile.tile));
+  }
+
   void flow(Side from, Side to, int granule = 0) {
-    if (granule > 0) round_to(to, granule);
-    if (program_.type(to.tile).extent(to.side) == 1 || (granule == 0 && is_load(to.tile))) return demand(to, {});
-    flows_[from.tile.id][from.side].push_back(to);
+    may_have_part(to, granule) ? flows_[from.tile.id][from.side].push_back({to}) : demand(to, {});
   }
 
   void flow(Value from, Value to) {
     for (const int side : {0, 1}) flow({from, side}, {to, side});
   }
 
-  void round_to(Side tile, int granule) {
-    int& so_far = demands_.of_tiles[tile.tile.id][tile.side].granule;
-    so_far = std::lcm(so_far, granule);
+  void demand_part(Side to, const Edges& edges, int granule = 0) {
+    demand(to, may_have_part(to, granule) ? edges : Edges());
   }
 
-  // Where a loaded tile turns to zeros.
-  Edges zeros_from(Value tile, int side) const {
+  // What a dot fuses, it reads for whole register tiles.
+  void demand_loads_under(Value tile, size_t ops) {
     const Op* op = definitions_[tile.id];
-    if (!op) return {};
-    if (op->kind == OpKind::Load) return edges_of(program_, *op, side);
-    using enum OpKind;
-    if (op->kind != Cast && op->kind != Copy && op->kind != Transpose && op->kind != Pack) return {};
-    return zeros_from(op->operands[0], op->kind == OpKind::Transpose || op->attributes.transpose_a ? 1 - side : side);
+    if (!op || !program_.type(tile).is_tile()) return;
+    if (op->kind == OpKind::Load) return demand_all(tile);
+    if (op->kind == OpKind::Broadcast) return demand_loads_under(op->operands[0], ops);
+    for (const Value operand : op->operands) {
+      if (ops > 0 && is_elementwise(op->kind)) demand_loads_under(operand, ops - 1);
+    }
   }
 
   void connect_inner_dot(const Op& op) {
@@ -121,18 +142,26 @@ class Finder {
     const DotShape shape(program_, op, target_);
     const bool turned = op.attributes.transpose_a;
     const Value left = op.operands[0], right = op.operands[1];
-    flow({op.result(), 0}, {left, turned}, turned ? shape.tile.rows : 1);
+    flow({op.result(), 0}, {left, turned}, turned ? shape.row_granule() : 1);
     flow({op.result(), 1}, {right, 1}, shape.panel_cols());
-    if (op.operands.size() > 2) flow(op.result(), op.operands[2]);
+    for (const Side side : {Side{left, !turned}, Side{right, 0}}) demand_part(side, demands_.depths[op.result().id], 1);
+    if (op.operands.size() == 2) return;
+    flow(op.result(), op.operands[2]);
+    demand_loads_under(op.operands[2], kMaxFusedIntoDot);
+  }
 
-    Edges& depth = demands_.depths[op.result().id];
-    const Edges of_left = zeros_from(left, !turned), of_right = zeros_from(right, 0);
-    if (!of_left.empty() && !of_right.empty() && shape.depth % kDepthGranule == 0)
-      depth = {*of_left.begin(), *of_right.begin()};
-    for (const Side side : {Side{left, !turned}, Side{right, 0}}) {
-      round_to(side, kDepthGranule);
-      demand(side, depth);
+  void connect_pack(const Op& op) {
+    const Value pack = op.result(), tile = op.operands[0];
+    const bool turned = op.attributes.transpose_a;
+    if (const ProductInstruction* instruction = instruction_of(op, target_)) {
+      const NarrowPack narrow(program_, op, target_);
+      for (const int side : {0, 1}) flow({pack, side}, {tile, side ^ turned}, narrow.granule(side));
+      // It then adds up all that it packs.
+      if (instruction->offsets_left) flows_[pack.id][0].push_back({{tile, turned}, narrow.granule(0)});
+      return;
     }
+    flow({pack, 0}, {tile, turned}, turned ? kGroup : 1);
+    flow({pack, 1}, {tile, !turned}, turned ? 1 : program_.type(pack).cols());
   }
 
   void connect_control_flow(const Op& op) {
@@ -148,26 +177,28 @@ class Finder {
     }
   }
 
+  void connect_write(const Op& op) {
+    const bool is_tile_access = op.kind == OpKind::Store || op.kind == OpKind::AtomicAdd;
+    for (const int side : {0, 1}) {
+      const Edges& edges = demands_.of_writes[&op][side] =
+          only(is_tile_access ? reader_.of_access(op, side) : tails_.false_from(op.operands.back(), side));
+      for (const Value operand : op.operands) demand_part({operand, side}, edges);
+    }
+  }
+
   void connect(const Op& op) {
     if (op.kind == OpKind::Dot) return connect_dot(op);
+    if (op.kind == OpKind::Pack) return connect_pack(op);
     if (!op.blocks.empty()) return connect_control_flow(op);
-    if (op.kind == OpKind::Pack && instruction_of(op, target_)) {
-      const NarrowPack pack(program_, op, target_);
-      for (const int side : {0, 1})
-        flow({op.result(), side}, {op.operands[0], side ^ pack.is_turned}, pack.granule(side));
-    } else if (op.kind == OpKind::Pack) {
-      const bool turned = op.attributes.transpose_a;
-      flow({op.result(), 0}, {op.operands[0], turned}, kDepthGranule);
-      flow({op.result(), 1}, {op.operands[0], !turned}, turned ? 1 : program_.type(op.result()).cols());
-    } else if (op.kind == OpKind::Store || op.kind == OpKind::AtomicAdd) {
-      const Value tile = op.operands.back();
-      for (const int side : {0, 1}) demand({tile, side}, is_load(tile) ? Edges() : edges_of(program_, op, side));
-    } else if (op.kind == OpKind::Reduce) {
-      demand({op.operands[0], op.attributes.axis}, {});
-      flow({op.result(), 1 - op.attributes.axis}, {op.operands[0], 1 - op.attributes.axis});
+    if (ir::writes_memory(op.kind)) return connect_write(op);
+    if (op.kind == OpKind::Reduce) {
+      const int axis = op.attributes.axis;
+      demand_part({op.operands[0], axis}, demands_.depths[op.result().id]);
+      flow({op.result(), 1 - axis}, {op.operands[0], 1 - axis});
     } else if (op.kind == OpKind::Transpose) {
       for (const int side : {0, 1}) flow({op.result(), side}, {op.operands[0], 1 - side});
-    } else if (is_elementwise(op.kind) || op.kind == OpKind::Broadcast || op.kind == OpKind::Copy) {
+    } else if (is_elementwise(op.kind) || op.kind == OpKind::Broadcast || op.kind == OpKind::Copy ||
+               op.kind == OpKind::Gather) {
       for (const Value operand : op.operands) flow(op.result(), operand);
     } else {
       for (const Value operand : op.operands) demand_all(operand);
@@ -175,10 +206,11 @@ class Finder {
   }
 
   const ir::Program& program_;
+  const EdgeReader& reader_;
   const Target& target_;
+  const Tails tails_;
   const std::vector<const Op*> definitions_;
-  std::vector<int> positions_;  // in program order; 0 for what comes from outside the grid
-  std::vector<std::array<std::vector<Side>, 2>> flows_;
+  std::vector<std::array<std::vector<Flow>, 2>> flows_;
   std::vector<std::array<bool, 2>> is_demanded_;
   std::vector<Side> grown_;
   Demands demands_;
@@ -186,14 +218,15 @@ class Finder {
 
 }  // namespace
 
-Demands find_demands(const ir::Program& program, const Target& target) { return Finder(program, target).run(); }
+const Edges& Demands::of_op(const Op& op, int side) const {
+  if (ir::writes_memory(op.kind)) return of_writes.at(&op)[side];
+  const int id = op.result().id;
+  return op.kind == OpKind::Reduce && op.attributes.axis == side ? depths[id] : of_tiles[id][side].edges;
+}
 
-Edges edges_of(const ir::Program& program, const Op& op, int side) {
-  const ir::TileAccess access(op);
-  const int axis = side == 0 ? op.attributes.row_axis : op.attributes.col_axis;
-  const int extent = program.type(access.tile).extent(side);
-  if (extent <= kMaxFixedSide || program.type(access.array).shape[axis] == extent) return {};
-  return {{access.array, axis, access.origin[axis]}};
+Demands find_demands(ir::Program& program, const EdgeReader& reader, const Target& target) {
+  std::vector<Edges> stops = find_stops(program, reader);
+  return Finder(program, reader, target, std::move(stops)).run();
 }
 
 }  // namespace zellige::cpu

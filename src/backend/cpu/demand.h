@@ -1,5 +1,5 @@
-// How much of each large tile matters. What a store drops at its array's end need not be computed, and a dot need not
-// go past the end of both of its operands, where it would add 0 * 0:
+// How much of each tile matters. What a store drops need not be computed, nor what lies past the stop of a dot or a
+// reduction (stops.h):
 //
 //   for ...
 //     a   = load A, i, k     [384 x 256]     rows up to the end of C; columns up to the end of A and of B
@@ -7,46 +7,35 @@
 //     sum = dot a, b, sum
 //   store C, i, j, sum
 //
-// So a tile that hangs over the edge costs little more than its live part, and its loads still need no copy. The rest
-// of such a tile holds whatever the arena held.
+// So a tile that is short, or hangs over its array's edge, costs little more than its live part, and its loads still
+// need no copy. The rest of such a tile holds whatever the arena held.
 #pragma once
 
 #include <array>
-#include <set>
+#include <map>
 #include <vector>
 
+#include "backend/cpu/stops.h"
 #include "backend/cpu/target.h"
-#include "ir/ir.h"
 
 namespace zellige::cpu {
-
-// The number of positions from `origin` to the end of an array's axis.
-struct Edge {
-  ir::Value array;
-  int axis = 0;
-  ir::Value origin;
-  auto operator<=>(const Edge&) const = default;
-};
-
-// One side of a tile matters as far as the furthest of some edges; with none, all of it does.
-using Edges = std::set<Edge>;
 
 struct Demand {
   Edges edges;
   int granule = 1;  // of a load: its readers round up to a multiple of this
 };
 
-// A dot and a pack that stop short along the contracted axis stop at a multiple of this; so do the rows of a loop nest.
-inline constexpr int kDepthGranule = 4;
-
 struct Demands {
-  std::vector<std::array<Demand, 2>> of_tiles;  // by value, then by side. Their origins are known where they are made
-  std::vector<Edges> depths;                    // by the result of a dot
+  // How far the loops of an op must go along a side of its domain. They may go further along the lanes, but past that
+  // many rows, a load that they read may lie outside its array.
+  const Edges& of_op(const ir::Op& op, int side) const;
+
+  std::vector<std::array<Demand, 2>> of_tiles;  // by value, then by side. Their scalars are known where they are made
+  std::vector<Edges> depths;                    // by the result of a dot or a reduction: its stop
+  std::map<const ir::Op*, std::array<Edges, 2>> of_writes;
 };
 
-Demands find_demands(const ir::Program& program, const Target& target);
-
-// Where one side of a load or a store leaves its array; none if the tile is too small to care, or never does.
-Edges edges_of(const ir::Program& program, const ir::Op& access, int side);
+// It takes needless fills from the program.
+Demands find_demands(ir::Program& program, const EdgeReader& reader, const Target& target);
 
 }  // namespace zellige::cpu

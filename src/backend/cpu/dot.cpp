@@ -1,6 +1,7 @@
 // A dot keeps a few rows by a few vectors of its result in registers while it walks the contracted axis. Each trip
 // loads those vectors of the right operand, and broadcasts one element of the left for each row. So the left operand
 // may have any strides, and is read wherever it lies.
+#include <algorithm>
 #include <numeric>
 
 #include "backend/cpu/dot_shape.h"
@@ -13,11 +14,10 @@ namespace {
 
 constexpr int kFloatBytes = 4;
 
-int unroll_for(int depth, const Target& target) { return std::gcd(depth, target.lanes == 8 ? kDepthGranule : 2); }
-
-DotShape with_tile_of(const std::optional<NarrowProducts>& narrow, DotShape shape) {
-  if (narrow) shape.tile.rows = narrow->rows_in_tile(shape);
-  return shape;
+// A depth that may be anything needs code for what is left of it too, unless this is 1.
+int unroll_for(int depth, bool stops_anywhere, const Target& target) {
+  if (stops_anywhere) return target.lanes == 8 ? 2 : 1;
+  return std::gcd(depth, target.lanes == 8 ? kDepthGranule : 2);
 }
 
 class DotEmitter {
@@ -28,51 +28,86 @@ class DotEmitter {
         step_(step),
         op_(*step.op),
         narrow_(narrow),
-        shape_(with_tile_of(narrow, {context.program, op_, context.target})),
+        shape_(context.program, op_, context.target),
         lanes_(shape_.result.lanes),
-        bands_(ceil_div(shape_.result.rows, shape_.tile.rows)),
-        unroll_(narrow ? kDepthGranule : unroll_for(shape_.depth, context.target)),
+        bands_(ceil_div(shape_.result.rows, fitted(shape_.tile).rows)),
+        stop_(context.demands.depths[op_.result().id]),
+        stops_anywhere_(std::ranges::any_of(stop_, [](const Edge& edge) { return edge.granule == 1; })),
+        unroll_(narrow ? kDepthGranule : unroll_for(shape_.depth, stops_anywhere_, context.target)),
         is_packed_(context.fusion.is_packed(op_.operands[1])),
         by_bands_(is_packed_ && shape_.goes_by_bands()),
         left_(context.view(op_.operands[0])),
         right_(context.view(op_.operands[1])),
         rows_(context.demanded(op_.result(), 0)),
-        cols_(context.demanded(op_.result(), 1)),
-        trips_((context.reach(context.demands.depths[op_.result().id], shape_.depth, kDepthGranule) + (unroll_ - 1)) /
-               unroll_) {
+        vectors_(whole_steps(context.demanded(op_.result(), 1) + (lanes_ - 1), lanes_)),
+        depth_(context.count(stop_, shape_.depth)),
+        trips_(whole_steps(narrow ? depth_ + (unroll_ - 1) : depth_, unroll_)),
+        live_bands_(whole_steps(rows_ + (shape_.tile.rows - 1), shape_.tile.rows)) {
     if (!context.prefetches.of_steps.contains(&op_)) return;
     for (const WatchedLoad& load : context.prefetches.of_steps.at(&op_)) {
       if (load.load->kind == ir::OpKind::LoadPages)
         row_prefetchers_.emplace_back(context, load, bands_ * shape_.panels());
       else
-        prefetchers_.emplace_back(context, load, bands_ * shape_.panels(), ceil_div(shape_.depth, unroll_));
+        prefetchers_.emplace_back(context, load, bands_ * shape_.panels(), ceil_div(shape_.depth, unroll_), trips_);
     }
   }
 
-  void emit() const {
-    const auto for_each_band = [&](const Piece& piece) { split(shape_.result.rows, shape_.tile.rows, rows_, piece); };
-    const auto for_each_panel = [&](const Piece& piece) {
-      split(shape_.result.padded_cols(), shape_.panel_cols(), cols_, piece);
-    };
-    if (by_bands_) {
-      for_each_band([&](Expr band, int rows) {
-        for_each_panel([&](Expr panel, int cols) { emit_tile(band, panel, {rows, cols / lanes_}); });
-      });
-    } else {
-      for_each_panel([&](Expr panel, int cols) {
-        for_each_band([&](Expr band, int rows) { emit_tile(band, panel, {rows, cols / lanes_}); });
-      });
-    }
-  }
+  void emit() const { by_bands_ ? go_by_bands() : go_by_panels(); }
 
  private:
-  using Piece = std::function<void(Expr number, int size)>;
+  // Of a register tile.
+  struct Place {
+    Expr row, panel;
+    Expr vector;  // within the panel
+    Expr pass;    // how many tiles came before it, roughly
+  };
 
-  // Covers `total` with a loop over pieces of `size`, and then a smaller piece, but stops once it has covered `needed`.
-  void split(int total, int size, Expr needed, const Piece& piece) const {
-    const int whole = total / size;
-    builder_.repeat(at_most((needed + (size - 1)) / size, whole), 1, [&](Expr number) { piece(number, size); });
-    if (total % size > 0) builder_.when(needed > whole * size, [&] { piece(builder_.int64(whole), total % size); });
+  RegisterTile fitted(RegisterTile tile) const {
+    return {narrow_ ? narrow_->rows_in_tile(tile) : tile.rows, tile.vectors};
+  }
+
+  void count_to(Expr count, const std::function<void(Expr)>& body) const {
+    count.is_constant() ? builder_.repeat(count, 1, body) : builder_.loop(count.like(0), count, body);
+  }
+
+  // Covers the `needed` part of `total` with pieces of `size`. If that leaves a smaller piece at the end of the total,
+  // its code also serves wherever else so little is left.
+  void split(int total, int size, Expr needed, const std::function<void(Expr number, int size)>& piece) const {
+    const int last = total % size;
+    const Expr whole = whole_steps(needed + (size - 1 - last), size);
+    const auto whole_piece = [&](Expr number) { piece(number, size); };
+    last == 0 ? builder_.repeat(whole, 1, whole_piece) : count_to(whole, whole_piece);
+    if (last > 0) builder_.when(needed > whole * size, [&] { piece(whole, last); });
+  }
+
+  void go_by_bands() const {
+    const int height = fitted(shape_.tile).rows;
+    split(shape_.result.rows, height, rows_, [&](Expr band, int rows) {
+      split(shape_.result.vectors(), shape_.tile.vectors, vectors_, [&](Expr panel, int across) {
+        emit_tile({band * height, panel, band.like(0), band * shape_.panels() + panel}, {rows, across});
+      });
+    });
+  }
+
+  // What is left of a short row goes by two vectors and by one.
+  void go_by_panels() const {
+    const int width = shape_.tile.vectors;
+    const auto emit_panel = [&](Expr panel, int across) {
+      emit_strip(panel, panel.like(0), {shape_.tile.rows, across});
+    };
+    if (vectors_.is_constant()) return split(LLVMConstIntGetSExtValue(vectors_.ref), width, vectors_, emit_panel);
+    const Expr panels = whole_steps(vectors_, width), rest = vectors_ - panels * width;
+    count_to(panels, [&](Expr panel) { emit_panel(panel, width); });
+    if (width > 2) count_to(rest >> 1, [&](Expr pair) { emit_strip(panels, pair * 2, shape_.narrower_tile(2)); });
+    if (width > 1) builder_.when(unequal(rest & 1, 0), [&] { emit_strip(panels, rest - 1, shape_.narrower_tile(1)); });
+  }
+
+  void emit_strip(Expr panel, Expr vector, RegisterTile tile) const {
+    const Expr first_pass = (panel + (vector >> 1)) * live_bands_;
+    tile = fitted(tile);
+    split(shape_.result.rows, tile.rows, rows_, [&](Expr band, int rows) {
+      emit_tile({band * tile.rows, panel, vector, first_pass + band}, {rows, tile.vectors});
+    });
   }
 
   Exprs rows_of_left(Expr first, int count) const {
@@ -105,36 +140,42 @@ class DotEmitter {
     }
   }
 
-  Exprs sums_of_tile(Expr row, Expr panel, RegisterTile tile, const std::function<void(Expr)>& on_each_trip) const {
-    if (narrow_) return narrow_->sums_of_tile(row, panel, tile, trips_, on_each_trip);
-    const Expr zero = builder_.int64(0);
-    const Exprs rows = rows_of_left(row, tile.rows);
-    const Expr vectors = is_packed_ ? right_.at(panel * rows_in_panel(shape_.depth), zero)
-                                    : right_.at(zero, panel * shape_.panel_cols());
-    const Exprs zeros(tile.rows * tile.vectors, builder_.zero(DType::F32, lanes_));
-    return builder_.repeat(trips_, 1, zeros, [&](Expr trip, Exprs next) {
+  Exprs sums_of_tile(const Place& at, RegisterTile tile, const std::function<void(Expr)>& on_each_trip) const {
+    const Expr zero = builder_.int64(0), col = at.vector * lanes_;
+    if (narrow_) return narrow_->sums_of_tile(at.row, at.panel, col, tile, trips_, on_each_trip);
+    const Exprs rows = rows_of_left(at.row, tile.rows);
+    const Expr vectors = is_packed_ ? right_.at(at.panel * rows_in_panel(shape_.depth), col)
+                                    : right_.at(zero, at.panel * shape_.panel_cols() + col);
+    const auto take_trip = [&](Expr trip, Exprs sums) {
       on_each_trip(trip);
-      for (int i = 0; i < unroll_; ++i) add_products(rows, vectors, trip * unroll_ + i, next);
-      return next;
-    });
+      for (int i = 0; i < unroll_; ++i) add_products(rows, vectors, trip * unroll_ + i, sums);
+      return sums;
+    };
+    const Exprs zeros(tile.rows * tile.vectors, builder_.zero(DType::F32, lanes_));
+    if (!stops_anywhere_) return builder_.repeat(trips_, 1, zeros, take_trip);
+    Exprs so_far = builder_.loop(zero, trips_, zeros, take_trip);
+    if (unroll_ == 1) return so_far;
+    const auto take_last = [&] {
+      Exprs sums = so_far;
+      add_products(rows, vectors, depth_ - 1, sums);
+      return sums;
+    };
+    return builder_.branch(unequal(depth_ & 1, 0), take_last, [&] { return so_far; });
   }
 
   // The accumulator joins last. No product then waits for it to be loaded, and a long sum gathers less error.
-  void emit_tile(Expr band, Expr panel, RegisterTile tile) const {
-    const Expr row = band * shape_.tile.rows, col = panel * shape_.panel_cols();
-    const Expr pass = by_bands_ ? band * shape_.panels() + panel : panel * bands_ + band;
+  void emit_tile(const Place& at, RegisterTile tile) const {
+    const Expr row = at.row, col = at.panel * shape_.panel_cols() + at.vector * lanes_, pass = at.pass;
     for (const RowPrefetcher& prefetcher : row_prefetchers_) prefetcher.emit(pass);
-    std::vector<std::pair<Expr, Expr>> strips;
-    for (const DotPrefetcher& prefetcher : prefetchers_) {
-      for (const Expr start : prefetcher.starts(pass)) strips.emplace_back(start, prefetcher.pitch());
-    }
+    std::vector<DotPrefetcher::Strip> strips;
+    for (const DotPrefetcher& prefetcher : prefetchers_) prefetcher.add_strips(pass, strips);
     const auto in_result = [&](int r, int v) { return context_.buffer(op_.result()).at(row + r, col + v * lanes_); };
     for (int r = 0; by_bands_ && r < tile.rows; ++r) {
       for (int v = 0; v < tile.vectors; v += kCacheLine / (lanes_ * kFloatBytes)) builder_.prefetch(in_result(r, v));
     }
 
-    const Exprs sums = sums_of_tile(row, panel, tile, [&](Expr trip) {
-      for (const auto& [start, pitch] : strips) builder_.prefetch(builder_.advance(start, trip * pitch));
+    const Exprs sums = sums_of_tile(at, tile, [&](Expr trip) {
+      for (const auto& [start, step] : strips) builder_.prefetch(builder_.advance(start, trip * step));
     });
     for (int i = 0; i < sums.size(); ++i) {
       const int r = i / tile.vectors, v = i % tile.vectors;
@@ -149,10 +190,13 @@ class DotEmitter {
   const ir::Op& op_;
   const std::optional<NarrowProducts> narrow_;
   const DotShape shape_;
-  const int lanes_, bands_, unroll_;
+  const int lanes_, bands_;
+  const Edges& stop_;
+  const bool stops_anywhere_;
+  const int unroll_;
   const bool is_packed_, by_bands_;
   const View left_, right_;
-  const Expr rows_, cols_, trips_;  // as many as matter
+  const Expr rows_, vectors_, depth_, trips_, live_bands_;  // as many as matter
   std::vector<DotPrefetcher> prefetchers_;
   std::vector<RowPrefetcher> row_prefetchers_;
 };

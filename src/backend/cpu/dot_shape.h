@@ -20,6 +20,9 @@ struct DotShape {
 
   int panel_cols() const { return tile.vectors * result.lanes; }
   int panels() const { return ceil_div(result.vectors(), tile.vectors); }
+  // For the vectors that are left of a panel whose width is known only at run time.
+  RegisterTile narrower_tile(int vectors) const;
+  int row_granule() const;  // of all those tiles
   ir::Type packed_type() const;
   // Whether a band of the left operand stays in the cache while the panels pass, rather than the other way round.
   bool goes_by_bands() const;
@@ -28,6 +31,8 @@ struct DotShape {
   int depth;
   RegisterTile tile;
 };
+
+int depth_of(const ir::Program& program, const ir::Op& dot);
 
 // Up to this many rows, a dot reads its right operand where it lies, either way round, and widens it in registers.
 inline constexpr int kMaxThinRows = 8;

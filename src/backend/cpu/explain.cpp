@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "backend/cpu/access_path.h"
 #include "backend/cpu/compile.h"
@@ -27,7 +28,7 @@ class Explainer {
       if (op.kind == OpKind::Scratch) scratch_bytes_ += dense_bytes_from(program_.type(op.result()), 0);
     });
     for (const auto& [step, loads] : plan.prefetches.of_steps)
-      for (const WatchedLoad& watched : loads) is_prefetched_[watched.load->result()] = true;
+      for (const WatchedLoad& watched : loads) prefetched_.insert(watched.load);
   }
 
   std::string describe_grid() {
@@ -87,13 +88,13 @@ class Explainer {
     return concat(name_of(op.kind), " of ", ir::print(program_.type(access.tile)),
                   op.kind == OpKind::Load ? " from " : " to ", name_of_array(access.array), ": ", describe_path(op),
                   is_turned_[access.tile] ? "; transposed in registers" : "",
-                  is_prefetched_[access.tile] ? "; prefetched" : "");
+                  prefetched_.contains(&op) ? "; prefetched" : "");
   }
 
   std::string describe_pages(const Op& op) {
     return concat("load_pages of ", ir::print(program_.type(op.result())), " from ", name_of_array(op.operands[0]),
                   ": ", may_stay_in_page(plan_, op) ? "read in place if it lies in one page, and otherwise " : "",
-                  "copied by rows", is_prefetched_[op.result()] ? "; prefetched" : "");
+                  "copied by rows", prefetched_.contains(&op) ? "; prefetched" : "");
   }
 
   std::string describe_dot(const Op& op) const {
@@ -118,7 +119,7 @@ class Explainer {
         narrow ? concat("by ", narrow->name, ", from both operands packed in groups of ", narrow->depth)
                : concat("from one operand ", packing);
     return concat(what, "vectors, ", by(shape.tile.rows, shape.panel_cols()), " at a time in registers, ", how,
-                  stops ? "; it stops at the arrays' ends" : "");
+                  stops ? "; it stops where its live part ends" : "");
   }
 
   std::string describe_elements(const Op& op) const {
@@ -159,7 +160,8 @@ class Explainer {
   const ir::Program& source_;
   const GridPlan& plan_;
   const ir::Program& program_;
-  std::map<Value, bool> is_turned_, is_prefetched_;
+  std::map<Value, bool> is_turned_;
+  std::set<const Op*> prefetched_;
   int64_t scratch_bytes_ = 0;
 };
 
@@ -177,7 +179,7 @@ std::string explain(const ir::Program& program, const Target& target) {
     const GridPlan plan(program, *grid, target);
     text += concat("Grid ", number++, ": ", Explainer(program, plan).describe_grid());
   }
-  return text + "A tile that hangs over its array's edge is copied through the arena.\n";
+  return text + "A tile is copied through the arena if more of it is needed than lies inside its array.\n";
 }
 
 }  // namespace zellige::cpu

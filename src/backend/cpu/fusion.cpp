@@ -15,9 +15,7 @@ using ir::Op;
 using ir::OpKind;
 using ir::Value;
 
-// Bounds on the size of a loop body. What a dot fuses is repeated for each register of its accumulator.
-constexpr size_t kMaxFused = 200;
-constexpr size_t kMaxFusedIntoDot = 3;
+constexpr size_t kMaxFused = 200;  // in one loop body
 constexpr int kMaxCopiesUnderShuffles = 16;
 
 bool is_single_instruction(OpKind kind) {

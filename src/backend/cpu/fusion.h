@@ -19,6 +19,8 @@
 
 namespace zellige::cpu {
 
+inline constexpr size_t kMaxFusedIntoDot = 3;  // each is repeated for every register of the accumulator
+
 struct Step;
 using Steps = std::vector<Step>;
 

@@ -34,17 +34,18 @@ NarrowProducts NarrowProducts::without_flushing() const {
   return other;
 }
 
-int NarrowProducts::rows_in_tile(const DotShape& shape) const {
-  return emit_ == instruction_.emit ? shape.tile.rows : std::min(shape.tile.rows, 2);
+int NarrowProducts::rows_in_tile(RegisterTile usual) const {
+  return emit_ == instruction_.emit ? usual.rows : std::min(usual.rows, 2);
 }
 
-Exprs NarrowProducts::sums_of_tile(Expr row, Expr panel, RegisterTile tile, Expr trips,
+Exprs NarrowProducts::sums_of_tile(Expr row, Expr panel, Expr col_in_panel, RegisterTile tile, Expr trips,
                                    const std::function<void(Expr)>& on_each_trip) const {
   const int lanes = right_.lanes, block = instruction_.rows;
   const int down = ceil_div(tile.rows, block), across = tile.vectors * block;
   const int groups = kDepthGranule / instruction_.depth;
   const Expr rows = builder_.advance(left_start_, row * left_.width_pitch + NarrowPack::kStart);
-  const Expr columns = builder_.advance(right_start_, panel * right_.panel_pitch + NarrowPack::kStart);
+  const Expr columns = builder_.advance(
+      right_start_, panel * right_.panel_pitch + col_in_panel * right_.width_pitch + NarrowPack::kStart);
   const auto vector_at = [&](Expr line, int64_t offset, int v) {
     return builder_.load(builder_.advance(line, offset + v * 4 * lanes), DType::I32, lanes);
   };

@@ -17,10 +17,10 @@ class NarrowProducts {
   // The same bits where it would not, at about float32's speed.
   NarrowProducts without_flushing() const;
   // The rows of a register tile. The slower way takes few, to keep its code short.
-  int rows_in_tile(const DotShape& shape) const;
+  int rows_in_tile(RegisterTile usual) const;
 
   // The float32 sums of a register tile, row by row. A trip covers kDepthGranule of the depth.
-  Exprs sums_of_tile(Expr row, Expr panel, RegisterTile tile, Expr trips,
+  Exprs sums_of_tile(Expr row, Expr panel, Expr col_in_panel, RegisterTile tile, Expr trips,
                      const std::function<void(Expr trip)>& on_each_trip) const;
 
  private:

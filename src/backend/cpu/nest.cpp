@@ -18,6 +18,7 @@ using ir::Reduction;
 constexpr int kMaxUnroll = 4;
 constexpr int kMaxTotals = 8, kMaxKeptInRow = 4;  // in registers
 constexpr int kMaxUnrolledInstructions = 64;
+constexpr int kCheapBody = 4;  // instructions; more are not worth spending on vectors past a short row's end
 
 int instructions_in(const Context& context, const Op& op) {
   const int halves = bytes_of(domain_of(context.program, op).dtype) == 8 ? 2 : 1;
@@ -96,15 +97,34 @@ class Nest {
         for (const WatchedLoad& load : found->second) prefetchers_.emplace_back(context, load);
       }
     }
+    for (const int side : {0, 1}) {
+      edges_[side] = context.demands.of_op(*steps[0]->op, side);
+      for (const Step* step : steps) edges_[side] = furthest(edges_[side], context.demands.of_op(*step->op, side));
+    }
+    rows_ = context.reach(edges_[0], domain_.rows);
+    cols_ = context.reach(edges_[1], domain_.cols);
     goes_down_ = !reductions_.empty() && reductions_[0]->attributes.axis == 0;
     unroll_ = vectors_per_trip();
-    for (const Op* reduce : reductions_) identities_.insert(identities_.end(), unroll_, reducer(*reduce).identity());
+    for (const Op* reduce : reductions_) {
+      identities_.insert(identities_.end(), unroll_, reducer(*reduce).identity());
+      const Edges& stop = context.demands.depths[reduce->result().id];
+      stops_.push_back(stop.empty() ? Expr() : context.count(stop, goes_down_ ? domain_.rows : domain_.cols));
+    }
   }
 
   void emit() const { goes_down_ ? go_down_columns() : go_along_rows(); }
 
  private:
+  // Some neighbouring vectors of each row.
+  struct Strip {
+    Expr col;
+    int vectors;
+    bool may_be_last;
+  };
+
   Reducer reducer(const Op& reduce) const { return {context_, reduce, domain_.lanes}; }
+
+  bool is_short() const { return !edges_[1].empty(); }  // at times, along the lanes
 
   // It divides the row, so that no loop needs a remainder, unless a long reduction would then wait on its own total. A
   // vector is too little work to be worth the compile time.
@@ -116,9 +136,10 @@ class Nest {
     }
     const int most = kMaxTotals / std::max<int>(reductions_.size(), 1);
     int count = std::clamp(std::min(kMaxUnrolledInstructions / instructions, most), 1, kMaxUnroll);
+    if (is_short() && has_dot(context_.program)) count = std::min(count, instructions > kCheapBody ? 1 : 2);
     const int period = period_of_shuffles();
     count = std::max(count / period, 1) * period;
-    if (!reductions_.empty() && !goes_down_ && domain_.vectors() > 16) return count;
+    if (!reductions_.empty() && !goes_down_ && domain_.vectors() > 16 && !is_short()) return count;
     while (domain_.vectors() % count != 0) --count;
     return count;
   }
@@ -131,18 +152,6 @@ class Nest {
       if (period <= kMaxUnroll) longest = std::max(longest, period);
     }
     return longest;
-  }
-
-  Edges rows_that_matter(const Op& op) const {
-    if (op.kind == OpKind::Store || op.kind == OpKind::AtomicAdd) return edges_of(context_.program, op, 0);
-    return op.results.empty() ? Edges() : context_.demands.of_tiles[op.result().id][0].edges;
-  }
-
-  Expr rows_to_visit() const {
-    const Edges edges = rows_that_matter(*steps_[0]->op);
-    const bool agree =
-        std::ranges::all_of(steps_, [&](const Step* step) { return rows_that_matter(*step->op) == edges; });
-    return context_.reach(agree ? edges : Edges(), domain_.rows, kDepthGranule);
   }
 
   // What is the same along a row stays in registers. LLVM cannot tell that the loop's stores leave it alone.
@@ -164,52 +173,84 @@ class Nest {
     return known;
   }
 
+  // What a reduction takes in at a point: nothing from past its stop, where the loops go further, or past the row's
+  // end.
+  Expr term_of(int number, const Point& point, Expr value, bool may_end_row) const {
+    const Op& reduce = *reductions_[number];
+    const Expr identity = reducer(reduce).identity();
+    if (context_.demands.depths[reduce.result().id] == edges_[reduce.attributes.axis])
+      return may_end_row && !goes_down_ ? select(point.is_live(), value, identity) : value;
+    if (goes_down_) return select(point.row < stops_[number], value, identity);
+    const Expr left = builder_.resize(stops_[number] - point.col, DType::I32);
+    return select(builder_.lane_numbers(DType::I32, domain_.lanes) < left, value, identity);
+  }
+
+  // The loops take at least one step.
+  Expr total_of(int number, Expr total) const {
+    if (!stops_[number]) return total;
+    const Expr identity = reducer(*reductions_[number]).identity();
+    return select(stops_[number] > 0, total, total.lanes() == 1 ? builder_.lane(identity, 0) : identity);
+  }
+
   // Each reduction has `unroll_` totals.
-  Exprs visit(Expr row, Expr col, int vectors, bool may_end_row, const Point::Known& known, Exprs totals) const {
-    for (const NestPrefetcher& prefetcher : prefetchers_) prefetcher.emit(row, col, vectors * domain_.lanes);
-    auto total = totals.begin();
+  Exprs visit(Expr row, const Strip& strip, const Point::Known& known, Exprs totals) const {
+    for (const NestPrefetcher& prefetcher : prefetchers_)
+      prefetcher.emit(row, strip.col, strip.vectors * domain_.lanes);
+    int number = 0;
     for (const Step* step : steps_) {
       Trip trip;
-      for (int i = 0; i < vectors; ++i) {
-        const Sweep sweep = Sweep::of_loop(col, unroll_ * domain_.lanes, domain_.padded_cols(), i * domain_.lanes);
-        Point point(context_, *step, row, col + i * domain_.lanes, known, sweep, &trip);
-        Expr value = visit_(point, *step->op);
+      for (int i = 0; i < strip.vectors; ++i) {
+        const Sweep sweep =
+            Sweep::of_loop(strip.col, unroll_ * domain_.lanes, domain_.padded_cols(), i * domain_.lanes);
+        Point point(context_, *step, row, strip.col + i * domain_.lanes, known, sweep, &trip);
+        point.cols = cols_;
+        const Expr value = visit_(point, *step->op);
         if (!step->reduce) continue;
-        const Reducer own = reducer(*step->reduce);
-        if (may_end_row && domain_.is_padded() && i == vectors - 1)
-          value = select(point.is_live(), value, own.identity());
-        total[i] = own.combine(total[i], value);
+        Expr& total = totals[number * unroll_ + i];
+        const bool may_end_row = is_short() || (strip.may_be_last && i == strip.vectors - 1);
+        total = reducer(*step->reduce).combine(total, term_of(number, point, value, may_end_row));
       }
-      if (step->reduce) total += unroll_;
+      if (step->reduce) ++number;
     }
     return totals;
   }
 
+  Exprs for_each_strip(const Exprs& initial, const std::function<Exprs(const Strip&, const Exprs&)>& body) const {
+    const int lanes = domain_.lanes, width = unroll_ * lanes, rest = domain_.vectors() % unroll_;
+    const int in_loop = (domain_.vectors() - rest) * lanes;
+    const Expr end = rest == 0 ? rounded_up(cols_, width) : cols_.like(in_loop);
+    const Exprs so_far = builder_.repeat(end, width, initial, [&](Expr col, const Exprs& carried) {
+      return body({col, unroll_, rest == 0}, carried);
+    });
+    return rest == 0 ? so_far : body({end, rest, true}, so_far);
+  }
+
   void go_down_columns() const {
-    builder_.repeat(domain_.padded_cols(), unroll_ * domain_.lanes, [&](Expr col) {
-      const Exprs totals = builder_.repeat(domain_.rows, 1, identities_, [&](Expr row, const Exprs& so_far) {
-        return visit(row, col, unroll_, false, {}, so_far);
-      });
-      for (int i = 0; i < totals.size(); ++i) {
-        const View result = context_.buffer(reductions_[i / unroll_]->result());
-        builder_.store(result.at(col.like(0), col + i % unroll_ * domain_.lanes), totals[i]);
+    for_each_strip({}, [&](const Strip& strip, const Exprs&) {
+      const Exprs totals = builder_.repeat(
+          rows_, 1, identities_, [&](Expr row, const Exprs& so_far) { return visit(row, strip, {}, so_far); });
+      for (int number = 0; number < reductions_.size(); ++number) {
+        const View result = context_.buffer(reductions_[number]->result());
+        for (int i = 0; i < strip.vectors; ++i) {
+          builder_.store(result.at(strip.col.like(0), strip.col + i * domain_.lanes),
+                         total_of(number, totals[number * unroll_ + i]));
+        }
       }
+      return Exprs();
     });
   }
 
   void go_along_rows() const {
-    const int rest = domain_.vectors() % unroll_, in_loop = (domain_.vectors() - rest) * domain_.lanes;
-    builder_.repeat(rows_to_visit(), 1, [&](Expr row) {
+    builder_.repeat(rows_, 1, [&](Expr row) {
       const Point::Known known = read_columns(row);
-      Exprs totals = builder_.repeat(in_loop, unroll_ * domain_.lanes, identities_, [&](Expr col, const Exprs& so_far) {
-        return visit(row, col, unroll_, rest == 0, known, so_far);
-      });
-      if (rest > 0) totals = visit(row, row.like(in_loop), rest, true, known, totals);
-      auto next = totals.begin();
-      for (const Op* reduce : reductions_) {
-        Expr total = *next++;
-        for (int i = 1; i < unroll_; ++i) total = reducer(*reduce).combine(total, *next++);
-        builder_.store(context_.buffer(reduce->result()).at(row, row.like(0)), reducer(*reduce).combine_lanes(total));
+      const Exprs totals = for_each_strip(
+          identities_, [&](const Strip& strip, const Exprs& so_far) { return visit(row, strip, known, so_far); });
+      for (int number = 0; number < reductions_.size(); ++number) {
+        const Reducer own = reducer(*reductions_[number]);
+        Expr total = totals[number * unroll_];
+        for (int i = 1; i < unroll_; ++i) total = own.combine(total, totals[number * unroll_ + i]);
+        builder_.store(context_.buffer(reductions_[number]->result()).at(row, row.like(0)),
+                       total_of(number, own.combine_lanes(total)));
       }
     });
   }
@@ -223,7 +264,10 @@ class Nest {
   std::vector<NestPrefetcher> prefetchers_;
   bool goes_down_ = false;
   int unroll_ = 1;
+  std::array<Edges, 2> edges_;
+  Expr rows_, cols_;  // as many as matter
   Exprs identities_;
+  Exprs stops_;  // of the reductions that have one
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/cpu/dot_shape.h"
 #include "backend/cpu/orient.h"
 #include "backend/cpu/steps.h"
 
@@ -18,7 +19,35 @@ constexpr int64_t kMinBytes = 16 * kCacheLine;
 // More would push out of the cache what is being worked on.
 constexpr int64_t kMaxBytesForDot = 64 << 10, kMaxBytesForPasses = 256 << 10;
 constexpr size_t kMaxShares = 4;
-constexpr int kStrideSlot = 2;  // of a history
+// Of a history.
+enum Slot : uint8_t { kPlaceSlot, kMoveSlot, kStrideSlot, kLastRowsSlot, kCornerSlot, kPitchSlot, kRowsSlot };
+
+struct Guess {
+  Expr corner, pitch, rows;
+};
+
+Expr slot_in(Expr history, Slot slot) { return history.builder->advance(history, 8 * int64_t{slot}); }
+
+// A short tile is the last along its axis. If its rows lie end to end, what follows them is likely to come next.
+Guess guess_tile(const Context& context, const Op& op, Expr history) {
+  Builder& builder = context.builder;
+  const Layout tile = context.layout(ir::TileAccess(op).tile);
+  const View view = view_in_array(context, op);
+  const Expr rows = context.reach(context.demands.of_op(op, 0), tile.rows);
+  const Expr corner = guess_next(view.base, history);
+  if (rows.is_constant()) return {corner, view.pitch, rows};
+  const Expr last_rows = builder.load(slot_in(history, kLastRowsSlot), DType::I64);
+  builder.store(slot_in(history, kLastRowsSlot), rows);
+  const Expr runs_on = (rows < tile.rows) & equal(view.pitch, tile.cols * tile.element_bytes);
+  return {select(runs_on, builder.advance(view.base, rows * view.pitch), corner), view.pitch,
+          at_least(rows, last_rows)};
+}
+
+Guess guess_left_in(Expr history) {
+  Builder& builder = *history.builder;
+  const auto load = [&](Slot slot) { return builder.load(slot_in(history, slot), DType::I64); };
+  return {builder.cast(LLVMIntToPtr, load(kCornerSlot), history.type()), load(kPitchSlot), load(kRowsSlot)};
+}
 
 class Planner {
  public:
@@ -26,14 +55,19 @@ class Planner {
       : program_(program), fusion_(fusion), buffers_(buffers) {}
 
   Prefetches run(const Steps& steps) && {
-    has_dot(program_) ? scan(steps, {}) : scan_passes(steps);
+    if (has_dot(program_)) {
+      scan(steps, {});
+      scan_around_loops(steps);
+    } else {
+      scan_passes(steps);
+    }
     return std::move(prefetches_);
   }
 
  private:
   bool is_worth_watching(const Op& load, int64_t most) const {
     if (fusion_.is_scratch(load.operands[0])) return false;
-    const ir::Type& tile = program_.type(load.result());
+    const ir::Type& tile = program_.type(load.results.empty() ? load.operands.back() : load.result());
     const int64_t bytes = int64_t{tile.rows()} * tile.cols() * bytes_of(tile.dtype);
     return load.attributes.col_axis == program_.type(load.operands[0]).unit_axis && bytes >= kMinBytes && bytes <= most;
   }
@@ -100,6 +134,40 @@ class Planner {
     }
   }
 
+  size_t load_on(const Op* dot) const {
+    const auto found = prefetches_.of_steps.find(dot);
+    return found == prefetches_.of_steps.end() ? 0 : found->second.size();
+  }
+
+  bool is_watched(const Op& load) const {
+    return std::ranges::any_of(prefetches_.of_steps, [&](const auto& step) {
+      return std::ranges::count(step.second, &load, &WatchedLoad::load) > 0;
+    });
+  }
+
+  // What no dot follows goes to the least busy one in the loops beside it.
+  void scan_around_loops(const Steps& steps) {
+    std::vector<const Op*> dots;
+    for (const Step& step : steps) {
+      for (const Steps& block : step.blocks) scan_around_loops(block);
+      for (const ir::Block& block : step.op->blocks) {
+        ir::walk(block, [&](const Op& op) {
+          const bool is_thin = op.kind == OpKind::Dot && program_.type(op.result()).rows() <= kMaxThinRows;
+          if (op.kind == OpKind::Dot && !is_thin && fusion_.in_memory[op.result().id]) dots.push_back(&op);
+        });
+      }
+    }
+    for (const Step& step : steps) {
+      const Op& op = *step.op;
+      if (dots.empty() || (op.kind != OpKind::Load && op.kind != OpKind::Store)) continue;
+      if (!is_worth_watching(op, kMaxBytesForDot) || program_.type(ir::TileAccess(op).tile).rows() == 1) continue;
+      const Op* dot = std::ranges::min(dots, {}, [&](const Op* each) { return load_on(each); });
+      if (load_on(dot) >= kMaxWatchedLoads || is_watched(op)) continue;
+      prefetches_.outside[&op] = new_history();
+      prefetches_.of_steps[dot].push_back({.load = &op, .history = prefetches_.outside[&op], .is_outside = true});
+    }
+  }
+
   const ir::Program& program_;
   const Fusion& fusion_;
   Buffers& buffers_;
@@ -111,14 +179,14 @@ class Planner {
 // The history starts as whatever the arena held, and is right from the third load on.
 Expr guess_next(Expr corner, Expr history) {
   Builder& builder = *corner.builder;
-  const auto exchange = [&](int slot, const std::function<Expr(Expr)>& update) {
-    const Expr address = builder.advance(history, 8 * slot), old = builder.load(address, DType::I64);
+  const auto exchange = [&](Slot slot, const std::function<Expr(Expr)>& update) {
+    const Expr address = slot_in(history, slot), old = builder.load(address, DType::I64);
     builder.store(address, update(old));
     return old;
   };
   const Expr place = builder.cast(LLVMPtrToInt, corner, builder.type_of(DType::I64));
-  const Expr move = place - exchange(0, [&](Expr) { return place; });
-  const Expr repeated = equal(move, exchange(1, [&](Expr) { return move; }));
+  const Expr move = place - exchange(kPlaceSlot, [&](Expr) { return place; });
+  const Expr repeated = equal(move, exchange(kMoveSlot, [&](Expr) { return move; }));
   Expr stride;
   exchange(kStrideSlot, [&](Expr old) { return stride = select(repeated, move, old); });
   return builder.advance(corner, stride);
@@ -126,33 +194,47 @@ Expr guess_next(Expr corner, Expr history) {
 
 Expr guess_from_last(Expr address, Expr history) {
   Builder& builder = *address.builder;
-  return builder.advance(address, builder.load(builder.advance(history, 8 * kStrideSlot), DType::I64));
+  return builder.advance(address, builder.load(slot_in(history, kStrideSlot), DType::I64));
 }
 
 Prefetches plan_prefetches(const ir::Program& program, const Fusion& fusion, Buffers& buffers) {
   return Planner(program, fusion, buffers).run(fusion.steps);
 }
 
-DotPrefetcher::DotPrefetcher(const Context& context, const WatchedLoad& watched, int passes, int trips)
-    : trips_(trips) {
-  const Layout tile = context.layout(watched.load->result());
-  const View view = view_in_array(context, *watched.load);
-  corner_ = guess_next(view.base, context.arena(watched.history));
-  pitch_ = view.pitch;
-  lines_ = ceil_div(tile.cols * tile.element_bytes, kCacheLine);
-  strips_ = lines_ * ceil_div(tile.rows, trips);
-  strips_per_pass_ = std::min<int>(ceil_div(strips_, passes), kMaxStripsPerPass);
+void leave_guess(const Context& context, const Op& access) {
+  const auto found = context.prefetches.outside.find(&access);
+  if (found == context.prefetches.outside.end()) return;
+  Builder& builder = context.builder;
+  const Expr history = context.arena(found->second);
+  const Guess guess = guess_tile(context, access, history);
+  builder.store(slot_in(history, kCornerSlot), builder.cast(LLVMPtrToInt, guess.corner, guess.pitch.type()));
+  builder.store(slot_in(history, kPitchSlot), guess.pitch);
+  builder.store(slot_in(history, kRowsSlot), guess.rows);
 }
 
-Exprs DotPrefetcher::starts(Expr pass) const {
+DotPrefetcher::DotPrefetcher(const Context& context, const WatchedLoad& watched, int passes, int most_trips,
+                             Expr trips) {
+  const Layout tile = context.layout(ir::TileAccess(*watched.load).tile);
+  const Expr history = context.arena(watched.history);
+  const Guess guess = watched.is_outside ? guess_left_in(history) : guess_tile(context, *watched.load, history);
+  lines_ = ceil_div(tile.cols * tile.element_bytes, kCacheLine);
+  strips_per_pass_ = std::min<int>(ceil_div(lines_ * ceil_div(tile.rows, most_trips), passes), kMaxStripsPerPass);
+  const Expr is_dense = equal(guess.pitch, tile.cols * tile.element_bytes);
+  corner_ = guess.corner;
+  end_ = guess.rows * guess.pitch;
+  step_ = select(is_dense, trips.like(kCacheLine), guess.pitch);
+  to_line_ = select(is_dense, trips * kCacheLine, kCacheLine);
+  to_band_ = trips * select(is_dense, trips.like(lines_ * kCacheLine), guess.pitch);
+}
+
+// Past the end, a strip stays on the first line.
+void DotPrefetcher::add_strips(Expr pass, std::vector<Strip>& strips) const {
   Builder& builder = *pass.builder;
-  Exprs starts;
   for (int i = 0; i < strips_per_pass_; ++i) {
-    const Expr strip = at_most(pass * strips_per_pass_ + i, strips_ - 1);
-    const Expr band = builder.binary(LLVMUDiv, strip, strip.like(lines_)), line = strip - band * lines_;
-    starts.push_back(builder.opaque(builder.advance(corner_, band * trips_ * pitch_ + line * kCacheLine)));
+    const Expr strip = pass * strips_per_pass_ + i, band = whole_steps(strip, lines_);
+    const Expr offset = band * to_band_ + (strip - band * lines_) * to_line_, is_live = offset < end_;
+    strips.push_back({builder.opaque(builder.advance(corner_, select(is_live, offset, 0))), select(is_live, step_, 0)});
   }
-  return starts;
 }
 
 NestPrefetcher::NestPrefetcher(const Context& context, const WatchedLoad& watched) : shares_(watched.shares) {

@@ -1,5 +1,6 @@
-// A dot leaves memory idle, so it fetches into the cache the tiles that the loads before it will read next time. In a
-// grid with no dot, the passes that are made over a loaded tile share that work.
+// A dot leaves memory idle, so it fetches into the cache the tiles that the loads before it will read next time, and
+// those that the loads and stores around its loop will touch. In a grid with no dot, the passes that are made over a
+// loaded tile share that work.
 //
 // That is a guess: each such load remembers the last distance that it moved twice in a row, in a loop or from one index
 // of the grid to the next. A wrong guess only wastes bandwidth, since a prefetch never faults.
@@ -21,11 +22,13 @@ struct WatchedLoad {
   const ir::Op* load = nullptr;
   int64_t history = 0;        // an offset in the arena
   int share = 0, shares = 1;  // which part of each row to fetch; the first part makes the guess
+  bool is_outside = false;    // of the dot's loop. Then it may be a store too
 };
 
 struct Prefetches {
   std::map<const ir::Op*, std::vector<WatchedLoad>> of_steps;  // the loads that each step fetches for
   std::map<const ir::Op*, int64_t> gathers;  // those that take whole rows fetch for themselves; each has a history
+  std::map<const ir::Op*, int64_t> outside;  // the histories of the accesses that leave their guesses
 };
 
 // Adds room for the histories to `buffers`.
@@ -36,21 +39,26 @@ Expr guess_next(Expr corner, Expr history);
 // The same for any part of it, once that has been asked.
 Expr guess_from_last(Expr address, Expr history);
 
-// Spreads one tile over the inner loops of a dot, which run `passes` times with `trips` trips each. A trip fetches a
-// cache line of one row, and the next trip that of the next row.
+// After a load or a store, leaves its guess for the dot that fetches for it from an inner loop, if there is one.
+void leave_guess(const Context& context, const ir::Op& access);
+
+// Spreads the live rows of one tile over the inner loops of a dot, which run up to `passes` times with up to
+// `most_trips` each. A trip fetches one cache line, and the next trip the one below it, or the one after it if the rows
+// lie end to end.
 class DotPrefetcher {
  public:
-  DotPrefetcher(const Context& context, const WatchedLoad& watched, int passes, int trips);
+  DotPrefetcher(const Context& context, const WatchedLoad& watched, int passes, int most_trips, Expr trips);
 
-  // Where the pass starts. It walks from each of these, by `pitch` a trip.
-  Exprs starts(Expr pass) const;
-  Expr pitch() const { return pitch_; }
+  struct Strip {
+    Expr start, step;
+  };
+  void add_strips(Expr pass, std::vector<Strip>& strips) const;
 
  private:
-  Expr corner_, pitch_;
-  int trips_;
-  int lines_;   // in a row
-  int strips_;  // of one line by `trips_` rows
+  Expr corner_, end_;       // the second counts from the first
+  Expr step_;               // from trip to trip
+  Expr to_line_, to_band_;  // from strip to strip
+  int lines_;               // in a row, and so strips in a band
   int strips_per_pass_;
 };
 

@@ -35,7 +35,9 @@ void bind_scalars(Context& context, std::span<const Value> values, const Exprs& 
 }
 
 Exprs emit_block(Context& context, const Step& step, int block) {
+  auto outside = context.known_counts;
   emit_steps(context, step.blocks[block]);
+  context.known_counts = std::move(outside);
   return scalars_among(context, step.op->blocks[block].yields);
 }
 
@@ -89,6 +91,12 @@ void emit_step(Context& context, const Step& step) {
   }
 }
 
+void prepare_counts(Context& context, const Op& op) {
+  if (!op.blocks.empty() || op.kind == OpKind::Pack) return;
+  const ir::Type domain = domain_of(context.program, op);
+  for (const int side : {0, 1}) context.prepare_count(context.demands.of_op(op, side), domain.extent(side));
+}
+
 bool gives_scalar(const Context& context, const Op& op) {
   return op.blocks.empty() && !op.results.empty() && context.type(op.result()).is_scalar();
 }
@@ -99,6 +107,7 @@ bool can_share_loops(const Context& context, const Step& earlier, const Step& st
   if (earlier.shuffles() || step.shuffles()) return false;
   const ir::Type domain = domain_of(context.program, *step.op);
   if (domain_of(context.program, *earlier.op).shape != domain.shape) return false;
+  if (context.demands.of_op(*earlier.op, 0) != context.demands.of_op(*step.op, 0)) return false;
   if (earlier.reduce && step.reduce && earlier.reduce->attributes.axis != step.reduce->attributes.axis) return false;
   const auto meets_total_of = [&](const Step& reader, const Step& reducer) {
     if (!reducer.reduce) return false;
@@ -124,6 +133,7 @@ void emit_steps(Context& context, const Steps& steps) {
   };
   for (const Step& step : steps) {
     const Op& op = *step.op;
+    prepare_counts(context, op);
     if (gives_scalar(context, op)) {
       if (ir::writes_memory(op.kind)) flush();  // which a gather that waits must not see
       const Expr origin = context.builder.int64(0);
@@ -131,6 +141,7 @@ void emit_steps(Context& context, const Steps& steps) {
     } else if (!step.is_map_or_reduction()) {
       flush();
       emit_step(context, step);
+      leave_guess(context, op);
     } else if (op.kind != OpKind::Copy || !context.shares_bytes(op.result(), op.operands[0])) {
       const auto suits = [&](const Step* earlier) { return can_share_loops(context, *earlier, step); };
       if (waiting.size() == kMaxStepsInLoop || !std::ranges::all_of(waiting, suits)) flush();

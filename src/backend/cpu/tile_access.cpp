@@ -49,9 +49,7 @@ class Window {
 
   View in_array() const { return {corner_, stride(0), layout_.element_bytes}; }
 
-  Expr is_interior() const { return is_interior({builder_.int64(extents_[0]), builder_.int64(extents_[1])}); }
-
-  // Whether so many rows and columns of it are.
+  // Whether so many of its rows and columns are inside the array.
   Expr is_interior(const std::array<Expr, 2>& counts) const {
     Expr interior = pinned_inside_;
     for (const int side : {0, 1}) {
@@ -238,7 +236,8 @@ void emit_store(Context& context, const Step& step) {
   View destination = staging;
   Expr direct = builder.zero(DType::Bool);
   if (path == AccessPath::InPlace || path == AccessPath::Streamed) {
-    direct = window.is_interior();
+    const Expr rows = context.reach(context.demands.of_op(*step.op, 0), layout.rows);
+    direct = window.is_interior({rows, rows.like(layout.cols)});
     destination.base = select(direct, window.in_array().base, staging.base);
     destination.pitch = select(direct, window.in_array().pitch, staging.pitch);
   }

@@ -27,7 +27,8 @@ void transpose(const Context& context, ir::Value tile, DType as, Expr rows, Expr
     Exprs starts;
     for (int i = 0; i < lanes; ++i) {
       // The padding lanes of the result repeat the last row.
-      const bool may_overrun = !rows.is_constant() || (source.rows % lanes != 0 && i >= source.rows % lanes);
+      const bool may_overrun =
+          rows.ref != rows.like(source.rows).ref || (source.rows % lanes != 0 && i >= source.rows % lanes);
       starts.push_back(from.at(may_overrun ? at_most(row + i, rows - 1) : row + i, row.like(0)));
     }
     const auto move_columns = [&](Expr col, int count) {
@@ -83,7 +84,9 @@ void emit_transpose(const Context& context, const ir::Op& op) {
   Builder& builder = context.builder;
   const ir::Type& source = context.type(op.operands[0]);
   const View to = context.buffer(op.result());
-  transpose(context, op.operands[0], source.dtype, builder.int64(source.rows()), builder.int64(source.cols()),
+  const Expr cols =
+      source.cols() % kGroup == 0 ? context.demanded(op.result(), 0, kGroup) : builder.int64(source.cols());
+  transpose(context, op.operands[0], source.dtype, context.demanded(op.result(), 1), cols,
             [&](Expr row, Expr col, Expr vector) { builder.store(to.at(row, col), vector); });
 }
 
@@ -95,7 +98,7 @@ void emit_pack(const Context& context, const ir::Op& op) {
   const int width = context.type(op.result()).cols(), lanes = context.target.lanes;
   const int panel_rows = rows_in_panel(source.extent(turns));
   const auto& demand = context.demands.of_tiles[op.result().id];
-  const Expr depth = context.reach(demand[0].edges, source.extent(turns), kDepthGranule);
+  const Expr depth = context.reach(demand[0].edges, source.extent(turns), turns ? kGroup : 1);
   const Expr cols = context.reach(demand[1].edges, source.extent(!turns));
   const View from = context.view(tile), to = context.buffer(op.result());
   if (turns) {

@@ -22,13 +22,13 @@ Expr tiles_in(const BackwardParameters& in, const Ref& array) {
   return ceil_div(array.size(2), in.schedule.rows_prepared);
 }
 
-void run_tile(const BackwardParameters& in, const Work& work, TileBody* body) {
-  body(in, work.b, work.h,
-       rows(masking::as_position(work.rank * in.schedule.rows_prepared), in.schedule.rows_prepared));
+void run_tile(const BackwardParameters& in, const Ref& array, const Work& work, TileBody* body) {
+  const Expr first = masking::as_position(work.rank * in.schedule.rows_prepared);
+  body(in, work.b, work.h, rows(first, in.schedule.rows_prepared, in.short_blocks.valid(array.size(2) - first)));
 }
 
 void add_tile_grid(const BackwardParameters& in, const Ref& array, TileBody* body) {
-  WorkOrder{array, tiles_in(in, array)}.grid([&](const Work& work) { run_tile(in, work, body); });
+  WorkOrder{array, tiles_in(in, array)}.grid([&](const Work& work) { run_tile(in, array, work, body); });
 }
 
 void prepare(const BackwardParameters& in, const Expr& b, const Expr& h, const Index& queries) {
@@ -90,7 +90,7 @@ void add_sink_grid(const BackwardParameters& in) {
 
 void trace_backward(BackwardParameters& in) {
   add_tile_grid(in, in.q, prepare);
-  if (in.backward.has_query_grid) {
+  if (in.schedule.has_two_passes) {
     const auto real = [](const Expr& size) { return cast(size, DType::F64); };
     const Expr planes = in.q.size(0) * in.q.size(1);
     in.tables.begin_measuring(planes * ceil_div(in.q.size(2), in.schedule.query_blocks.queries));
@@ -117,11 +117,12 @@ void trace_repair(const BackwardParameters& in) {
         });
       });
     };
-    for_each_head(tiles_in(in, in.q), [&](const Work& work) { run_tile(in, work, prepare); });
+    for_each_head(tiles_in(in, in.q), [&](const Work& work) { run_tile(in, in.q, work, prepare); });
     loop(0, ceil_div(in.k.size(2), in.schedule.blocks.keys), [&](const Expr& rank) {
       run_key_block(in, {b, kv_head, masking::as_position(rank)});
     });
-    if (in.dq_sum) return for_each_head(tiles_in(in, in.q), [&](const Work& work) { run_tile(in, work, finish_dq); });
+    if (in.dq_sum)
+      return for_each_head(tiles_in(in, in.q), [&](const Work& work) { run_tile(in, in.q, work, finish_dq); });
     for_each_head(ceil_div(in.q.size(2), in.schedule.query_blocks.queries),
                   [&](const Work& work) { run_query_block(in, work); });
   };
@@ -144,7 +145,7 @@ void BackwardParameters::store_dq(const Expr& b, const Expr& h, const Index& que
     const Expr size = abs(block.load(lse));
     mark(b, kv_head, (size > kLargestFusedLse) & (size < INFINITY));
   }
-  mark(b, kv_head, is_spoilt(sums));
+  mark(b, kv_head, short_blocks.limited(is_spoilt(sums), 0, q.size(2) - queries.start));
   block.store(dq, sums * gain(b, scale));
 }
 

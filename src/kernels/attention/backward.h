@@ -13,9 +13,6 @@ enum RowStatistic : uint8_t { kShift, kRemainder, kDelta, kRowStatistics };
 
 struct BackwardVariant {
   BackwardSchedule schedule;
-  // dQ comes from a second grid, by queries, and tables' gradients are summed as integers: no order of floats is left
-  // to chance.
-  bool has_query_grid = false;
   // For each gradient wanted, the table's place among the score function's captures, or -1 if it is not there.
   std::vector<int> tables;
 

@@ -4,6 +4,7 @@
 
 #include "attention/backward.h"
 #include "attention/shared_parameters.h"
+#include "attention/short_blocks.h"
 #include "attention/table_gradients.h"
 
 namespace zellige::attend {
@@ -11,6 +12,7 @@ namespace zellige::attend {
 struct BackwardParameters : SharedParameters {
   const BackwardVariant& backward;
   const BackwardSchedule& schedule = backward.schedule;
+  ShortBlocks short_blocks{schedule.cuts_short_blocks && !variant.is_careful()};
   lang::Ref out = lang::input("out", variant.dtype, {kAnySize, kAnySize, kAnySize, variant.value_size});
   lang::Ref lse = lang::input("lse", DType::F32, {kAnySize, kAnySize, kAnySize});
   lang::Ref lse_remainder = lang::input("lse_remainder", DType::F32, {kAnySize, kAnySize, kAnySize});
@@ -24,7 +26,7 @@ struct BackwardParameters : SharedParameters {
   TableGradients tables{backward.tables};
   lang::Ref statistics = lang::output("statistics", DType::F32, {kAnySize, kAnySize, kRowStatistics, kAnySize});
   std::optional<lang::Ref> dq_sum =
-      backward.has_query_grid
+      schedule.has_two_passes
           ? std::nullopt
           : std::optional(lang::output("dq_sum", DType::F32, {kAnySize, kAnySize, kAnySize, kAnySize}));
   std::optional<lang::Expr> sequential_keys = schedule.sequential_keys.has_value()
@@ -33,7 +35,7 @@ struct BackwardParameters : SharedParameters {
   lang::Expr shares = schedule.shares > 1 ? clamp(lang::parameter("shares", DType::I32), 1, kMostShares)
                                           : lang::Expr(1);
   std::optional<VisitTables> by_keys = tables_for(schedule.blocks);
-  std::optional<VisitTables> by_queries = backward.has_query_grid ? tables_for(schedule.query_blocks) : std::nullopt;
+  std::optional<VisitTables> by_queries = schedule.has_two_passes ? tables_for(schedule.query_blocks) : std::nullopt;
   // Each share's own sums, [B, Hkv * shares, Sk, D].
   std::optional<lang::Ref> dk_shares = room_for_shares(variant.head_size),
                            dv_shares = room_for_shares(variant.value_size);

@@ -71,8 +71,10 @@ class Pair {
 
     Var masked(exponent);
     const Expr q_len = as_length(in_.q.size(2));
-    const Expr outer_left = (shape_.by_keys ? at_.kv_len : q_len) - at_.outer;
-    const Expr inner_left = (shape_.by_keys ? q_len : at_.kv_len) - at_.inner;
+    // Keys past kv_lens have gradients of 0, and a table's gradient is no product.
+    const bool hides_ends = !in_.short_blocks.cuts || in_.kv_lens || !in_.tables.empty();
+    const Expr outer_left = hides_ends ? (shape_.by_keys ? at_.kv_len : q_len) - at_.outer : Expr(shape_.outer());
+    const Expr inner_left = hides_ends ? (shape_.by_keys ? q_len : at_.kv_len) - at_.inner : Expr(shape_.inner());
     const Expr is_partial = at_.tile != masking::kWholeBlock;
     when(is_partial | (outer_left < shape_.outer()) | (inner_left < shape_.inner()), [&] {
       std::vector<Expr> words;
@@ -160,13 +162,15 @@ Expr harmless(const BackwardParameters& in, const Expr& tile) {
 
 Expr load_queries(const BackwardParameters& in, const Ref& array, const Work& work, const Expr& start, int count,
                   int width) {
-  return harmless(in, whole(array.load({work.b, work.h, rows(start, count), cols(0, width)})));
+  const Index queries = rows(start, count, in.short_blocks.valid(in.q.size(2) - start));
+  return harmless(in, whole(array.load({work.b, work.h, queries, cols(0, width)})));
 }
 
 // What lies past kv_len is cleared, since 0 * NaN is NaN.
 Expr load_keys(const BackwardParameters& in, const Ref& array, const Work& work, const Expr& start, int count,
                int width) {
-  const std::optional<Expr> valid = in.kv_lens ? std::optional(in.kv_len(work.b) - start) : std::nullopt;
+  const bool clears = in.kv_lens || in.short_blocks.cuts;
+  const std::optional<Expr> valid = clears ? std::optional(in.kv_len(work.b) - start) : std::nullopt;
   return in.keys_in_place(work.b, work.h, rows(start, count, valid)).load(array, width);
 }
 
@@ -204,6 +208,7 @@ class Share {
 // `work.h` is a key head. Its query heads take their turns, and add into the same dK and dV.
 void run_key_block(const BackwardParameters& in, const Work& work) {
   const Share share(in, work.piece);
+  const ShortBlocks& ends = in.short_blocks;
   const DvOrder order = in.schedule.dv_order;
   const masking::BlockShape shape = in.schedule.blocks;
   const int head_size = in.variant.head_size, value_size = in.variant.value_size;
@@ -224,11 +229,13 @@ void run_key_block(const BackwardParameters& in, const Work& work) {
       const Expr d_out = load_queries(in, in.d_out, head, query, shape.queries, value_size);
       const Expr d_weights = dot(v, transpose(d_out));
       const Statistics statistic = statistics_of(in, head, cols(query, shape.queries));
-      Expr weights = pair.weigh(products, statistic);
+      const Expr queries_left = in.q.size(2) - query;
+      Expr weights = ends.cleared(pair.weigh(products, statistic), 1, queries_left);
       if (order == DvOrder::Last) weights = cast(weights, in.weight_dtype());
       const auto add_to_dv = [&] { dv = dot(cast(weights, in.weight_dtype()), d_out, dv); };
       if (order == DvOrder::First) add_to_dv();
-      const Expr d_scores = cast(pair.pull_back(d_weights, statistic(kDelta)), in.weight_dtype());
+      const Expr gradient = pair.pull_back(d_weights, statistic(kDelta));
+      const Expr d_scores = cast(ends.cleared(gradient, 1, queries_left), in.weight_dtype());
       if (order == DvOrder::AfterDs) add_to_dv();
       if (in.variant.is_careful()) {
         in.tables.add_non_finite(pair.reads(), pair.counts_for_tables());
@@ -236,7 +243,8 @@ void run_key_block(const BackwardParameters& in, const Work& work) {
         in.tables.add(pair.reads(), pair.counts_for_tables());
       }
 
-      const std::optional<Expr> dq = in.dq_sum ? std::optional(dot(transpose(d_scores), k)) : std::nullopt;
+      const Expr for_dq = ends.cuts ? cast(ends.cleared(gradient, 0, kv_len - key), in.weight_dtype()) : d_scores;
+      const std::optional<Expr> dq = in.dq_sum ? std::optional(dot(transpose(for_dq), k)) : std::nullopt;
       const auto add_to_dq = [&] {
         if (dq) in.dq_sum->atomic_add({head.b, head.h, rows(query, shape.queries), cols(0, head_size)}, *dq);
       };
@@ -250,7 +258,7 @@ void run_key_block(const BackwardParameters& in, const Work& work) {
   const Index keys = rows(key, shape.keys);
   const TokenBlock block =
       in.dk_shares ? TokenBlock{work.b, work.h * in.shares + work.piece, keys} : in.keys_in_place(work.b, work.h, keys);
-  in.mark(work.b, work.h, is_spoilt(dk) | is_spoilt(dv));
+  in.mark(work.b, work.h, ends.limited(is_spoilt(dk) | is_spoilt(dv), 0, in.k.size(2) - key));
   block.store(in.dk_shares.value_or(in.dk), dk * in.gain(work.b, in.scale));
   block.store(in.dv_shares.value_or(in.dv), dv * in.gain(work.b, in.dropout ? in.dropout->gain() : Expr(1.0)));
 }
@@ -277,7 +285,8 @@ void run_query_block(const BackwardParameters& in, const Work& work) {
               {work.b, work.h, kv_head.h, kv_len, row.start, key, tile, transpose(poison_of(given_k))});
     const Expr d_weights = dot(d_out, transpose(load_keys(in, in.v, kv_head, key, shape.keys, value_size)));
     pair.weigh(products, [&](RowStatistic which) { return statistics[which]; });
-    const Expr d_scores = cast(pair.pull_back(d_weights, statistics[kDelta]), in.weight_dtype());
+    const Expr gradient = pair.pull_back(d_weights, statistics[kDelta]);
+    const Expr d_scores = cast(in.short_blocks.cleared(gradient, 1, kv_len - key), in.weight_dtype());
     if (!in.variant.is_careful() && !in.tables.empty())
       in.mark(work.b, kv_head.h, in.tables.measure(work.index, pair.reads(), pair.counts_for_tables()));
     dq = dot(d_scores, in.schedule.loads_twice ? harmless(in, load_k()) : k, dq);

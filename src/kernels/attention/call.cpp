@@ -44,15 +44,14 @@ BackwardVariant choose_backward(const Problem& problem, const AttentionGradientV
     const std::optional<Score>& score = problem.options.score;
     variant.tables.push_back(score ? score->function().place_of(wanted.table).value_or(-1) : -1);
   }
-  variant.has_query_grid =
-      variant.schedule.has_two_passes ||
-      (demands.deterministic && (variant.schedule.sequential_keys != true || !variant.tables.empty()));
-  if (variant.has_query_grid) variant.schedule.sequential_keys.reset();
+  variant.schedule.has_two_passes |=
+      demands.deterministic && (variant.schedule.sequential_keys != true || !variant.tables.empty());
+  if (variant.schedule.has_two_passes) variant.schedule.sequential_keys.reset();
   return variant;
 }
 
 std::vector<masking::BlockShape> shapes_of(const BackwardVariant& variant) {
-  if (variant.has_query_grid) return {variant.schedule.blocks, variant.schedule.query_blocks};
+  if (variant.schedule.has_two_passes) return {variant.schedule.blocks, variant.schedule.query_blocks};
   return {variant.schedule.blocks};
 }
 
@@ -120,7 +119,7 @@ BackwardCall::BackwardCall(const Problem& problem, const AttentionGradientViews&
   // Rows are padded to 16 bytes, so that TMA can take them.
   const auto padded = [](int64_t size) { return ceil_div(size, 4) * 4; };
   arguments.add("statistics", keep_scratch({q.shape[0], q.shape[1], kRowStatistics, padded(q.shape[2])}, problem));
-  if (!variant_.has_query_grid)
+  if (!variant_.schedule.has_two_passes)
     arguments.add("dq_sum", keep_scratch({q.shape[0], q.shape[1], q.shape[2], padded(q.shape[3])}, problem));
   if (const std::optional<bool> sequential = variant_.schedule.sequential_keys)
     arguments.add("sequential_keys", int64_t{*sequential});

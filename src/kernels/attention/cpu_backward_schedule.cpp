@@ -8,7 +8,7 @@ BackwardSchedule cpu_backward_schedule(const Target& target, const ArrayView& q,
                                        bool deterministic, bool has_mask) {
   constexpr int kHeadsThatFillMostMachines = 8;
   const int64_t heads = k.shape[0] * k.shape[1], threads = cpu_threads();
-  BackwardSchedule schedule{{.blocks = {64, has_mask ? 64 : 128, true}}};
+  BackwardSchedule schedule{{.blocks = {64, has_mask ? 64 : 128, true}, .cuts_short_blocks = true}};
   schedule.narrow_weights = q.dtype == DType::BF16 && target.has_bfloat16_products();
   schedule.sequential_keys =
       deterministic ? heads >= kHeadsThatFillMostMachines : heads % threads == 0 || heads >= 4 * threads;

@@ -1,5 +1,5 @@
-// Attention's forward pass, for every target. Each grid index takes one block of queries through its visits, from last
-// to first. With few queries, a block may hold several heads of one group, and may take just one piece of its visits.
+// Attention's forward pass, for every target. Each grid index takes one block of queries through its visits.
+// With few queries, a block may hold several heads of one group, and may take just one piece of its visits.
 #include "attention/forward.h"
 
 #include "attention/query_block.h"
@@ -13,18 +13,21 @@ using namespace lang;
 
 constexpr int kMergedTogether = 8;
 
-// The plain loop. It compiles to half the code of the one below, and holds one tile less.
-void visit_in_turn(const QueryBlock& block, OnlineSoftmax& softmax, Var& out) {
+// The plain loop. It compiles to half the code of the one below, and holds one tile less. A CPU prefetches
+// better if it goes `upwards`.
+void visit_in_turn(const QueryBlock& block, OnlineSoftmax& softmax, Var& out, bool upwards) {
   const Expr q = block.load_queries(), count = block.visit_count();
   loop(0, count, [&](const Expr& step) {
-    QueryBlock::Visit at = block.visit(count - 1 - step, block.tile_of(count - 1 - step));
+    const auto number = [&] { return upwards ? step : count - 1 - step; };
+    QueryBlock::Visit at = block.visit(number(), block.tile_of(number()));
     const OnlineSoftmax::Step update = block.weigh(softmax, block.start_scores(q, at), at, true);
     out = block.add_values(out * update.decay, update.weights, at.key);
   });
 }
 
-// The same as a software pipeline: the scores of one visit start, then the values of the visit before, and the softmax
-// runs while that second product does. The only visit that can cross the end of the keys is the one before the loop.
+// The same from the last visit to the first, as a software pipeline: the scores of one visit start, then the values of
+// the visit before, and the softmax runs while that second product does. The only visit that can cross the end of the
+// keys is the one before the loop.
 void visit_overlapped(const QueryBlock& block, OnlineSoftmax& softmax, Var& out) {
   const Expr q = block.load_queries(), count = block.visit_count();
   QueryBlock::Visit last = block.visit(count - 1, block.tile_of(count - 1));
@@ -51,9 +54,14 @@ void attend_block(const ForwardParameters& in, const Work& work) {
   Var out(full(schedule.rows(), in.variant.value_size, 0.0));
   // Dropout leaves no registers for a fused exponent.
   OnlineSoftmax softmax(schedule.rows(), in.scaling().unit(), schedule.narrow_weights && !in.dropout,
-                        schedule.lets_peak_lag);
-  const auto visit_all = schedule.overlaps_steps && !in.variant.is_careful() ? visit_overlapped : visit_in_turn;
-  when(block.visit_count() > 0, [&] { visit_all(block, softmax, out); });
+                        schedule.grid.skips_ones);
+  if (in.short_blocks.cuts) {
+    visit_in_turn(block, softmax, out, true);
+  } else {
+    const bool overlaps = schedule.overlaps_steps && !in.variant.is_careful();
+    when(block.visit_count() > 0,
+         [&] { overlaps ? visit_overlapped(block, softmax, out) : visit_in_turn(block, softmax, out, false); });
+  }
   block.store(out, softmax);
 }
 

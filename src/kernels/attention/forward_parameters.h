@@ -4,6 +4,7 @@
 
 #include "attention/forward.h"
 #include "attention/shared_parameters.h"
+#include "attention/short_blocks.h"
 #include "attention/softmax.h"
 #include "attention/splits.h"
 
@@ -11,6 +12,7 @@ namespace zellige::attend {
 
 struct ForwardParameters : SharedParameters {
   const Schedule& schedule;
+  ShortBlocks short_blocks{schedule.cuts_short_blocks && !variant.is_careful()};
   lang::Ref out = lang::output("out", variant.dtype, {kAnySize, kAnySize, kAnySize, variant.value_size});
   lang::Ref lse = lang::output("lse", DType::F32, {kAnySize, kAnySize, kAnySize});
   std::optional<lang::Ref> lse_remainder =

@@ -17,8 +17,7 @@ constexpr GpuChoice kGpuChoices[] = {
        schedule.overlaps_steps = true;
      }},
     {"long_steps", Pass::Forward, 65, 128, [](Schedule& schedule) { schedule.blocks.keys = 176; }},
-    {"exact_peak", Pass::Forward, 65, 256,
-     [](Schedule& schedule) { schedule.lets_peak_lag = schedule.grid.skips_ones = false; }},
+    {"exact_peak", Pass::Forward, 65, 256, [](Schedule& schedule) { schedule.grid.skips_ones = false; }},
     {"one_pass", Pass::Backward, 1, 256, [](Schedule& schedule) { schedule.has_two_passes = false; }},
     {"two_passes", Pass::Backward, 1, 256, [](Schedule& schedule) { schedule.has_two_passes = true; }},
 };

@@ -33,7 +33,7 @@ Schedule for_wgmma(int64_t q_len, int64_t head_size, int64_t value_size) {
   if (bytes() > kSharedBytes) blocks.queries = kWarpgroupRows;
   const int warpgroups = by_columns ? 2 : blocks.queries / kWarpgroupRows;
   Schedule schedule{blocks, kHeadsTogether, true, {.dynamic = true, .warpgroups = warpgroups, .stages = kStages}};
-  schedule.lets_peak_lag = schedule.grid.skips_ones = q_len > kWarpgroupRows && value_size > 64 && !by_columns;
+  schedule.grid.skips_ones = q_len > kWarpgroupRows && value_size > 64 && !by_columns;
   return schedule;
 }
 

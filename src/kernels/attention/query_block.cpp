@@ -57,7 +57,11 @@ void QueryBlock::finish(const Expr& sums, const OnlineSoftmax::Result& result) c
 }
 
 void QueryBlock::store(const Expr& sums, const OnlineSoftmax& softmax) const {
-  if (in_.variant.repair == Repair::Marks) in_.marks->store({index_, rows(0, rows_)}, is_spoilt(sums));
+  if (in_.variant.repair == Repair::Marks) {
+    if (in_.short_blocks.cuts) in_.marks->store({index_, rows(0, rows_)}, false);
+    const std::optional<Expr> valid = in_.short_blocks.valid((in_.q.size(2) - first_query_) * packed_);
+    in_.marks->store({index_, rows(0, rows_, valid)}, is_spoilt(sums));
+  }
   if (in_.pieces) return store_piece(sums, softmax);
   finish(sums, in_.result_of(softmax, b_, h_));
 }
@@ -86,9 +90,10 @@ std::vector<Expr> QueryBlock::words_of(const Visit& at) const {
 
 OnlineSoftmax::Step QueryBlock::weigh(OnlineSoftmax& softmax, const Expr& products, const Visit& at,
                                       bool may_cross_end) const {
-  const Expr scores = finish_scores(products, at, may_cross_end);
-  const OnlineSoftmax::Step step = softmax.add(scores);
-  const Expr kept = drop(step.weights, at);
+  const ShortBlocks& ends = in_.short_blocks;
+  const Expr scores = finish_scores(products, at, may_cross_end && !ends.cuts);
+  const OnlineSoftmax::Step step = softmax.add(ends.limited(scores, 1, kv_len_ - at.key));
+  const Expr kept = ends.cleared(drop(step.weights, at), 1, kv_len_ - at.key);
   const DType dtype = in_.schedule.narrow_weights ? in_.variant.dtype : DType::F32;
   return {cast(in_.variant.is_careful() ? with_hidden_marked(kept, scores) : kept, dtype), step.decay};
 }
@@ -134,7 +139,8 @@ Expr QueryBlock::visible_bits(const Visit& at, const Expr& keys_left, bool may_c
 
 // Values past kv_len do need clearing, since 0 * NaN is NaN.
 Expr QueryBlock::add_values(const Expr& out, const Expr& weights, const Expr& key) const {
-  const std::optional<Expr> valid = in_.kv_lens ? std::optional(kv_len_ - as_position(key)) : std::nullopt;
+  std::optional<Expr> valid = in_.kv_lens ? std::optional(kv_len_ - as_position(key)) : std::nullopt;
+  if (in_.short_blocks.cuts) valid = kv_len_ - key;
   const Expr v = in_.v.load({b_, kv_head_, rows(key, shape_.keys, valid), cols(0, in_.variant.value_size)});
   return in_.variant.is_careful() ? add_visible(weights, whole(v), out) : dot(weights, whole(v), out);
 }

@@ -15,16 +15,17 @@ struct Schedule {
   int heads_together = 1;
   // Whether the softmax's weights are rounded to the values' dtype, which tensor cores need.
   bool narrow_weights = false;
+  // With `skips_ones`, a row's peak follows only those scores that would weigh much, so most steps have a decay of 1.
   lang::Schedule grid{.dynamic = true};
   // For short runs of queries. A tile's rows then hold this many heads of one group for each query, which read each key
   // once.
   int heads_packed = 1;
   // The keys are cut into pieces until there are about this many indices, for a second grid to merge; 0 for never.
   int indices_wanted = 0;
-  // A row's peak follows only those scores that would weigh much, so that most steps have a decay of 1.
-  bool lets_peak_lag = false;
-  bool overlaps_steps = true;  // forward: a step's softmax runs under the product of the step before
+  bool cuts_short_blocks = false;  // see short_blocks.h
+  bool overlaps_steps = true;      // forward: a step's softmax runs under the product of the step before
   // Backward: dQ comes from a grid by queries, which takes two more products, but keeps no float32 sum in memory.
+  // Tables' gradients are then summed as integers, so no order of floats is left to chance.
   bool has_two_passes = false;
 
   int rows() const { return blocks.queries * heads_packed; }

@@ -84,6 +84,37 @@ class Stopwatch {
   const double start = now();
 };
 
+// One thread's turns at indices that are handed out in order. It takes brief ones several at a time, so that they share
+// the cost of that, and so that it can tell what to prefetch.
+class Stretches {
+ public:
+  Stretches(std::atomic<int64_t>& next, int64_t end, int threads) : next_(next), end_(end), threads_(threads) {}
+
+  int64_t take() {
+    if (index_ < last_) return index_++;
+    const double now = Stopwatch::now();
+    const auto by_time = static_cast<int64_t>(std::min(kSeconds / (now - started_ + 1e-9), 4.0) * length_);
+    length_ = std::max<int64_t>(std::min(by_time, (end_ - next_) / (kLeastTurnsLeft * threads_)), 1);
+    started_ = now;
+    index_ = next_.fetch_add(length_);
+    last_ = index_ + length_;
+    return index_++;
+  }
+
+  // Returns how many that was.
+  int64_t take_the_rest() {
+    return std::min(last_, end_) - index_ + std::max<int64_t>(end_ - next_.fetch_add(end_), 0);
+  }
+
+ private:
+  static constexpr double kSeconds = 200e-6;
+  static constexpr int kLeastTurnsLeft = 4;
+
+  std::atomic<int64_t>& next_;
+  int64_t end_, threads_, index_ = 0, last_ = 0, length_ = 0;
+  double started_ = 0;
+};
+
 // A borrowed pool is never waited for, so it costs nothing if its threads come late.
 double seconds_worth_threads() {
   return borrowed != nullptr ? ThreadThreshold::kToWake : threshold.at(Stopwatch::now());
@@ -129,7 +160,8 @@ struct SharedGrid {
   const int64_t* arguments;
   int32_t* locks;
   const Watch* watch;
-  int64_t arena_bytes, end, stretch;
+  int64_t arena_bytes, end;
+  int threads;
   std::atomic<int64_t> next;
   std::atomic<int32_t> unfinished;
   Finish finish;
@@ -139,12 +171,11 @@ struct SharedGrid {
     void* const arena = next < end ? arena_of_this_thread(arena_bytes) : nullptr;
     const Helping helping(watch);
     int64_t taken = 0;
-    for (int64_t first = 0, step = stretch; arena != nullptr && (first = next.fetch_add(step)) < end;) {
-      const int64_t last = std::min(first + step, end);
-      int64_t index = first;
-      for (; index < last && goes_on(); ++index) function(arguments, arena, locks, index);
-      if (index < last) step = end;  // all that are left go undone
-      taken += last - first;
+    if (arena != nullptr) {
+      Stretches stretches(next, end, threads);
+      int64_t index = stretches.take();
+      for (; index < end && goes_on(); index = stretches.take(), ++taken) function(arguments, arena, locks, index);
+      if (index < end) taken += 1 + stretches.take_the_rest();  // which go undone
     }
     publish_stores();
     if (taken > 0 && (unfinished -= static_cast<int32_t>(taken)) == 0) finish.announce();
@@ -242,7 +273,8 @@ void GridRunner::run_on_threads(const int64_t* arguments, int32_t* locks, int32_
     if (!arena) {
       out_of_memory = true;
     } else if (dynamic_) {
-      for (int64_t index = next++; index < end && goes_on(); index = next++, ++done)
+      Stretches stretches(next, end, team);
+      for (int64_t index = stretches.take(); index < end && goes_on(); index = stretches.take(), ++done)
         function_(arguments, arena, locks, index);
     } else {
       const int64_t first = begin + (count * thread + team - 1) / team;
@@ -264,10 +296,8 @@ void GridRunner::run_on_borrowed(const int64_t* arguments, int32_t* locks, int32
                                  int threads) const {
   // This thread must be able to do all the work, should no other come.
   if (!arena_of_this_thread(arena_bytes_)) throw std::bad_alloc();
-  constexpr int kStretchesForEachThread = 8;
-  const int64_t stretch = dynamic_ ? 1 : (end - begin - 1) / (threads * kStretchesForEachThread) + 1;
   using Share = std::shared_ptr<SharedGrid>;
-  const Share grid(new SharedGrid{function_, arguments, locks, Watch::of_this_thread(), arena_bytes_, end, stretch,
+  const Share grid(new SharedGrid{function_, arguments, locks, Watch::of_this_thread(), arena_bytes_, end, threads,
                                   begin, end - begin});
   const auto task = [](void* share) { (*std::unique_ptr<Share>(static_cast<Share*>(share)))->work(); };
   for (int helper = 1; helper < std::min(threads, end - begin); ++helper) {

@@ -159,7 +159,7 @@ TEST(CpuExplain, ATransposedAccumulatorLeavesAsVectors) {
   const std::string text = kernel.explain(arguments, "baseline");
   EXPECT_THAT(text, HasSubstr("store of float32[96x96] to argument 2: vectors, in place; transposed in registers"));
   EXPECT_THAT(text, HasSubstr("dot giving 96 x 96 at depth 96: vectors"));
-  EXPECT_THAT(text, HasSubstr("packed into panels; it stops at the arrays' ends"));
+  EXPECT_THAT(text, HasSubstr("packed into panels; it stops where its live part ends"));
   EXPECT_THAT(kernel.source(arguments, "baseline"), Not(::testing::ContainsRegex("store float |memcpy.*i64 4, ")));
 }
 

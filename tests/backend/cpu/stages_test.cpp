@@ -75,7 +75,9 @@ TEST(CpuStage, ADotPrefetchesTheLoadInItsLoop) {
   const Planned planned(kPeaks);
   const ir::Op& dot = planned.only(Dot);
   ASSERT_TRUE(planned.plan.prefetches.of_steps.contains(&dot));
-  const auto is_of_keys = [&](const WatchedLoad& watched) { return watched.load->result() == dot.operands[0]; };
+  const auto is_of_keys = [&](const WatchedLoad& watched) {
+    return watched.load->results == std::vector{dot.operands[0]};
+  };
   EXPECT_TRUE(std::ranges::any_of(planned.plan.prefetches.of_steps.at(&dot), is_of_keys));
 }
 
@@ -123,9 +125,58 @@ TEST(CpuStage, DemandStopsALargeDotAtTheArraysEnds) {
   }
 })");
   const int product = planned.only(Dot).result().id;
-  for (const Demand& side : planned.plan.demands.of_tiles[product])
-    EXPECT_THAT(side.edges, ::testing::ElementsAre(::testing::Field(&Edge::array, planned.source.body.arguments[1])));
+  for (const Demand& side : planned.plan.demands.of_tiles[product]) {
+    ASSERT_EQ(side.edges.size(), 1);
+    EXPECT_THAT(side.edges.begin()->bounds,
+                ::testing::ElementsAre(::testing::Field(&Bound::end, planned.source.body.arguments[1])));
+  }
   EXPECT_EQ(planned.plan.demands.depths[product].size(), 2);
+}
+
+// As the language writes a product of x, which is cut at n, and rows of v that end at `valid`.
+std::string filled_product(const std::string& valid) {
+  return R"(program p(%x: array<float32, ?x64, unit_axis=1>, %y: array<float32, ?x64, writable, unit_axis=1>, %n: int32, %m: int32) {
+  grid %n (%i: int32) {
+    %zero: int32 = constant {value=0}
+    %side: int32 = constant {value=64}
+    %nothing: float32 = constant {value=0}
+    %given: float32[64x64] = load %x, %i, %zero, %side, %side {row_axis=0, col_axis=1}
+    %weights: float32[64x64] = exp2 %given
+    %is_short: bool = lt %n, %side
+    %filled: float32[64x64] = if %is_short {
+      %position: int32[1x64] = iota {axis=1}
+      %is_live: bool[1x64] = lt %position, %n
+      %chosen: float32[64x64] = select %is_live, %weights, %nothing
+      yield %chosen
+    } else {
+      yield %weights
+    }
+    %v: float32[64x64] = load %x, %m, %zero, )" +
+         valid + R"(, %side {row_axis=0, col_axis=1}
+    %sums: float32[64x64] = dot %filled, %v
+    %total: float32[64x1] = reduce %filled {axis=1, reduction=sum}
+    %means: float32[64x64] = div %sums, %total
+    store %y, %i, %zero, %m, %side, %means {row_axis=0, col_axis=1}
+  }
+})";
+}
+
+TEST(CpuStage, ReadersThatStopAtAFillMakeItNeedless) {
+  const Planned planned(filled_product("%n"));
+  const Edges at_n = {Edge{{Bound{planned.source.body.arguments[2]}}}};
+  EXPECT_THAT(planned.all(If), ::testing::IsEmpty());
+  EXPECT_EQ(planned.plan.demands.depths[planned.only(Dot).result().id], at_n);
+  EXPECT_EQ(planned.plan.demands.depths[planned.only(Reduce).result().id], at_n);
+  const int keys = planned.only(Reduce).attributes.axis;
+  EXPECT_EQ(planned.plan.demands.of_op(planned.only(Exp2), keys), at_n);
+  EXPECT_FALSE(planned.plan.demands.of_op(planned.only(Exp2), 1 - keys).empty());
+}
+
+// Its zeros may meet a NaN.
+TEST(CpuStage, AFillStaysIfTheOtherOperandMayGoFurther) {
+  const Planned planned(filled_product("%side"));
+  EXPECT_EQ(planned.all(If).size(), 1);
+  EXPECT_EQ(planned.plan.demands.depths[planned.only(Dot).result().id].size(), 2);
 }
 
 TEST(CpuStage, TheOrientedGridIsVerified) {
