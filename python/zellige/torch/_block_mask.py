@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.nn.attention import flex_attention as upstream
 
-from zellige import _arrays, _core
+from zellige import _arrays, _core, masks
 from zellige._ops import masking, planning
 from zellige._scalar.program import Program, replay
 from zellige._scalar.promotion import TORCH
@@ -22,7 +22,8 @@ from zellige.torch._mask import shortcut
 
 _LISTS = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
 _PLACEHOLDER_BLOCK = (upstream._LARGE_SPARSE_BLOCK_SIZE,) * 2
-_STRETCH, _MOST_STRETCHES = 32, 2**20
+# Longer lists take as much memory as a table of every block's state, which is quicker to look a block up in.
+_LEAST_SPARSITY = 4
 
 _plans: weakref.WeakKeyDictionary[Any, tuple[Any, Sequence[Any], planning.Plan]] = weakref.WeakKeyDictionary()
 
@@ -33,7 +34,7 @@ class _Snapshot:
     def __init__(self, function: Any, shape: Shape, block_size: tuple[int, int], has_full_blocks: bool) -> None:
         program, values = _recorded(function)
         self.program, self.values = repr(program), _copies(values)  # as text, of which Dynamo makes nothing dynamic
-        self.reads_batch, self.reads_head = _reads(program, 0), _reads(program, 1)
+        self.reads_batch, self.reads_head = _block_states.reads(program, 0), _block_states.reads(program, 1)
         self.shape, self.block_size, self.has_full_blocks = shape, block_size, has_full_blocks
         self._states: Any = None
 
@@ -188,25 +189,16 @@ def _is_as_made(block_mask: Any, program: Any, values: Sequence[Any], lists: Seq
 def _within_blocks(block_mask: Any, lists: Sequence[Any], query: Any, function: Any) -> Any:
     if not lists:
         return _within(block_mask._snapshot.states(query.device), block_mask, function)
-    queries, keys = block_mask.BLOCK_SIZE
-    states, faults = _block_states.from_lists(lists, (block_mask.seq_lengths[1] + keys - 1) // keys)
-    mask = _within(states, block_mask, function)
-    if faults is None:
-        return mask
-    table, count = faults.flatten(), faults.numel()
-
-    def spoils(b: Any, h: Any, i: Any, j: Any) -> Any:
-        """A faulty row depends on a read beyond a table, for which attention gives NaN in both passes."""
-        row = _row_at(faults.shape, b, h, i // queries)
-        return table[row] & table[row + count]
-
-    return masking.as_mask(mask) | spoils
-
-
-def _row_at(shape: Sequence[int], b: Any, h: Any, block: Any) -> Any:
-    """Among the rows of blocks of all samples and heads."""
-    batch, heads, rows = shape[:3]
-    return ((b * heads if batch > 1 else 0) + (h if heads > 1 else 0)) * rows + block
+    size = tuple(block_mask.BLOCK_SIZE)
+    columns = (block_mask.seq_lengths[1] + size[1] - 1) // size[1]
+    entries, faults = _block_states.entries_of(lists, columns)
+    if _LEAST_SPARSITY * sum([each.shape[-1] for each in entries]) <= columns:
+        mask: Any = masks.blocks(entries[0], size) & _program.InPyTorch(function)
+        mask = mask | masks.blocks(entries[1], size) if len(entries) > 1 else mask
+    else:
+        mask = _within(_block_states.from_entries(entries, columns), block_mask, function)
+    # For a list with an entry below -1, attention gives NaN in both passes.
+    return mask if faults is None else mask | masks.blocks(-1 - faults[..., None].int(), size)
 
 
 def _states_in_graph(made: _Snapshot, program: Any, values: Sequence[Any], query: Any) -> Any:
@@ -221,12 +213,9 @@ def _within(states: Any, block_mask: Any, function: Callable[..., Any]) -> Calla
     if states is None:
         return function
     (queries, keys), shape = block_mask.BLOCK_SIZE, states.shape
-    # The planner bounds a table along one axis, a stretch at a time. A state that fills a stretch is known exactly.
-    width = 1 if _arrays.is_traced_by_torch() or states.numel() > _MOST_STRETCHES else _STRETCH
-    table = states.reshape(-1, 1).expand(-1, width).flatten()
 
     def state(b: Any, h: Any, i: Any, j: Any) -> Any:
-        return table[(_row_at(shape, b, h, i // queries) * shape[3] + j // keys) * width]
+        return states[b if shape[0] > 1 else 0, h if shape[1] > 1 else 0, i // queries, j // keys]
 
     # As masks, so that the host may evaluate the function alone.
     is_full = masking.as_mask(lambda b, h, i, j: state(b, h, i, j) == FULL)
@@ -236,14 +225,6 @@ def _within(states: Any, block_mask: Any, function: Callable[..., Any]) -> Calla
 def _recorded(function: Any) -> tuple[Program, list[Any]]:
     operands = _program.Operands()
     return _program.record("mask", function, _program.MASK_ARGUMENTS, operands, TORCH), operands.values
-
-
-def _reads(program: Program, argument: int) -> bool:
-    for name, items, options in program[0]:
-        # `and_masks` and `or_masks` start from `b.new_ones(())` and `b.new_zeros(())`.
-        if name not in ("new_ones", "new_zeros") and ("value", argument) in [*items, *[x for _, x in options]]:
-            return True
-    return False
 
 
 def is_captured(device: Any) -> bool:

@@ -13,28 +13,40 @@ from zellige._scalar import unknowns
 from zellige._scalar.program import Program, replay
 
 HIDDEN, PARTIAL, FULL = 0, 1, 2
+_QUERIES_AT_ONCE = 2**20  # each takes about 20 bytes while its keys are counted
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Shape = tuple[int, int, int, int]  # batch, heads, queries and keys
 
 
-def from_lists(lists: Sequence[Any], columns: int) -> tuple[Any, Any]:
-    """`[B, H, rows, columns]`, from the counts and indices of the partly visible blocks, and those of the full ones.
+def entries_of(lists: Sequence[Any], columns: int) -> tuple[list[Any], Any]:
+    """The indices of the partly visible blocks, and any of the full ones, as `masks.blocks` takes them.
 
-    On the host, a list that is out of range or repeats a block is refused. Elsewhere its row is hidden, and true in the
-    second result, which is `[B, H, rows]`.
+    On the host, a list that is out of range or repeats a block is refused. Elsewhere its row is empty, and true in the
+    second result.
     """
     lists = lists[:2] if lists[3] is None else lists
     faults = (torch.ops.zellige.faulty_lists if _arrays.is_traced_by_torch() else _faulty_lists)(lists, columns)
-    states = lists[1].new_full((*lists[1].shape[:-1], columns + 1), HIDDEN, dtype=torch.int8)
-    for counts, indices, state in zip(lists[::2], lists[1::2], (PARTIAL, FULL), strict=False):
-        # The last column takes whatever is not listed, or lies past the keys.
-        is_used = _is_listed(counts, indices) & (indices < columns) & ~faults[..., None]
-        states = states.scatter(-1, torch.where(is_used, indices.long(), columns), state)
-    leading = (None,) * (4 - states.ndim)
-    if _can_raise(faults):
-        return states[leading][..., :columns], None
-    return states[leading][..., :columns], faults[leading]
+    entries = []
+    for counts, given in zip(lists[::2], lists[1::2], strict=True):
+        indices = _trimmed(counts, given)
+        entries.append(indices.where(_is_listed(counts, indices) & (indices < columns) & ~faults[..., None], -1))
+    return entries, None if _can_raise(faults) else faults
+
+
+def from_entries(entries: Sequence[Any], columns: int) -> Any:
+    """`[B, H, rows, columns]`."""
+    states = entries[0].new_full((*entries[0].shape[:-1], 1 + columns), HIDDEN, dtype=torch.int8)
+    for indices, state in zip(entries, (PARTIAL, FULL), strict=False):
+        states = states.scatter(-1, indices.long() + 1, state)  # the first column takes the unused entries
+    return states[(None,) * (4 - states.ndim)][..., 1:]
+
+
+def _trimmed(counts: Any, indices: Any) -> Any:
+    """Less the slots that no list uses, if the counts can be seen now."""
+    if _arrays.is_traced_by_torch() or not counts.is_cpu or not counts.numel():
+        return indices
+    return indices[..., : max(int(counts.max()), 0)]
 
 
 def _can_raise(tensor: Any) -> bool:
@@ -47,7 +59,7 @@ def _is_listed(counts: Any, indices: Any) -> Any:
 
 def _faulty_lists(lists: Sequence[Any], columns: int) -> Any:
     faults = _no_faults(lists, columns)
-    times_listed = faults.new_zeros((*faults.shape, columns), dtype=torch.int32)
+    entries = []
 
     def note(is_bad: Any, numbers: Any, message: str) -> None:
         if _can_raise(is_bad) and is_bad.any():
@@ -55,14 +67,16 @@ def _faulty_lists(lists: Sequence[Any], columns: int) -> Any:
             raise ValueError(f"[flex_attention] a BlockMask {message.format(number)}")
         faults.logical_or_(is_bad.any(-1))
 
-    for counts, indices in zip(lists[::2], lists[1::2], strict=True):
-        room, blocks, is_listed = indices.shape[-1], max(columns, indices.shape[-1]), _is_listed(counts, indices)
+    for counts, given in zip(lists[::2], lists[1::2], strict=True):
+        room, indices = given.shape[-1], _trimmed(counts, given)
+        blocks, is_listed = max(columns, room), _is_listed(counts, indices)
         note(((counts < 0) | (counts > room))[..., None], counts[..., None], f"counts {{}} blocks in a list of {room}")
         note(is_listed & ((indices < 0) | (indices >= blocks)), indices, f"lists block {{}} of {blocks}")
-        if columns:
-            times_listed.scatter_add_(-1, indices.long().clamp(0, columns - 1), (is_listed & (indices < columns)).int())
+        entries.append(indices.where(is_listed & (indices < columns), -1).expand(*faults.shape, -1))
     # Compiled FlexAttention would count its keys twice, which no mask can say.
-    note(times_listed > 1, torch.arange(columns, device=faults.device), "lists block {} twice for the same queries")
+    ordered = torch.cat(entries, -1).sort().values
+    later = ordered[..., 1:]
+    note((later == ordered[..., :-1]) & (later >= 0), later, "lists block {} twice for the same queries")
     return faults
 
 
@@ -112,22 +126,39 @@ def _run(program: str, numbers: Any, places: Any, tables: Any, later: Any, sizes
         return states
     changes = [(x != old).any().to(device) for x, old in zip(later, tables, strict=False)]
     is_needed = torch.stack(changes).any() if changes else torch.ones((), dtype=torch.bool, device=device)
-    (batch, heads, rows, columns), (q_len, kv_len, queries, keys) = states.shape, sizes[2:]
-    values, steps = list(numbers), _parsed(program)
+    (q_len, kv_len, queries, keys), values, steps = sizes[2:], list(numbers), _parsed(program)
     for place, table in zip(places, tables, strict=True):
         values[place] = table
+    batch, heads = (states.shape[axis] if reads(steps, axis) else 1 for axis in (0, 1))
+    rows, columns = states.shape[2:]
 
-    def visible(b: Any, head: Any, i: Any, slot: Any) -> Any:
-        j = head % columns * keys + slot
-        seen = replay(steps, values, b, head // columns, i, j.clamp(max=kv_len - 1))
-        return unknowns.read(is_needed, ()) & (j < kv_len) & seen
+    def count_pairs(first: int, count: int) -> Any:
+        """Attention on zeros, with a column of blocks as each head. Its lse is the log of a count of keys."""
 
-    # Attention on zeros, with each block of keys as a head. Its lse is the log of how many of those a query sees.
-    q, k = (torch.zeros(1, device=device).expand(batch, *size, 1) for size in ((heads * columns, q_len), (1, keys)))
-    counts = attention(q, k, k, visible, return_lse=True)[1].exp_().round_().int()
-    counts = torch.nn.functional.pad(counts, (0, rows * queries - q_len))
-    counts = counts.view(batch, heads, columns, rows, queries).sum(-1).transpose(2, 3)
+        def visible(_: Any, head: Any, i: Any, slot: Any) -> Any:
+            plane, column = divmod(first + head, columns)
+            j = column * keys + slot
+            seen = replay(steps, values, plane // heads, plane % heads, i, j.clamp(max=kv_len - 1))
+            return unknowns.read(is_needed, ()) & (j < kv_len) & seen
+
+        q, k = (torch.zeros(1, device=device).expand(1, *size, 1) for size in ((count, q_len), (1, keys)))
+        counts = attention(q, k, k, visible, return_lse=True)[1].exp_().round_().int()
+        return torch.nn.functional.pad(counts, (0, rows * queries - q_len)).view(count, rows, queries).sum(-1)
+
+    total, step = batch * heads * columns, max(_QUERIES_AT_ONCE // q_len, 1)
+    counts = torch.empty(total, rows, dtype=torch.int64, device=device)
+    for first in range(0, total, step):
+        counts[first : first + step] = count_pairs(first, min(step, total - first))
+    counts = counts.view(batch, heads, columns, rows).transpose(2, 3)
     return states.masked_fill_(is_needed & (counts == 0), HIDDEN).masked_fill_(counts == queries * keys, FULL)
+
+
+def reads(program: Program, argument: int) -> bool:
+    for name, items, options in program[0]:
+        # `and_masks` and `or_masks` start from `b.new_ones(())` and `b.new_zeros(())`.
+        if name not in ("new_ones", "new_zeros") and ("value", argument) in [*items, *[x for _, x in options]]:
+            return True
+    return False
 
 
 _parsed: Callable[[str], Program] = functools.lru_cache(256)(storage.loads)

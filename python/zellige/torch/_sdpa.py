@@ -9,6 +9,7 @@ import torch
 
 import zellige as zl
 from zellige import _arrays
+from zellige.torch import _low_bias
 
 _OP = "[scaled_dot_product_attention]"
 CAUSAL = zl.masks.causal()
@@ -45,22 +46,38 @@ def scaled_dot_product_attention(
     q_len, kv_len = q.shape[2], k.shape[2]
 
     mask: Any = CAUSAL if is_causal else None
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"scale": as_number(scale, _OP), "dropout": dropout_p}
+    bias = None
     if attn_mask is not None and (offset := _causal_offset(attn_mask, q_len, kv_len)) is not None:
         mask, options["q_offset"] = CAUSAL, min(offset, 0) if is_causal else offset
     elif attn_mask is not None:
-        visible = over_pairs(attn_mask, f"{_OP} attn_mask", (*leading, q_len, kv_len))
-        if visible.dtype != torch.bool:
-            bias = visible
-            # Looking for blocks of -inf reads the whole mask once more, which pays if the heads share it.
-            visible = ~bias.isneginf() if bias.shape[1] < q.shape[1] else None
-            if visible is None or not only_hides(bias, visible):
-                options["score"] = adding(bias)
-        if visible is not None:
-            mask = visible if mask is None else mask & visible
+        given = over_pairs(attn_mask, f"{_OP} attn_mask", (*leading, q_len, kv_len))
+        mask, bias = (_both(mask, given), None) if given.dtype == torch.bool else (mask, given)
 
-    out = attend_in_order(q, k, v, mask, scale=as_number(scale, _OP), dropout=dropout_p, **options)
+    out = attend_in_order(q, k, v, mask, **options) if bias is None else _attend_with_bias(q, k, v, mask, bias, options)
     return out if len(leading) == 2 else out.reshape(*leading, q_len, v.shape[3])
+
+
+def _attend_with_bias(q: Any, k: Any, v: Any, mask: Any, bias: Any, options: dict[str, Any]) -> Any:
+    # Looking for blocks to skip reads the whole bias once more, which pays if the heads share it.
+    if bias.shape[1] >= q.shape[1]:
+        return attend_in_order(q, k, v, mask, score=adding(bias), **options)
+    lowest = _low_bias.lowest_of(bias, q, k) if mask is None and not options["dropout"] else 0
+    visible = None if -math.inf < lowest < 0 else ~bias.isneginf()
+    if visible is not None and only_hides(bias, visible):
+        return attend_in_order(q, k, v, _both(mask, visible), **options)
+
+    def in_full(q: Any, k: Any, v: Any) -> Any:
+        return attend_in_order(q, k, v, _both(mask, visible), score=adding(bias), **options)
+
+    if lowest == 0 or (weighty := _low_bias.weighty_keys(bias, q, k, v, options["scale"])) is None:
+        return in_full(q, k, v)
+    score = None if only_hides(bias, weighty) else adding(bias)
+    return _low_bias.guarded(attend_in_order(q, k, v, weighty, score=score, **options), in_full, q, k, v)
+
+
+def _both(mask: Any, other: Any) -> Any:
+    return other if mask is None else mask if other is None else mask & other
 
 
 def attend_in_order(q: Any, k: Any, v: Any, mask: Any, **options: Any) -> Any:

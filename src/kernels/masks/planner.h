@@ -45,6 +45,9 @@ struct Workload {
 // An estimate from a few rows of blocks, on the host. No size may be 0.
 Workload sample_workload(const lang::Function& mask, const Extents& extents);
 
+// How many blocks of the average row bounds leave open; likewise an estimate. It evaluates no pair.
+double sample_open_blocks(const lang::Function& mask, const Extents& extents, const Offset& offset);
+
 // The function with all its tables on `device`, for one call.
 lang::Function moved_to(Device device, const lang::Function& function, const Stream& stream);
 

@@ -16,6 +16,7 @@ namespace {
 using namespace lang;
 
 constexpr int kVisitsPerStore = 32, kRowsPlacedAtOnce = 256;
+constexpr int kNearBlocks = 16;
 constexpr int64_t kPowersOfFour = 0x5555'5555'5555'5555;
 
 std::vector<int> positions() { return {kQuery, kKey, kRow}; }
@@ -23,28 +24,40 @@ std::vector<int> inner_positions(BlockShape shape) {
   return shape.by_keys ? std::vector<int>{kQuery, kRow} : std::vector<int>{kKey};
 }
 
+// Those that only the kernel for long rows has.
+struct Counting {
+  Ref places = output("places", DType::I32, {kAnySize, kPlaceFields});
+  Expr job = parameter("job", DType::I32);
+  Expr is_counted = parameter("is_counted", DType::Bool);
+  Expr every_block = parameter("every_block", DType::I32);
+
+  Expr does(Job wanted) const { return job == static_cast<int>(wanted); }
+  // Counting writes the places, so it must not read them.
+  Expr place_of(const Expr& row, PlaceField field) const {
+    return places.at({where(does(Job::List), row, -1), +field});
+  }
+};
+
 struct Parameters {
   Parameters(const Function& function, BlockShape shape, std::optional<DType> offset_dtype, Effort effort)
       : shape(shape),
+        counting(effort == Effort::Long ? std::optional(Counting()) : std::nullopt),
         offset(offset_dtype),
         mask(function),
-        bounds(mask, positions(), effort == Effort::Summarised ? inner_positions(shape) : std::vector<int>()) {}
+        bounds(mask, positions(), counting ? inner_positions(shape) : std::vector<int>()) {}
 
   BlockShape shape;
   Ref rows = output("rows", DType::I32, {kAnySize, kRowFields});
   Ref starts = output("starts", DType::I32, {kAnySize});
   Ref tiles = output("tiles", DType::I32, {kAnySize});
   Ref bits = output("bits", DType::I32, {kAnySize, shape.words(), shape.outer()});
-  Ref places = output("places", DType::I32, {kAnySize, kPlaceFields});
-  Expr job = parameter("job", DType::I32);
-  Expr room = as_length(parameter("room", DType::I32));
-  Expr every_block = parameter("every_block", DType::I32);
   Expr first_row = maximum(parameter("first_row", DType::I64), 0);
   Expr span = maximum(parameter("span", DType::I64), 0);
   Expr heads = maximum(parameter("heads", DType::I32), 1);
   Expr outer_len = as_length(parameter("outer_len", DType::I32));
   Expr inner_len = as_length(parameter("inner_len", DType::I32));
   Expr widest = as_length(parameter("widest", DType::I32));
+  std::optional<Counting> counting;
   OffsetParameter offset;
   Captures mask;
   RangeFunction bounds;
@@ -62,48 +75,67 @@ class RowPlanner {
     const Expr rank = trunc_rem(row, blocks);
     row_start_ = as_position((shape_.by_keys ? rank : blocks - 1 - rank) * shape_.outer());
     offset_ = in.offset.of(b_);
-    lists_ = in.job == static_cast<int>(Job::List);
-    first_visit_ = visits_before(index);
-    room_ = where(lists_, visits_before(index + 1) - first_visit_, 0);
+    blocks_ = ceil_div(in.inner_len, shape_.inner());
+    first_visit_ = index * blocks_;
+    room_ = blocks_;
+    if (const std::optional<Counting>& counting = in.counting) {
+      first_visit_ = where(counting->is_counted, counting->place_of(index, kPlaceOfVisits), first_visit_);
+      room_ = where(counting->is_counted, counting->place_of(index + 1, kPlaceOfVisits) - first_visit_, room_);
+    }
   }
 
   void run() {
-    const Expr blocks = ceil_div(in_.inner_len, shape_.inner());
     Var begin(0), step(in_.widest);
-    loop_while([&] { return begin < blocks; },
-               [&] {
-                 const Expr end = minimum(begin + step, blocks);
-                 const auto [seen, stays_hidden] = look_over(begin, end);
-                 const Expr is_settled = (seen.low == seen.high) | (end - begin == 1);
-                 when(is_settled & (seen.high == 1), [&] { visit(begin, end, seen.low == 1); });
-                 const Expr jump = where(seen.high == 0, trunc_div(stays_hidden, shape_.inner()), 0);
-                 step = where(is_settled, where(jump > 0, 1, longest_step_from(end)), step >> 2);
-                 begin = where(is_settled, end + jump, begin);
-               });
-    const Expr fits = visits_ <= room_;
+    loop_while([&] { return begin < blocks_; }, [&] { take_step(begin, step); });
+    Expr first_visit = first_visit_, count = visits_;
+    if (const std::optional<Counting>& counting = in_.counting) {
+      first_visit = where(visits_ <= room_, first_visit, counting->every_block + first_block_);
+      count = where(visits_ <= room_, count, end_block_ - first_block_);
+      const Expr counts = ~counting->does(Job::List);
+      counting->places.set({index_ + 1, +kPlaceOfVisits}, visits_, counts);
+      // Evaluation may write one tile that it does not keep.
+      counting->places.set({index_ + 1, +kPlaceOfTiles}, tiles_ + cast(counting->does(Job::Count), DType::I64), counts);
+    }
     in_.rows.set({index_, +kRowStart}, row_start_);
-    in_.rows.set({index_, +kFirstVisit}, where(fits, first_visit_, in_.every_block + first_block_));
-    in_.rows.set({index_, +kVisitCount}, where(fits, visits_, end_block_ - first_block_));
-    in_.places.set({index_ + 1, +kPlaceOfVisits}, visits_, ~lists_);
-    // Evaluation may write one tile that it does not keep.
-    in_.places.set({index_ + 1, +kPlaceOfTiles}, tiles_ + cast(in_.job == static_cast<int>(Job::Count), DType::I64),
-                   ~lists_);
+    in_.rows.set({index_, +kFirstVisit}, first_visit);
+    in_.rows.set({index_, +kVisitCount}, count);
   }
 
  private:
+  void take_step(Var& begin, Var& step) {
+    Expr end = minimum((begin & -step) + step, blocks_), next_step = longest_step_from(end);
+    if (in_.counting) {
+      // Many masks keep near the diagonal, and one step then settles all that lies on either side.
+      const Expr diagonal = floor_div(shape_.by_keys ? row_start_ - offset_ : row_start_ + offset_, shape_.inner());
+      const Expr near = (diagonal & -kNearBlocks) - kNearBlocks, far = near + 3 * kNearBlocks;
+      end = minimum(end, where(begin < near, near, where(begin < far, far, end)));
+      next_step = where(end == far, in_.widest, longest_step_from(end));
+    }
+    const RangeFunction::Outlook outlook = look_over(begin, end);
+    const Interval& seen = outlook.bounds;
+    const Expr is_settled = (seen.low == seen.high) | (end - begin == 1);
+    when(is_settled & (seen.high == 1), [&] { visit(begin, end, seen.low == 1); });
+    if (in_.counting) {
+      const Expr jump = where(seen.high == 0, trunc_div(outlook.stays_false, shape_.inner()), 0);
+      next_step = where(jump > 0, 1, next_step);
+      end = end + jump;
+    }
+    step = where(is_settled, next_step, step >> 2);
+    begin = where(is_settled, end, begin);
+  }
+
   static Expr longest_step_from(const Expr& block) {
     const Expr lowest_bit = block & -block;
     return where((lowest_bit & kPowersOfFour) != 0, lowest_bit, lowest_bit >> 1);
   }
 
-  Expr visits_before(const Expr& row) const {
-    return where(in_.room > 0, row * in_.room, in_.places.at({where(lists_, row, -1), +kPlaceOfVisits}));
-  }
-
   // Where all rows have room for every tile, theirs are interleaved, so that a few touch little of the pool.
   Expr next_tile() const {
-    const Expr first = in_.places.at({where(lists_, index_, -1), +kPlaceOfTiles});
-    return where(in_.room > 0, tiles_ * in_.rows.size(0) + index_, first + tiles_);
+    const Expr interleaved = tiles_ * in_.rows.size(0) + index_;
+    const std::optional<Counting>& counting = in_.counting;
+    if (!counting) return interleaved;
+    const Expr counted = where(counting->does(Job::List), counting->place_of(index_, kPlaceOfTiles) + tiles_, -1);
+    return where(counting->is_counted, counted, interleaved);
   }
 
   RangeFunction::Outlook look_over(const Expr& begin, const Expr& end) const {
@@ -118,17 +150,19 @@ class RowPlanner {
   void visit(const Expr& begin, const Expr& end, const Expr& is_whole) {
     const Expr tile = next_tile();
     Var any(true), all(is_whole);
-    when(~is_whole & (in_.job != static_cast<int>(Job::Bound)),
-         [&] { evaluate(as_position(begin * shape_.inner()), where(lists_, tile, -1), any, all); });
-    const Expr count = where(any, end - begin, 0), stored = minimum(count, room_ - visits_);
+    when(in_.counting ? ~is_whole & ~in_.counting->does(Job::Bound) : ~is_whole,
+         [&] { evaluate(as_position(begin * shape_.inner()), tile, any, all); });
+    const Expr count = where(any, end - begin, 0), stored = in_.counting ? minimum(count, room_ - visits_) : count;
     loop(0, ceil_div(stored, kVisitsPerStore), [&](const Expr& step) {
       const Expr done = step * kVisitsPerStore;
       const Index slots = cols(first_visit_ + visits_ + done, kVisitsPerStore, stored - done);
       in_.starts.store({slots}, (as_position(begin + done) + col_indices(kVisitsPerStore)) * shape_.inner());
       in_.tiles.store({slots}, where(all, kWholeBlock, tile));
     });
-    first_block_ = where(visits_ == 0, begin, first_block_);
-    end_block_ = where(any, end, end_block_);
+    if (in_.counting) {
+      first_block_ = where(visits_ == 0, begin, first_block_);
+      end_block_ = where(any, end, end_block_);
+    }
     visits_ += count;
     tiles_ += cast(any & ~all, DType::I64);
   }
@@ -154,7 +188,7 @@ class RowPlanner {
   const Parameters& in_;
   BlockShape shape_;
   Expr index_, b_ = 0, h_ = 0, row_start_ = 0, offset_ = 0;
-  Expr lists_ = true, first_visit_ = 0, room_ = 0;
+  Expr blocks_ = 0, first_visit_ = 0, room_ = 0;
   Var visits_{0}, tiles_{0}, first_block_{0}, end_block_{0};  // so far
 };
 

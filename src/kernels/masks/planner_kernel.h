@@ -12,21 +12,22 @@ namespace zellige::masking {
 // What a launch does with each row: write its visits, count them, or count those that bounds alone leave possible.
 enum class Job : uint8_t { List, Count, Bound };
 enum PlaceField : uint8_t { kPlaceOfVisits, kPlaceOfTiles, kPlaceFields };
-// Brief compiles quickly. Summarised takes the arrays of `summarise_tables` after the mask's captures.
-enum class Effort : uint8_t { Brief, Optimised, Summarised };
+// Brief compiles quickly. Long can count rows, and takes the arrays of `summarise_tables` after the mask's captures.
+enum class Effort : uint8_t { Brief, Optimised, Long };
 
 // The kernel that finds the visits of n rows, counted through all samples and heads. Its named parameters are:
 //
 //   rows [n, kRowFields], starts, tiles, bits    as in visits.h. Tiles are not shared
-//   job
-//   room                   for each row's visits, and its tiles. If it is 0, `places` says where each row's start
-//   places [n + 1, 2]      counting writes the room that row r needs at r + 1
-//   every_block            where `starts` lists every block in turn, each as partly masked
 //   first_row, span        the n are spread evenly over that many rows
 //   widest                 from `widest_step`
 //   heads, outer_len, inner_len, q_offset
 //
-// A row whose visits outgrow its room takes, from the list of every block, all from its first to its last.
+// Each row has room for every inner block, so rows need nothing from each other. For Effort::Long there are also:
+//
+//   job, is_counted        counted rows have only the room that `places` gives them. Counting needs is_counted too
+//   places [n + 1, 2]      where each row's visits and tiles start. Counting writes the room that row r needs at r + 1
+//   every_block            where `starts` lists every block in turn, each as partly masked. A row that outgrows its
+//                          room takes, from that list, all from its first visit to its last
 Kernel planner_kernel(const lang::Function& mask, BlockShape shape, std::optional<DType> offset_dtype, Effort effort);
 
 int64_t widest_step(int64_t inner_blocks);

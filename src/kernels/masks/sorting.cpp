@@ -18,6 +18,8 @@ constexpr int kMostKeys = 6;
 constexpr int kTablesAdded = 3;  // to a mask, besides those of its keys: the two orders and the offsets
 // Keys are not sought among fewer tokens than these.
 constexpr int64_t kFewestTokens = 128, kFewestPairs = 1 << 18;
+constexpr int64_t kManyTokens = 1 << 17;
+constexpr double kFewOpenBlocks = 6;
 constexpr double kLeastShareSaved = 0.1;
 constexpr double kMaxUnplannedPairs = 0x1p34;  // past which a sorting's visits are too many to keep without a plan
 
@@ -180,10 +182,20 @@ class Sorter {
   std::vector<Array> values_;  // of those keys
 };
 
+// Sorting saves only partly masked blocks, and runs of tokens leave about four of those in a row in any order. Judging
+// the orders of so many tokens would take longer than planning them, and more memory.
+bool is_long_and_in_runs(const MaskData& mask, const Tokens& tokens) {
+  const Extents& extents = tokens.extents;
+  if (std::min(extents.q_len, extents.kv_len) < kManyTokens || count_tables(mask.function) == 0) return false;
+  return !analysis::find_sort_keys(mask.function, {{{kQuery, kRow}, {kKey}}}, 1).keys.empty() &&
+         sample_open_blocks(mask.function, extents, tokens.offset) < kFewOpenBlocks;
+}
+
 // On the host, and kept if it can be. It has no mask if no order was worth having.
 std::shared_ptr<const Sorting> kept_sorting(const MaskData& mask, const Tokens& tokens, const Stream& stream) {
   const auto make = [&] {
     const Reading reading(mask.buffers, stream);
+    if (mask.sort_keys.empty() && is_long_and_in_runs(mask, tokens)) return std::make_shared<Sorting>();
     const Sorter sorter(mask, tokens, stream);
     return mask.sort_keys.empty() ? sorter.by_best_keys() : sorter.by_named_keys();
   };

@@ -7,6 +7,7 @@ from ops.test_gradients import dense
 from torch.nn.attention import flex_attention as upstream
 
 import zellige as zl
+import zellige.torch._block_states
 from zellige.torch import flex_attention as ours
 from zellige.torch.flex_attention import AuxRequest, BlockMask, and_masks, create_block_mask, flex_attention, or_masks
 
@@ -123,6 +124,35 @@ def test_hand_built_lists_hide_what_they_leave_out(device):
     bare = BlockMask.from_kv_blocks(*lists(*partial), BLOCK_SIZE=32, seq_lengths=(S, S))
     results = flex_attention(*tensors, block_mask=bare, return_lse=True)
     check(results, tensors, lambda b, h, i, j: states[i // 32, j // 32] == 1)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_short_lists_are_taken_as_they_are(device, is_compiled, monkeypatch):
+    monkeypatch.delattr(zellige.torch._block_states, "from_entries")
+    indices = torch.rand(B, 1, 10, 15, device=device).topk(3).indices.int()
+    counts = [torch.randint(most + 1, (B, 1, 10), device=device).int() for most in (2, 1)]
+    lists = counts[0], indices[..., :2], counts[1], indices[..., 2:]
+    blocks = BlockMask((S, S), *lists, *[None] * 4, BLOCK_SIZE=(16, 10), mask_mod=causal)
+
+    def mask(b, h, i, j):
+        partial, full = (
+            ((listed[b, 0, i // 16] == j[..., None] // 10) & (slots < count[b, 0, i // 16, None])).any(-1)
+            for count, listed in (lists[:2], lists[2:])
+            for slots in [torch.arange(listed.shape[-1], device=device)]
+        )
+        return full | (partial & (j <= i))
+
+    attend = torch.compile(flex_attention, fullgraph=True, backend="aot_eager") if is_compiled else flex_attention
+    tensors = qkv(device)
+    check(attend(*tensors, block_mask=blocks, return_lse=True), tensors, mask)
+
+
+def test_lists_are_made_a_few_columns_at_a_time(monkeypatch):
+    monkeypatch.setattr(zellige.torch._block_states, "_QUERIES_AT_ONCE", 7 * S)
+    for mask in causal, lambda b, h, i, j: j < i + 40 * b - 25 * h:
+        mine, theirs = (module.create_block_mask(mask, B, H, S, S, "cpu", 32) for module in (ours, upstream))
+        for name in "kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices":
+            torch.testing.assert_close(getattr(mine, name), getattr(theirs, name))
 
 
 def test_a_block_mask_offers_what_pytorchs_does(device):

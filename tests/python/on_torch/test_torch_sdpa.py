@@ -9,6 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as stock
 
+import zellige as zl
+import zellige.torch._sdpa
 from zellige.torch import scaled_dot_product_attention as sdpa
 
 Q_LEN, KV_LEN, SIZE = 37, 75, 16
@@ -100,6 +102,49 @@ def test_a_row_of_the_lowest_float_is_not_hidden():
     bias = torch.zeros(Q_LEN, KV_LEN).masked_fill(~TRIANGLE, torch.finfo().min)
     bias[3] = torch.finfo().min
     check(*inputs(), bias)
+
+
+def low_band(low, dtype=torch.float32):
+    i, j = torch.arange(200)[:, None], torch.arange(300)
+    return torch.where((i - j).abs() < 30, 0, torch.tensor(low, dtype=dtype))
+
+
+def skipped_pairs(monkeypatch):
+    """How many pairs the mask of each later call hides."""
+    counts, attend = [], zellige.torch._sdpa.attend_in_order
+
+    def counting(q, k, v, mask, **options):
+        counts.append(0 if mask is None else int((~mask).sum()))
+        return attend(q, k, v, mask, **options)
+
+    monkeypatch.setattr(zellige.torch._sdpa, "attend_in_order", counting)
+    return counts
+
+
+@pytest.mark.parametrize("low", [torch.finfo().min, -1e4])
+def test_keys_under_a_very_low_bias_are_skipped_in_rows_that_have_others(low, monkeypatch):
+    bias, skipped = low_band(low), skipped_pairs(monkeypatch)
+    bias[3], bias[5, 5], bias[6, 200] = torch.finfo().min, -2, -math.inf
+    check(*inputs(q_len=200, kv_len=300), attn_mask=bias, theirs=lambda *qkv, attn_mask: stock(*qkv, bias.double()))
+    assert set(skipped) == {int((bias <= low).sum()) - 300}
+
+
+@pytest.mark.parametrize("spoilt", ["q", "k", "v", "bias", "cotangent", "scores"])
+def test_a_very_low_bias_hides_nothing_that_would_show(spoilt):
+    q, k, v = (x.detach() for x in inputs(q_len=200, kv_len=300))
+    bias, cotangent = low_band(-1e4), torch.ones_like(stock(q, k, v))
+    if spoilt == "scores":
+        k[:, :, 299] *= 2.0**16
+    else:
+        {"q": q, "k": k, "v": v, "bias": bias, "cotangent": cotangent}[spoilt][..., -1, 0] = math.nan
+
+    def results(attend):
+        leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+        out = attend(*leaves)
+        return out, *torch.autograd.grad(out, leaves, cotangent)
+
+    unskipped = results(lambda *qkv: zl.attention(*qkv, score=lambda s, b, h, i, j: s + bias[i, j]))
+    torch.testing.assert_close(results(lambda *qkv: sdpa(*qkv, bias)), unskipped, equal_nan=True)
 
 
 @pytest.mark.parametrize("hidden", [False, -math.inf])
