@@ -170,7 +170,7 @@ class Search {
   std::vector<Bounds> side(const Op& op, bool holds) {
     Saved saved;
     assume(op.operands[0], holds, saved);
-    const std::vector<Bounds> yields = run(op.blocks[!holds]);
+    std::vector<Bounds> yields = run(op.blocks[!holds]);
     for (; !saved.empty(); saved.pop_back()) at(saved.back().first) = saved.back().second;
     return yields;
   }
@@ -218,7 +218,7 @@ class Search {
   std::vector<Bounds> settle(const ir::Block& body, std::vector<Bounds> carried, long double steps, int followed) {
     std::vector<Bounds> base, strides(carried.size(), {Span::of(0), Span::of(0)});
     for (int pass = 0;; ++pass) {
-      const std::vector<Bounds> after = step(body, carried);
+      std::vector<Bounds> after = step(body, carried);
       if (pass <= followed && pass + 1 >= steps) return after;
       if (pass == followed) base = carried;
       bool is_settled = true;

@@ -231,9 +231,8 @@ class _Importer:
                 return [_suspects.follow_read(table, indices, _tables.read_in_jax(*values, **params))]
             is_beyond_jax = name in _elementwise.RULES and any(map(self._widths.would_wrap, values))
             if not is_read and not (is_beyond_jax and any(isinstance(x, jax.Array) for x in values)):
-                return _suspects.follow(
-                    equation, operands, _compute(equation, values, self._widths), _is_elementwise(equation)
-                )
+                results = _compute(equation, values, self._widths)
+                return _suspects.follow(equation, operands, results, _is_elementwise(equation))
 
         last, operands = operands[-1], [*map(_lazy, operands)]
         avals = self._results(equation)
