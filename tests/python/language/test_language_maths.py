@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 from emulator import on_emulator
+from tile_reference import check
 
 import zellige as zl
 
@@ -41,3 +42,27 @@ def test_float64_maths_is_numpys():
     check_maths()
     check_maths(maths.interpret)
     on_emulator(check_maths)
+
+
+def run_signs():
+    @zl.kernel
+    def signs(x, turns):
+        out = zl.empty((3, len(x)), x.dtype)
+        for r in zl.grid(len(x), tile=8):
+            a, b = x[r], zl.full(r, -np.nan, x.dtype)
+            for _ in range(turns):
+                a, b = b, a
+            out[0, r], out[1, r], out[2, r] = np.copysign(2, a), np.copysign(2, b), np.signbit(np.copysign(a, b))
+        return out
+
+    for dtype in np.float32, np.float64:
+        x = np.array([np.nan, -np.nan, 0.0, -0.0, -np.inf, 3], dtype)
+        check(signs, (x, 3), [[-2] * 6, np.copysign(2, x), np.signbit(x)], 0)
+
+
+def test_a_nan_has_a_sign():
+    run_signs()
+
+
+def test_it_has_one_on_the_emulator_too():
+    on_emulator(run_signs)
