@@ -139,9 +139,9 @@ def weight_rows(size, order, options):
     random = np.random.default_rng(0)
     x, scale = random.normal(1, 1, (2, size)).astype(np.float32)
     layout = {"C": "[in, out]", "F": "[out, in]"}[order]
-    blocks = {"C": [(16, 1024), (16, 4096), (64, 256)], "F": [(512, 16), (2048, 4), (2048, 16)]}[order]
 
     def best(step, x, w, expected):
+        blocks = {"C": [(16, 1024), (16, 4096), (64, 256)], "F": [(512, 16), (len(w), 4), (len(w), 16)]}[order]
         arguments = x, np.asarray(w, order=order), scale
         return fastest(linear, arguments, expected, [(32, 32)] if options.smoke else blocks, step=step)
 

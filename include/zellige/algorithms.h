@@ -1,8 +1,9 @@
-// Operations that are written in the tile language itself, so that every target has them. Those that move elements do
-// so through a step's own scratch.
+// Operations that are written in the tile language itself, so that every target has them. Those that move elements are
+// the IR's `shuffle`, but for a sort and a gather along both axes, which go through a step's own scratch.
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "zellige/language.h"
@@ -37,6 +38,10 @@ struct Sorted {
 // argmax count places in the result from its first element, and top_k's elements start the tile.
 Sorted sort(const Expr& tile, int axis, bool descending = false);
 Sorted top_k(const Expr& tile, int axis, int k);
+// The results of top_k and concatenate have no padding in front. So a store of one to a slice that starts before its
+// array leaves out this many of the slice's `count` positions, all outside; see Extent::kRankedAxis. None for any
+// other.
+std::optional<Expr> positions_skipped(const Expr& start, const Expr& count, const Extent& stored, int side);
 
 // The same bits as another dtype of that size. A NaN stays one, but may lose its payload.
 Expr bit_cast(const Expr& x, DType dtype);

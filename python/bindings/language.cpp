@@ -261,6 +261,7 @@ void bind_algorithms(nb::module_& module) {
   module.def("sort",
              [=](const Expr& tile, int axis, bool descending) { return as_pair(sort(tile, axis, descending)); });
   module.def("top_k", [=](const Expr& tile, int axis, int k) { return as_pair(top_k(tile, axis, k)); });
+  module.def("positions_skipped", lang::positions_skipped);
   module.def("bit_cast", lang::bit_cast);
   module.def("random_bits", lang::random_bits);
   module.def("random_uniform", lang::random_uniform);

@@ -31,13 +31,15 @@ class Evaluator {
     const Op* op = definition_(value);
     if (op == nullptr || is_float(type.dtype) || std::min(type.rows(), type.cols()) > 1) return {};
     const bool only_moves = op->kind == Broadcast || op->kind == Transpose;
-    if (op->kind != Constant && op->kind != Iota && !only_moves && !is_elementwise(op->kind)) return {};
+    if (op->kind != Constant && op->kind != Iota && op->kind != Shuffle && !only_moves && !is_elementwise(op->kind))
+      return {};
     std::vector<std::span<const int64_t>> operands;
     for (const Value operand : op->operands) {
       const Elements& known = elements_of(operand);
       if (!known) return {};
       operands.emplace_back(*known);
     }
+    if (op->kind == Shuffle) return shuffled(*op, operands);
     std::vector<int64_t> elements(static_cast<size_t>(type.rows()) * type.cols());
     std::vector<Scalar> scalars(operands.size());
     for (int i = 0; i < elements.size(); ++i) {
@@ -48,6 +50,17 @@ class Evaluator {
         const DType from = program_.type(op->operands.back()).dtype;
         elements[i] = (only_moves ? scalars[0] : evaluate(op->kind, from, type.dtype, scalars)).as_int();
       }
+    }
+    return elements;
+  }
+
+  Elements shuffled(const Op& op, const std::vector<std::span<const int64_t>>& operands) const {
+    if (program_.type(op.result()).extent(1 - op.attributes.axis) > 1) return {};
+    const ShuffleOperands parts(program_, op);
+    std::vector<int64_t> elements;
+    for (const int64_t index : operands[0]) {
+      const auto place = parts.place_of(index);
+      elements.push_back(place ? operands[1 + place->tile][place->position] : 0);
     }
     return elements;
   }

@@ -100,6 +100,14 @@ Expr shuffle(const std::vector<Expr>& tiles, int axis, const Expr& indices) {
   return tracer.expr_of(tracer.emit(ir::OpKind::Shuffle, std::move(operands), type, {.axis = axis}));
 }
 
+std::optional<Expr> positions_skipped(const Expr& start, const Expr& count, const Extent& stored, int side) {
+  Tracer& tracer = Tracer::current();
+  if (stored.axis >= Extent::kSortedAxis || stored.first || !is_integer(start.dtype())) return {};
+  const Expr first = cast(start, DType::I64), all = cast(count, DType::I64);
+  if (tracer.facts().is_not_negative(tracer.value_of(first))) return {};
+  return maximum(minimum(-first, stored.axis == Extent::kRankedAxis ? all : all - stored.count(side)), 0);
+}
+
 std::vector<Index> moved_inside(std::vector<Index> indices, const Expr& tile) {
   int rank = 2;
   for (const Index& index : indices) rank = std::max(rank, index.tile_axis + 1);
@@ -107,16 +115,12 @@ std::vector<Index> moved_inside(std::vector<Index> indices, const Expr& tile) {
     const int side = index.tile_axis - (rank - tile.rank());  // they line up at their last axes
     const bool is_slice = index.tile_axis >= 0 && (!index.extent || index.extent->axis < 0);
     if (!is_slice || side < 0 || tile.side(side) != index.size) continue;
-    const Extent own = extent_of(tile, side);
-    Tracer& tracer = Tracer::current();
-    if (own.axis >= Extent::kSortedAxis || own.first || !is_integer(index.start.dtype())) continue;
-    const Expr start = cast(index.start, DType::I64);
-    if (tracer.facts().is_not_negative(tracer.value_of(start))) continue;
-    const Expr count = cast(minimum(index.valid.value_or(index.size), index.size), DType::I64);
-    const Expr room = own.axis == Extent::kRankedAxis ? count : count - own.count(index.size);
-    const Expr shift = maximum(minimum(-start, room), 0);
-    index.start = start + shift;
-    index.valid = count - shift;
+    if (extent_of(tile, side).axis >= Extent::kSortedAxis) continue;
+    const Expr count = minimum(index.valid.value_or(index.size), index.size);
+    const std::optional<Expr> skipped = positions_skipped(index.start, count, extent_of(tile, side), index.size);
+    if (!skipped) continue;
+    index.start = index.start + *skipped;
+    index.valid = count - *skipped;
     index.loop_end = {};
   }
   return indices;

@@ -32,8 +32,7 @@ class Spilled {
 // The elements at these positions along the axis, of the tiles laid end to end with their padding, and zero outside
 // them all. The result has no extents.
 Expr shuffle(const std::vector<Expr>& tiles, int axis, const Expr& indices);
-// Where a store puts `tile`. The result of top_k or concatenate has no padding in front, so it goes to the part of a
-// slice that is inside the array; see Extent::kRankedAxis.
+// Where a store puts `tile`: each slice less its `positions_skipped`.
 std::vector<Index> moved_inside(std::vector<Index> indices, const Expr& tile);
 // 0, 1, 2, ... along the axis, as int32.
 Expr positions_along(int axis, int count);

@@ -191,7 +191,7 @@ class Simplifier : public Rewriter {
       case Mul:
         return b_is(1) ? a : Value{};
       case And:
-        return a == b || b_is(dtype(a) == DType::Bool ? 1 : -1) ? a : Value{};
+        return a == b || b_is(dtype(a) == DType::Bool ? 1 : -1) ? a : simplify_low_bits(a, b);
       case Min:
         return a == b || x.high <= y.low ? a : Value{};
       case Max:
@@ -204,6 +204,26 @@ class Simplifier : public Rewriter {
       default:
         return {};
     }
+  }
+
+  // How many of its lowest bits are zero for certain.
+  int zero_bits(Value value, int depth = 4) {
+    if (const auto number = known(value)) return std::countr_zero(static_cast<uint64_t>(number->as_int()));
+    const std::optional<Op>& op = origins_[value.id];
+    if (!op || depth == 0 || op->operands.empty() || !is_integer(dtype(op->operands[0]))) return 0;
+    if (op->kind != Cast && op->kind != Mul && op->kind != Add && op->kind != Sub) return 0;
+    const int a = zero_bits(op->operands.front(), depth - 1), b = zero_bits(op->operands.back(), depth - 1);
+    return op->kind == Mul ? a + b : std::min(a, b);
+  }
+
+  // In `r.indices % 2`, the start of the range does not matter, and without it the tile is a constant.
+  Value simplify_low_bits(Value sum, Value mask) {
+    if (!result_.type(sum).is_tile() || !through(Add, sum) || range(mask).low < 0) return {};
+    const std::vector<Value> terms = origins_[sum.id]->operands;
+    const int bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(range(mask).high)));
+    for (const int i : {0, 1})
+      if (zero_bits(terms[i]) >= bits) return binary(And, terms[1 - i], mask);
+    return {};
   }
 
   Value simplify_division(ir::OpKind kind, Value a, Value b) {

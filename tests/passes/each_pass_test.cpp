@@ -178,6 +178,25 @@ TEST(Pass, ShareAndHoistComputesAScalarOnceAndOnTheHost) {
   })");
 }
 
+TEST(Pass, SimplifyDropsAStartThatCannotReachTheLowBits) {
+  const auto low_bits = [](std::string_view of, std::string_view sum) {
+    return std::string(R"(program p(%out: array<int32, ?, writable>, %n: int32, %c: bool) {
+      grid %n (%i: int32) {
+        %three: int32 = constant {value=3}
+        %x: int32[1x8] = iota {axis=1})") +
+           std::string(sum) + "\n%low: int32[1x8] = and " + std::string(of) + R"(, %three
+        scatter %out, %x, %low, %c
+      }
+    })";
+  };
+  const auto in_steps_of = [&](std::string_view step) {
+    return low_bits("%sum", "\n%step: int32 = constant {value=" + std::string(step) +
+                                "}\n%start: int32 = mul %i, %step\n%sum: int32[1x8] = add %x, %start");
+  };
+  expect_rewrite(simplify, in_steps_of("12"), low_bits("%x", ""));
+  expect_rewrite(simplify, in_steps_of("6"), in_steps_of("6"));
+}
+
 // For passes that write much index arithmetic: the ops that touch memory, with the arrays that they name.
 std::vector<std::string> accesses_of(const ir::Program& program) {
   const std::vector<const ir::Op*> definitions = ir::definitions(program);
@@ -228,6 +247,30 @@ TEST(Pass, GatherViewsTakesTheRest) {
   const ir::Program gathered = remove_dead_code(gather_views(fold_views(ir::parse(kThroughViews)).program));
   EXPECT_THAT(accesses_of(gathered), ElementsAre("load 0", "scatter 1"));
   EXPECT_FALSE(has_views(gathered));
+}
+
+// With `between` after the first store.
+std::string swap_in_pairs(std::string_view between) {
+  return std::string(R"(program p(%x: array<float32, 8, writable>, %n: int32) {
+    grid %n (%i: int32) {
+      %zero: int64 = constant {value=0}
+      %one: int64 = constant {value=1}
+      %evens: array<float32, 4, writable> = view_slice %x, %zero {axis=0, step=2}
+      %odds: array<float32, 4, writable> = view_slice %x, %one {axis=0, step=2}
+      %a: float32[1x4] = load %evens, %i, %n, %n {col_axis=0}
+      %b: float32[1x4] = load %odds, %i, %n, %n {col_axis=0}
+      store %evens, %i, %n, %n, %b {col_axis=0}
+      )") +
+         std::string(between) + R"(
+      store %odds, %i, %n, %n, %a {col_axis=0}
+    }
+  })";
+}
+
+TEST(Pass, JoinStepsMakesOneAccessOfThoseThatCoverARow) {
+  EXPECT_THAT(accesses_of(join_steps(ir::parse(swap_in_pairs(""))).value()), ElementsAre("load 0", "store 0"));
+  EXPECT_THAT(accesses_of(join_steps(ir::parse(swap_in_pairs("store %x, %i, %n, %n, %a {col_axis=0}"))).value()),
+              ElementsAre("load 0", "store view_slice", "store 0", "store view_slice"));
 }
 
 constexpr std::string_view kScale =

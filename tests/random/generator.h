@@ -106,6 +106,9 @@ class Generator : Builder {
   Value rearrangement(const Type& type);
   Value reshape(const Type& type);
   Value shuffle(const Type& type);
+  Value interleaving(const Type& type, int axis);
+  Value interleaved_terms(const Type& type, int axis);
+  Value shuffle_of(Value indices, Type part, const std::vector<int>& lengths, int axis);
   Value scan(const Type& type);
   void fill_block_scratch(const Type& tile);
   void observe(Value value);

@@ -53,14 +53,8 @@ ir::Value Generator::shuffle(const Type& type) {
       break;
     }
     case 2:
-    case 3: {  // an interleaving, or each element several times
-      const int count = dice_.pick({2, 2, 2, 3, 4, 8}), each = (length + count - 1) / count;
-      lengths.assign(count < 8 && dice_.percent(70) ? count : 1, each);
-      indices = with_number(FloorDiv, position, count);
-      if (lengths.size() > 1)
-        indices = elementwise(Add, {indices, with_number(Mul, with_number(Mod, position, count), each)});
-      break;
-    }
+    case 3:
+      return interleaving(type, axis);
     case 4:
       indices = dice_.percent(70) ? with_number(Xor, position, dice_.pick({1, 2, 7, 16, 32}))
                                   : with_number(Mod, scaled(dice_.pick({1, 7}), dice_.below(9)), length);
@@ -77,6 +71,28 @@ ir::Value Generator::shuffle(const Type& type) {
       if (dice_.percent(80)) indices = with_number(Mod, indices, lengths[0] + 2);
     }
   }
+  return shuffle_of(indices, part, lengths, axis);
+}
+
+// Of several tiles, or of one with itself.
+ir::Value Generator::interleaving(const Type& type, int axis) {
+  const int count = dice_.pick({2, 2, 2, 3, 4, 8}), each = (type.extent(axis) + count - 1) / count;
+  const std::vector<int> lengths(count < 8 && dice_.percent(70) ? count : 1, each);
+  const Value position = iota(axis, type.extent(axis));
+  Value indices = with_number(FloorDiv, position, count);
+  if (lengths.size() > 1)
+    indices = elementwise(Add, {indices, with_number(Mul, with_number(Mod, position, count), each)});
+  return shuffle_of(indices, type, lengths, axis);
+}
+
+// As packed weights are on their way to a sum: interleaved, and met by a vector or by another shuffle.
+ir::Value Generator::interleaved_terms(const Type& type, int axis) {
+  const Value terms = hide(interleaving(type, axis));
+  const Value other = dice_.percent(30) ? hide(interleaving(type, axis)) : value(narrower(type));
+  return hide(elementwise(dice_.pick({Add, Sub, Max}), {terms, other}));
+}
+
+ir::Value Generator::shuffle_of(Value indices, Type part, const std::vector<int>& lengths, int axis) {
   Values operands{indices};
   double most = 0;
   for (const int each : lengths) {
@@ -84,6 +100,8 @@ ir::Value Generator::shuffle(const Type& type) {
     operands.push_back(value(part));
     most = std::max(most, bound(operands.back()));
   }
+  Type type = Type::tile(part.dtype, this->type(indices).rows(), this->type(indices).cols());
+  type.shape[1 - axis] = std::max(type.extent(1 - axis), part.extent(1 - axis));
   return emit(Shuffle, operands, type, most, {.axis = axis});
 }
 

@@ -166,7 +166,7 @@ ir::Value Generator::reduce(const Type& type) {
   Type whole = type;
   const int length = side();
   whole.shape[axis] = length;
-  Value operand = value(whole);
+  Value operand = dice_.percent(tensor_ ? 5 : 30) ? interleaved_terms(whole, axis) : value(whole);
   if (reduction == Sum && is_float(type.dtype)) operand = tame(operand, kExact / length);
   if (dice_.percent(25)) operand = fill_padding(operand, axis);
   return emit(Reduce, {operand}, type, bound(operand) * (reduction == Sum ? length : 1),
@@ -182,7 +182,11 @@ ir::Value Generator::dot_operand(DType dtype, int rows, int cols, double limit, 
     return cast(tame(dot(type.with_dtype(F32), {}, growth), limit), dtype);
   }
   if (dice_.percent(65)) return tame(load(type), limit);
-  if (dtype == F32 && dice_.percent(30)) return fill_padding(tame(value(type), limit), dice_.below(2));
+  if (dtype == F32 && dice_.percent(40)) {
+    const int axis = dice_.below(2);
+    const Value computed = tame(dice_.percent(50) ? interleaved_terms(type, axis) : value(type), limit);
+    return dice_.percent(50) ? fill_padding(computed, axis) : computed;
+  }
   return dice_.percent(50) ? tame(value(type), limit) : cast(tame(value(type.with_dtype(F32)), limit), dtype);
 }
 

@@ -61,6 +61,13 @@ class Run:
         end = ref.size(axis) if self.ends_with_array and self.extent.end else None
         return _core.range_index(tile_axis, _core.TileRange(start, self.size, self.extent, end))
 
+    def make_room_for(self, stored: Extent) -> None:
+        """Before a scatter, as the core does before a store."""
+        count = self.extent.end or scalar_of(self.size)
+        skipped = _core.positions_skipped(scalar_of(self.start), count, stored, self.size)
+        if skipped is not None:
+            self.start, self.extent = self.start + Tile(skipped), Extent(end=(Tile(count) - Tile(skipped)).expr)
+
     def indices(self, length: Any) -> Tile:
         extent = self.extent
         if self.may_be_cut:
@@ -275,6 +282,10 @@ class Access:
 
     def _scatter(self, value: Any, atomic: Atomic | None) -> None:
         ref, is_extreme = self.ref, atomic in (Atomic.min, Atomic.max)
+        if isinstance(value, Tile):
+            for run, side, extent in zip(self.axes[::-1], value.sides[::-1], value.extents()[::-1], strict=False):
+                if isinstance(run, Run) and run.may_be_cut and run.size == side:
+                    run.make_room_for(extent)
         if self.sides and getattr(value, "sides", ()) == self.sides and not is_extreme:
             # Along a run, as in a block, what a slice left out is written.
             pairs = zip(self.axes, value.extents(), strict=True)

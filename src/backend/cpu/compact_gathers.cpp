@@ -32,20 +32,13 @@ class GatherRewriter {
  public:
   GatherRewriter(ir::Program& grid, const ir::Program& source) : grid_(grid), source_(source) {}
 
-  void rewrite(ir::Block& block) {
-    std::vector<Op> ops;
-    for (Op& op : block.ops) {
-      for (ir::Block& inner : op.blocks) rewrite(inner);
-      const size_t values = grid_.types.size();
-      ops_.clear();
-      if (op.kind == Gather && grid_.type(op.result()).is_tile() && try_to_load(op)) {
-        ops.insert(ops.end(), ops_.begin(), ops_.end());
-      } else {
-        grid_.types.resize(values);
-        ops.push_back(std::move(op));
-      }
-    }
-    block.ops = std::move(ops);
+  // The ops that stand for a gather, or none if it stays.
+  std::vector<Op> rewrite(const Op& gather) {
+    const size_t values = grid_.types.size();
+    ops_.clear();
+    if (grid_.type(gather.result()).is_tile() && try_to_load(gather)) return ops_;
+    grid_.types.resize(values);
+    return {};
   }
 
  private:
@@ -169,7 +162,6 @@ class GatherRewriter {
       if (indices[side])
         tile = append(grid_, ops_, {Shuffle, {indices[side], tile}, {}, {.axis = side}, {}, gather.line}, loaded);
     }
-    ops_.back().results = gather.results;
     return true;
   }
 
@@ -183,7 +175,10 @@ class GatherRewriter {
 }  // namespace
 
 void load_compact_gathers(ir::Program& grid, const ir::Program& source) {
-  GatherRewriter(grid, source).rewrite(grid.body);
+  GatherRewriter rewriter(grid, source);
+  for_each_block_with(Gather, grid.body, [&](ir::Block& block) {
+    replace_ops(block, Gather, [&](const Op& gather) { return rewriter.rewrite(gather); });
+  });
 }
 
 }  // namespace zellige::cpu

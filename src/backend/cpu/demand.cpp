@@ -1,5 +1,6 @@
 #include "backend/cpu/demand.h"
 
+#include <algorithm>
 #include <numeric>
 #include <ranges>
 #include <utility>

@@ -1,5 +1,6 @@
 #include "backend/cpu/elementwise.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "support/check.h"
@@ -61,7 +62,14 @@ Expr divide(OpKind kind, Expr a, Expr b, DType dtype) {
   return select(would_trap, a * b, quotient);
 }
 
-Expr shift(OpKind kind, Expr a, Expr amount, DType dtype) {
+Expr shift(const Target& target, OpKind kind, Expr a, Expr amount, DType dtype) {
+  // x86's shifts of vectors treat an amount out of range as the IR does.
+  const int lanes = std::max(a.lanes(), amount.lanes());
+  if (dtype == DType::I32 && lanes == target.lanes && has_x86_vectors(target) && !amount.is_constant()) {
+    const std::string name = concat("llvm.x86.", lanes == 16 ? "avx512." : "avx2.",
+                                    kind == OpKind::Shr ? "psrav" : "psllv", lanes == 16 ? ".d.512" : ".d.256");
+    return a.builder->intrinsic(name, {}, {a.builder->splat(a, lanes), a.builder->splat(amount, lanes)});
+  }
   const int bits = 8 * bytes_of(dtype);
   const Expr in_range = below(amount, bits);
   if (kind == OpKind::Shr) return a >> select(in_range, amount, bits - 1);
@@ -102,7 +110,7 @@ Expr emit_elementwise(const Target& target, OpKind kind, DType from, DType to, c
     case And: return a & b;
     case Or: return a | b;
     case Xor: return a ^ b;
-    case Shl: case Shr: return shift(kind, a, b, from);
+    case Shl: case Shr: return shift(target, kind, a, b, from);
     case Eq: return equal(a, b);
     case Ne: return unequal(a, b);
     case Lt: return a < b;

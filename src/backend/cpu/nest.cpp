@@ -42,6 +42,12 @@ int instructions_in(const Context& context, const Op& op) {
   }
 }
 
+// Of a sum that stands for a dot, and so need not round its products.
+const Op* product_in(const Step& step) {
+  const bool is_dot = step.op->kind == OpKind::Reduce && step.op->attributes.text == kFromDot && !step.fused.empty();
+  return is_dot && step.fused.back()->kind == OpKind::Mul ? step.fused.back() : nullptr;
+}
+
 // How a step's reduction starts and goes on.
 class Reducer {
  public:
@@ -208,7 +214,11 @@ class Nest {
         if (!step->reduce) continue;
         Expr& total = totals[number * unroll_ + i];
         const bool may_end_row = is_short() || (strip.may_be_last && i == strip.vectors - 1);
-        total = reducer(*step->reduce).combine(total, term_of(number, point, value, may_end_row));
+        const Expr term = term_of(number, point, value, may_end_row);
+        const Op* product = term.ref == value.ref ? product_in(*step) : nullptr;
+        total = product
+                    ? builder_.multiply_add(point.read(product->operands[0]), point.read(product->operands[1]), total)
+                    : reducer(*step->reduce).combine(total, term);
       }
       if (step->reduce) ++number;
     }

@@ -107,8 +107,8 @@ ShufflePlan::ShufflePlan(const ir::Program& program, const ir::Definitions& defi
   } else {
     period = 1;
     const bool is_short = first.cols() > 1 && first.cols() <= kMaxPermutedVectors * lanes;
-    const bool can_permute = lanes == 16 ? target.has_scalef : target.has_gather;
-    if (can_permute && operands.tiles.size() == 1 && bytes_of(first.dtype) <= 4 && is_short) path = Path::Permutes;
+    if (has_x86_vectors(target) && operands.tiles.size() == 1 && bytes_of(first.dtype) <= 4 && is_short)
+      path = Path::Permutes;
   }
 }
 

@@ -27,6 +27,9 @@ struct Target {
   std::string_view extends;  // the target that it is but for `products`, if there is one
 };
 
+// Whether the intrinsics of AVX2, or of AVX-512, take its whole vectors.
+inline bool has_x86_vectors(const Target& target) { return target.lanes == 16 ? target.has_scalef : target.has_gather; }
+
 // For tests on a CPU with only AVX2: the lanes and blocks of "avx512", each vector in two registers. It is slow.
 inline constexpr std::string_view kAvx512StandIn = "_avx512_on_avx2";
 // The same with models of the product instructions of "avx512_bf16", which give their bits.
