@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import zellige as zl
-from zellige.masks import causal, documents, prefix, window
+from zellige.masks import blocks, causal, documents, prefix, window
 
 
 @dataclasses.dataclass
@@ -178,7 +178,9 @@ def attentions(devices):
     scattered[:, :, 5] = False  # a query that sees nothing
     scattered[:, :, 70:, :70] = False
     packed = causal() & documents(np.arange(length) // 100)
+    listed = blocks(np.random.default_rng(0).integers(-1, -(-length // 48), (4, -(-length // 32), 2)), (32, 48))
     return {
+        "lists of blocks": lambda: attention(devices, listed),
         "no mask, more keys than queries": lambda: attention(devices, None, shard=33, kv_shard=70),
         "causal": lambda: attention(devices, causal()),
         "causal, balanced, bfloat16": lambda: attention(devices, causal(), order="balanced", dtype="bfloat16"),

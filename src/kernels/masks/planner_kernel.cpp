@@ -44,7 +44,7 @@ struct Parameters {
         counting(effort == Effort::Long ? std::optional(Counting()) : std::nullopt),
         offset(offset_dtype),
         mask(function),
-        bounds(mask, positions(), counting ? inner_positions(shape) : std::vector<int>()) {}
+        bounds(bounds_of(mask, shape, effort)) {}
 
   BlockShape shape;
   Ref rows = output("rows", DType::I32, {kAnySize, kRowFields});
@@ -229,6 +229,10 @@ int64_t widest_step(int64_t inner_blocks) {
   int64_t step = 1;
   while (step < inner_blocks) step *= 4;
   return step;
+}
+
+RangeFunction bounds_of(const Captures& mask, BlockShape shape, Effort effort) {
+  return {mask, positions(), effort == Effort::Long ? inner_positions(shape) : std::vector<int>()};
 }
 
 std::vector<Array> summarise_tables(const Function& mask, BlockShape shape, Device device, const Stream& stream) {

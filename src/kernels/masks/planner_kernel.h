@@ -31,6 +31,9 @@ enum class Effort : uint8_t { Brief, Optimised, Long };
 Kernel planner_kernel(const lang::Function& mask, BlockShape shape, std::optional<DType> offset_dtype, Effort effort);
 
 int64_t widest_step(int64_t inner_blocks);
+
+// In a kernel that walks along rows of this shape. For Effort::Long it declares the parameters of the summaries.
+lang::RangeFunction bounds_of(const lang::Captures& mask, BlockShape shape, Effort effort);
 // The mask's tables are on `device`. It gives none if the mask needs none.
 std::vector<Array> summarise_tables(const lang::Function& mask, BlockShape shape, Device device, const Stream& stream);
 

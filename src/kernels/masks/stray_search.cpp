@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "masks/planner_kernel.h"
 #include "zellige/cache.h"
 #include "zellige/named_arguments.h"
 #include "zellige/signature.h"
@@ -21,17 +22,18 @@ constexpr int kNoPlace = kSearchedRows * kSearchedKeys;
 constexpr int kFilledTogether = 32;
 constexpr int64_t kNoPair = -1;
 constexpr int64_t kMaxBriefSearch = 1 << 25;  // pairs
+constexpr int64_t kShortestLongSearch = 1 << 16;
 
 struct SearchOptions {
   std::optional<DType> offsets, kv_lens;
-  bool brief = false;
+  Effort effort = Effort::Optimised;
   std::vector<FunctionCode> conditions;
 
   bool operator==(const SearchOptions&) const = default;
 };
 
 struct Condition {
-  explicit Condition(const FunctionCode& code) : at(code), over(at, {kQuery, kKey, kRow}) {}
+  Condition(const FunctionCode& code, Effort effort) : at(code), over(bounds_of(at, {}, effort)) {}
   Captures at;
   RangeFunction over;
 };
@@ -45,9 +47,9 @@ class Search {
     Expr is_wanted, place;
   };
 
-  explicit Search(const SearchOptions& options) : offset_(options.offsets), brief_(options.brief) {
+  explicit Search(const SearchOptions& options) : offset_(options.offsets), brief_(options.effort == Effort::Brief) {
     if (options.kv_lens) kv_lens_ = input("kv_lens", *options.kv_lens, {kAnySize});
-    for (const FunctionCode& code : options.conditions) conditions_.emplace_back(code);
+    for (const FunctionCode& code : options.conditions) conditions_.emplace_back(code, options.effort);
   }
 
   const Expr batch = parameter("batch", DType::I32), heads = parameter("heads", DType::I32);  // 1 stands for all
@@ -115,27 +117,40 @@ class SearchCall {
   void run(const std::function<Kernel(const SearchOptions&)>& kernel_for, const std::vector<ArrayView>& results,
            const Stream& stream) const {
     const Extents& extents = pairs_.extents;
+    const int64_t most_brief = kMaxBriefSearch / std::max<int64_t>(planes.batch * planes.heads, 1);
+    const bool brief = !results[0].device.is_cuda() && extents.q_len * extents.kv_len <= most_brief;
+    const bool is_long = std::min(extents.q_len, extents.kv_len) >= kShortestLongSearch;
+    launch(kernel_for, is_long ? Effort::Long : brief ? Effort::Brief : Effort::Optimised, results, stream, false);
+    if (!is_precompiling()) return;
+    for (const Effort effort : {Effort::Brief, Effort::Optimised, Effort::Long})
+      launch(kernel_for, effort, results, stream, true);
+  }
+
+  Planes planes;
+
+ private:
+  void launch(const std::function<Kernel(const SearchOptions&)>& kernel_for, Effort effort,
+              const std::vector<ArrayView>& results, const Stream& stream, bool only_compiles) const {
+    const Extents& extents = pairs_.extents;
     NamedArguments arguments(12);
     arguments.add("batch", planes.batch)
         .add("heads", planes.heads)
         .add("q_len", extents.q_len)
         .add("kv_len", extents.kv_len);
     arguments.add("q_offset", pairs_.offset.argument()).add("kv_lens", pairs_.kv_lens);
-    for (const Function& function : functions_) arguments.add_unnamed(function.captures());
+    std::vector<Array> summaries;
+    for (const Function& function : functions_) {
+      arguments.add_unnamed(function.captures());
+      if (effort != Effort::Long) continue;
+      for (const Array& summary : summarise_tables(function, {}, results[0].device, stream))
+        arguments.add("", summaries.emplace_back(summary));
+    }
     for (const ArrayView& array : results) arguments.add("", array);
-    const int64_t most_brief = kMaxBriefSearch / std::max<int64_t>(planes.batch * planes.heads, 1);
-    const bool brief = !results[0].device.is_cuda() && extents.q_len * extents.kv_len <= most_brief;
-    SearchOptions options{
-        pairs_.offset.dtype(), dtype_of(pairs_.kv_lens), brief, {functions_.begin(), functions_.end()}};
-    const Kernel kernel = kernel_for(options);
-    kernel(arguments.line_up(kernel), stream);
-    options.brief = !brief;
-    if (is_precompiling()) kernel_for(options).precompile(arguments.values());
+    const Kernel kernel =
+        kernel_for({pairs_.offset.dtype(), dtype_of(pairs_.kv_lens), effort, {functions_.begin(), functions_.end()}});
+    only_compiles ? kernel.precompile(arguments.line_up(kernel)) : kernel(arguments.line_up(kernel), stream);
   }
 
-  Planes planes;
-
- private:
   std::vector<Function> functions_;
   const Pairs& pairs_;
 };

@@ -101,6 +101,14 @@ def test_tables_that_are_read_at_b_and_h_are_cut_too(mesh):
     check(mesh, with_gradients(attend, 4), arrays, [*[P("x", "y")] * 4, P("x"), P(None, "y")])
 
 
+def test_lists_of_blocks_are_cut_too(mesh):
+    def attend(q, k, v, lists):
+        return zl.attention(q, k, v, zl.masks.blocks(lists, 8))
+
+    arrays = [*normal(3, 2, 4, 37, 16), np.random.default_rng(1).integers(-1, 5, (2, 4, 5, 2), np.int32)]
+    check(mesh, with_gradients(attend, 3), arrays, [P("x", "y")] * 4)
+
+
 def test_a_table_that_is_also_read_elsewhere_is_gathered(mesh):
     def attend(q, ids, longer):
         table, more = zl.table(ids), zl.table(longer)

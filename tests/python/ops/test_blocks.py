@@ -101,6 +101,17 @@ def test_gradients_in_pytorch(is_compiled):
         test_gradients.check(call, random_qkv(length, batch=2, heads=3, seed=seed))
 
 
+def test_an_exported_program_takes_new_lists(tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v, lists):
+            return zl.attention(q, k, v, blocks(lists, (64, 48)))
+
+    tensors, (first, later) = [*map(torch.tensor, qkv())], random_lists((2, 4), (64, 48))
+    torch.export.save(torch.export.export(Model(), (*tensors, torch.tensor(first))), tmp_path / "model.pt2")
+    out = torch.export.load(tmp_path / "model.pt2").module()(*tensors, torch.tensor(later))
+    assert_close(out.numpy(), dense(*qkv(), visible(later, (64, 48)))[0])
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_gradients_in_jax(wrap):
     (q, k, v), lists = qkv(), random_lists((2, 4), (64, 48))
@@ -181,8 +192,8 @@ def test_scratch_in_jax_grows_with_the_length_and_has_no_limit(kind):
 
 def test_long_documents_and_lists_in_jax():
     """So long that the rows are counted first. With q = 0, a query gives the mean of the values that it sees."""
-    length, random = 64_000, np.random.default_rng(0)
-    ids, lists = np.repeat(random.permutation(640), 100), random.integers(0, 1000, (1000, 1))
+    length, random = 67_200, np.random.default_rng(0)
+    ids, lists = np.repeat(random.permutation(672), 100), random.integers(0, 1050, (1050, 1))
     v, zeros = random.normal(3, 1, (1, 1, length, 1)).astype(np.float32), jnp.zeros((1, 1, length, 1))
 
     @jax.jit
@@ -193,4 +204,8 @@ def test_long_documents_and_lists_in_jax():
     assert_close(np.asarray(of_documents).ravel(), v.reshape(-1, 100).mean(1).repeat(100))
     assert_close(np.asarray(of_blocks).ravel(), v.reshape(-1, 64).mean(1)[lists[:, 0]].repeat(64))
     (gradient,) = pull_back([zeros + 1, zeros + 1])
-    assert_close(np.asarray(gradient).ravel(), 1.0 + np.bincount(lists[:, 0], minlength=1000).repeat(64))
+    assert_close(np.asarray(gradient).ravel(), 1.0 + np.bincount(lists[:, 0], minlength=1050).repeat(64))
+
+    faulty = jnp.asarray(lists).at[700].set(1050)
+    out = zl.attention(zeros, zeros, v, blocks(faulty, 64), segment_ids=jnp.asarray(ids)[None])
+    assert list(np.flatnonzero(np.isnan(out))) == list(range(700 * 64, 701 * 64))
