@@ -24,6 +24,7 @@ SECTIONS = {
     "linear": "linear.rows",
     "linear-all-cores": "linear.rows",
     "paged": "paged.rows",
+    "recurrent": "recurrent.rows",
     "drop-ins": "drop_ins.rows",
     "language": "language.rows",
     "spellings": "spellings.rows",

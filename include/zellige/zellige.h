@@ -18,6 +18,7 @@
 #include "zellige/paged.h"
 #include "zellige/plan.h"
 #include "zellige/precision.h"
+#include "zellige/recurrent.h"
 #include "zellige/sharding.h"
 #include "zellige/signature.h"
 #include "zellige/stats.h"

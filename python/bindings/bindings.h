@@ -47,6 +47,7 @@ void bind_torch_gpu(nb::module_& module);
 void bind_sharding(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_paged(nb::module_& module);
+void bind_recurrent(nb::module_& module);
 void bind_visits(nb::module_& module);
 void bind_recording(nb::module_& module);
 

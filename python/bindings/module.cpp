@@ -89,6 +89,7 @@ NB_MODULE(_core, module) {
   bind_sharding(module);
   bind_linear(module);
   bind_paged(module);
+  bind_recurrent(module);
   bind_visits(module);
   bind_recording(module);
   bind_runtime(module);

@@ -61,6 +61,7 @@ from zellige._ops.linear import layer_norm, matmul, matmul_layer_norm, rms_norm
 from zellige._ops.merge import merge_attention
 from zellige._ops.paged import append_kv, paged_attention, validate_pages
 from zellige._ops.planning import Plan, plan
+from zellige._ops.recurrent import causal_conv1d, gated_delta_rule, selective_scan, ssd
 from zellige._runtime import stats
 from zellige._scalar.functions import (
     abs,
@@ -112,6 +113,7 @@ __all__ = [
     "attention",
     "bfloat16",
     "bool_",
+    "causal_conv1d",
     "cdiv",
     "ceil",
     "clip",
@@ -133,6 +135,7 @@ __all__ = [
     "floor",
     "full",
     "function",
+    "gated_delta_rule",
     "grid",
     "int8",
     "int16",
@@ -169,12 +172,14 @@ __all__ = [
     "round",
     "rsqrt",
     "scratch",
+    "selective_scan",
     "sigmoid",
     "sign",
     "sin",
     "sort",
     "split",
     "sqrt",
+    "ssd",
     "stack",
     "static",
     "stats",

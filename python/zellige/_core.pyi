@@ -326,6 +326,48 @@ def norm_backward(
     /,
 ) -> None: ...
 
+# recurrent.cpp
+
+# Given `gradients`, each is the backward pass, and `out_state` holds the cotangents.
+def gated_delta_rule(
+    out_state: Sequence[Array],
+    arrays: Sequence[Array | None],
+    gradients: Sequence[Array | None] | None,
+    stream: Stream,
+    scale: float | None,
+    normalize_qk: bool,
+    /,
+) -> None: ...
+def selective_scan(
+    out_state: Sequence[Array],
+    arrays: Sequence[Array | None],
+    gradients: Sequence[Array | None] | None,
+    stream: Stream,
+    dt_softplus: bool,
+    dt_low: float,
+    dt_high: float,
+    /,
+) -> None: ...
+def ssd(
+    out_state: Sequence[Array],
+    arrays: Sequence[Array | None],
+    gradients: Sequence[Array | None] | None,
+    stream: Stream,
+    dt_softplus: bool,
+    dt_low: float,
+    dt_high: float,
+    /,
+) -> None: ...
+def causal_conv1d(
+    out_state: Sequence[Array],
+    arrays: Sequence[Array | None],
+    gradients: Sequence[Array | None] | None,
+    stream: Stream,
+    silu: bool,
+    dilation: int,
+    /,
+) -> None: ...
+
 # paged.cpp
 
 def paged_attention(
