@@ -147,11 +147,11 @@ def weight_rows(size, order, options):
 
     w = random.integers(-128, 128, (size, size), np.int8)
     expected = x.astype(float) @ w * scale
-    natural = {
-        "x @ (w * scale)": best(int8_scaled_first, x, w, expected),
-        "(x @ w) * scale": best(int8_scaled_last, x, w, expected),
-    }
-    yield from compared(f"int8, {layout}", natural, {"sums": best(int8_by_sums, x, w, expected)}, options.rounds)
+    last = {"(x @ w) * scale": best(int8_scaled_last, x, w, expected)}
+    first = {"x @ (w * scale)": best(int8_scaled_first, x, w, expected)}
+    sums = {"sums": best(int8_by_sums, x, w, expected)}
+    yield from compared(f"int8, {layout}", last, sums, options.rounds)
+    yield from compared(f"int8, {layout}", first, sums | last, options.rounds)
 
     w = random.integers(0, 16, (size, size), np.uint8)
     expected, packed = x.astype(float) @ (w - 8.0) * scale, w[0::2] | w[1::2] << 4

@@ -184,7 +184,10 @@ ir::Value Generator::dot_operand(DType dtype, int rows, int cols, double limit, 
   if (dice_.percent(65)) return tame(load(type), limit);
   if (dtype == F32 && dice_.percent(40)) {
     const int axis = dice_.below(2);
-    const Value computed = tame(dice_.percent(50) ? interleaved_terms(type, axis) : value(type), limit);
+    const bool turns = dice_.percent(30);
+    const Type made = turns ? Type::tile(dtype, type.cols(), type.rows()) : type;
+    Value computed = tame(dice_.percent(50) ? interleaved_terms(made, axis != turns) : value(made), limit);
+    if (turns) computed = emit(Transpose, {computed}, type, bound(computed));
     return dice_.percent(50) ? fill_padding(computed, axis) : computed;
   }
   return dice_.percent(50) ? tame(value(type), limit) : cast(tame(value(type.with_dtype(F32)), limit), dtype);

@@ -25,7 +25,7 @@ struct Run {
   Value start;         // an int64 scalar
   int64_t factor = 1;  // of the start; 0 if that is 0
   std::vector<int64_t> offsets;
-  Value tile;  // the offsets, as int64
+  Value tile;  // the offsets, as int32
 };
 
 class GatherRewriter {
@@ -42,8 +42,8 @@ class GatherRewriter {
   }
 
  private:
-  Value number(int64_t value) {
-    return append(grid_, ops_, {Constant, {}, {}, {.value = ir::Scalar::from_int(value)}}, Type::scalar(DType::I64));
+  Value number(int64_t value, DType dtype = DType::I64) {
+    return append(grid_, ops_, {Constant, {}, {}, {.value = ir::Scalar::from_int(value)}}, Type::scalar(dtype));
   }
   Value cast(Value value, DType dtype) {
     return append(grid_, ops_, {Cast, {value}}, grid_.type(value).with_dtype(dtype));
@@ -83,10 +83,10 @@ class GatherRewriter {
     if (!is_integer(type.dtype) || depth == 0 || std::min(type.rows(), type.cols()) > 1) return {};
     std::optional<Run> run;
     if (type.is_scalar()) {
-      run = {cast(value, DType::I64), factor_of(value, kMaxDepth), {0}, number(0)};
+      run = {cast(value, DType::I64), factor_of(value, kMaxDepth), {0}, number(0, DType::I32)};
     } else if (auto known = ir::known_elements(
                    source_, [&](Value each) { return definitions_[each.id]; }, value)) {
-      run = {number(0), 0, std::move(*known), cast(value, DType::I64)};
+      run = {number(0), 0, std::move(*known), cast(value, DType::I32)};
     } else if (const Op* op = definitions_[value.id]; op != nullptr && is_elementwise(op->kind) && cannot_wrap(value)) {
       run = run_of(*op, depth - 1);
     }
@@ -115,8 +115,9 @@ class GatherRewriter {
     for (int64_t& offset : run->offsets) offset = divides ? offset / *scale - (offset % *scale < 0) : offset * *scale;
     const int64_t factor = divides ? run->factor / *scale : run->factor * *scale;
     const auto scaled = [&](Value value) {
-      return op.kind == Shr ? binary(Shr, value, number(ranges_[op.operands[1].id].low))
-                            : binary(divides ? FloorDiv : Mul, value, number(*scale));
+      const DType dtype = grid_.type(value).dtype;
+      return op.kind == Shr ? binary(Shr, value, number(ranges_[op.operands[1].id].low, dtype))
+                            : binary(divides ? FloorDiv : Mul, value, number(*scale, dtype));
     };
     return Run{scaled(run->start), factor <= kMaxOffset ? factor : 1, std::move(run->offsets), scaled(run->tile)};
   }
@@ -147,7 +148,7 @@ class GatherRewriter {
       load.operands.back() = binary(Add, run->start, number(least));
       const auto skips = [](int64_t a, int64_t b) { return b != a + 1; };
       if (std::ranges::adjacent_find(run->offsets, skips) != run->offsets.end())
-        indices[side] = cast(binary(Sub, run->tile, number(least)), DType::I32);
+        indices[side] = binary(Sub, run->tile, number(least, DType::I32));
     }
     const int unit_axis = source_.type(access.array).unit_axis;
     const bool is_dense = load.attributes.row_axis == unit_axis || load.attributes.col_axis == unit_axis;

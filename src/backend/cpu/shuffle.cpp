@@ -53,12 +53,17 @@ class ShuffleEmitter {
     return builder_.splat(trip.point(context_, context_.layout(tile), row, sweep).read(tile), lanes_);
   }
 
+  // Of an index into tiles that are so long together.
+  Expr is_inside(Expr index, int length) const {
+    const auto fits = [&](int64_t each) { return each >= 0 && each < length; };
+    const bool always =
+        length == plan_.operands.starts.back() && plan_.indices && std::ranges::all_of(*plan_.indices, fits);
+    return always && index.lanes() == 1 ? builder_.constant(builder_.type_of(DType::Bool), 1) : below(index, length);
+  }
+
   Expr pick_row(Expr index) const {
     const std::vector<int>& starts = plan_.operands.starts;
-    const auto is_inside = [&](int64_t each) { return plan_.operands.place_of(each).has_value(); };
-    const bool stays_inside = plan_.indices && std::ranges::all_of(*plan_.indices, is_inside);
-    const Expr inside =
-        stays_inside ? builder_.constant(builder_.type_of(DType::Bool), 1) : below(index, starts.back());
+    const Expr inside = is_inside(index, starts.back());
     const Expr row = select(inside, index, 0);
     const Expr vector = choose(row, {starts.begin() + 1, starts.end()}, *point_.trip, [&](size_t tile, Trip& trip) {
       return read_at(tiles_[tile], row - starts[tile], point_.sweep, trip);
@@ -142,7 +147,7 @@ class ShuffleEmitter {
   Expr read_memory(Value tile, Expr index) const {
     const ir::Type& type = context_.type(tile);
     const View view = context_.view(tile);
-    const Expr inside = below(index, type.extent(plan_.operands.axis)), wide = builder_.resize(index, DType::I64);
+    const Expr inside = is_inside(index, type.extent(plan_.operands.axis)), wide = builder_.resize(index, DType::I64);
     if (plan_.operands.axis == 0) {
       const Expr col = type.cols() > 1 ? point_.col + builder_.lane_numbers(DType::I64, lanes_) : point_.col.like(0);
       const Expr offsets = builder_.splat(wide, lanes_) * view.pitch + col * view.element_bytes;

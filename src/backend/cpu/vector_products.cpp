@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <utility>
 
 #include "backend/cpu/orient.h"
@@ -22,14 +23,20 @@ class ProductRewriter {
     const Type type = program_.type(dot.result());
     const int matrix = type.cols() == 1 ? 0 : 1;
     const int contracted[] = {!dot.attributes.transpose_a, dot.attributes.transpose_b};
-    const int axis = contracted[matrix];
-    const Type shape = program_.type(dot.operands[matrix]).with_dtype(DType::F32);
+    int axis = contracted[matrix];
+    Type shape = program_.type(dot.operands[matrix]).with_dtype(DType::F32);
     if (is_matrix(type) || !is_matrix(shape) || shape.extent(axis) < kMinDepth || !is_computed(dot.operands[matrix]))
       return {};
 
+    Value factor = dot.operands[matrix];
+    if (const Value plain = filled_before_transposing(factor)) {
+      factor = plain;
+      axis = 1 - axis;
+      std::ranges::reverse(shape.shape);
+    }
     Value vector = widened(dot.operands[1 - matrix]);
     if (contracted[1 - matrix] != axis) vector = transposed(vector);
-    const Value products = append(program_, ops_, {Mul, {widened(dot.operands[matrix]), vector}}, shape);
+    const Value products = append(program_, ops_, {Mul, {widened(factor), vector}}, shape);
     Type reduced = shape;
     reduced.shape[axis] = 1;
     Value sums =
@@ -48,6 +55,31 @@ class ProductRewriter {
     if (op->kind != Transpose && op->kind != Cast) return is_elementwise(op->kind) || op->kind == Shuffle;
     const DType from = program_.type(op->operands[0]).dtype;
     return (op->kind == Cast && !is_float(from) && bytes_of(from) > 1) || is_computed(op->operands[0]);
+  }
+
+  // In `x @ (w * s).T`, the branch that fills the padding hides the transposition, which would part the loop in two.
+  // This gives the same branch on `w * s`, or none if the tile is no such thing.
+  Value filled_before_transposing(Value tile) {
+    const Op* fill = index_.definition(tile);
+    const Op* turn = fill != nullptr && fills_padding(*fill) ? index_.definition(fill->blocks[1].yields[0]) : nullptr;
+    if (turn == nullptr || turn->kind != Transpose) return {};
+    std::map<Value, Value> turned{{turn->result(), turn->operands[0]}};
+    const auto try_to_turn = [&](Value& value) {
+      const bool can = turned.contains(value);
+      if (can) value = turned[value];
+      return can || program_.type(value).is_scalar();
+    };
+    Op branch{If, fill->operands, {}, {}, {{{}, {}, fill->blocks[0].yields}, {{}, {}, turn->operands}}};
+    for (Op op : fill->blocks[0].ops) {
+      if (!std::ranges::all_of(op.operands, try_to_turn)) return {};
+      const Value original = op.result();
+      Type type = program_.type(original);
+      std::ranges::reverse(type.shape);
+      if (op.kind == Iota) op.attributes.axis = 1 - op.attributes.axis;
+      turned[original] = append(program_, branch.blocks[0].ops, std::move(op), type);
+    }
+    if (!try_to_turn(branch.blocks[0].yields[0])) return {};
+    return append(program_, ops_, std::move(branch), program_.type(turn->operands[0]));
   }
 
   // Bytes are exact in the 16-bit floats, so they need not go by way of one.

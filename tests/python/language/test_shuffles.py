@@ -141,6 +141,23 @@ def test_packed_weights_are_unpacked_in_the_loop_that_multiplies_them(unpack, or
 
 
 @zl.kernel
+def int8_linear(x, w, scales):
+    out = zl.empty(len(w))
+    for n in zl.grid(len(w), tile=16):
+        total = zl.zeros(n)
+        for k in zl.tiles(len(x), tile=128):
+            total += x[k] @ (w[n, k].astype(zl.float32) * scales[n][:, None] + 1).T
+        out[n] = total
+    return out
+
+
+def test_transposed_weights_are_scaled_in_the_loop_that_multiplies_them():
+    x, w, scales = data(300), small_integers(45, 300, dtype=np.int8), data(45)
+    check(int8_linear, (x, w, scales), (w * scales[:, None].astype(float) + 1) @ x)
+    assert "vectors along the contracted axis, which are then summed" in int8_linear.explain(x, w, scales)
+
+
+@zl.kernel
 def stored_to_a_slice(x, starts, *, make, size, store):
     out = zl.full((1, len(x)), -1.0)
     for _ in zl.grid(1):
