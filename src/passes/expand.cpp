@@ -109,6 +109,6 @@ class Expander : public Rewriter {
 
 ir::Program expand(const ir::Program& program) { return Expander(program, kMaxShuffledTiles).run(); }
 
-ir::Program expand_shuffles(const ir::Program& program) { return Expander(program, 0).run(); }
+ir::Program expand_shuffles(const ir::Program& program) { return Expander(program, 0).run_keeping_ids(); }
 
 }  // namespace zellige::passes

@@ -11,7 +11,7 @@ namespace zellige::passes {
 // Writes the ops that no back end knows (reshape, extract and scan) in terms of those that they do, and drops
 // `observe`. A shuffle of more than 16 tiles becomes a gather from scratch.
 ir::Program expand(const ir::Program& program);
-// The same for every shuffle.
+// The same for every shuffle, for a back end: all other values keep their ids.
 ir::Program expand_shuffles(const ir::Program& program);
 
 // Whether a back end takes this `load_pages` as it is.

@@ -10,6 +10,12 @@ ir::Program Rewriter::run() {
   return std::move(result_);
 }
 
+ir::Program Rewriter::run_keeping_ids() {
+  keeps_ids_ = true;
+  result_.types = source_.types;
+  return run();
+}
+
 std::vector<Value> Rewriter::copy(const ir::Op& op, std::vector<Value> operands) {
   ir::Op fresh{op.kind, std::move(operands), fresh_values(op.results), op.attributes, {}};
   for (const ir::Block& block : op.blocks) fresh.blocks.push_back(rewrite_block(block, fresh_values(block.arguments)));
@@ -45,6 +51,7 @@ Value Rewriter::emit(ir::OpKind kind, std::vector<Value> operands, ir::Type type
 }
 
 std::vector<Value> Rewriter::fresh_values(const std::vector<Value>& like) {
+  if (keeps_ids_) return like;
   std::vector<Value> values;
   values.reserve(like.size());
   for (const Value value : like) values.push_back(result_.new_value(source_.type(value)));

@@ -13,6 +13,8 @@ class Rewriter {
   virtual ~Rewriter() = default;
 
   ir::Program run();
+  // The values of the ops that are copied keep their ids, as they must once the runtime has the source.
+  ir::Program run_keeping_ids();
 
  protected:
   // `op` is the source's; `operands` are the new program's. Returns what stands for its results.
@@ -38,6 +40,7 @@ class Rewriter {
 
  private:
   std::vector<ir::Value> replacements_;
+  bool keeps_ids_ = false;
 };
 
 }  // namespace zellige::passes

@@ -66,23 +66,25 @@ def test_rearranged_tiles_stay_in_registers(function):
 
 
 @zl.kernel
-def take_from_row(x, places):
+def take_from_row(x, places, n):
     out = zl.empty(places.shape, x.dtype)
     for _ in zl.grid(1):
         out[:] = x[:][places[:]]
+    for _ in zl.grid(1):  # with a value that the host works out after the first grid
+        out[:] += 3 * n
     return out
 
 
 def check_long_gathers():
     for size in (2000, 70_000):  # the second is too long for shared memory
         x, places = data(size), np.random.default_rng(0).integers(-9, size + 9, 500)
-        np.testing.assert_array_equal(take_from_row(x, places), np.pad(x, (0, 18))[places])
+        np.testing.assert_array_equal(take_from_row(x, places, 5), np.pad(x, (0, 18))[places] + 15)
 
 
 def test_a_gpu_takes_far_elements_through_shared_memory_or_scratch():
     places = np.zeros(500, int)
-    assert "through shared memory, because" in take_from_row.explain(data(2000), places, target="sm_90a")
-    assert "in global memory" in take_from_row.explain(data(70_000), places, target="sm_90a")
+    assert "through shared memory, because" in take_from_row.explain(data(2000), places, 5, target="sm_90a")
+    assert "in global memory" in take_from_row.explain(data(70_000), places, 5, target="sm_90a")
     check_long_gathers()
     on_emulator(check_long_gathers)
 
