@@ -26,6 +26,7 @@ SECTIONS = {
     "paged": "paged.rows",
     "recurrent": "recurrent.rows",
     "drop-ins": "drop_ins.rows",
+    "whole-models": "whole_models.rows",
     "language": "language.rows",
     "spellings": "spellings.rows",
     "latency": "latency.rows",

@@ -10,6 +10,7 @@
 #include "zellige/interrupt.h"
 #include "zellige/kernel.h"
 #include "zellige/language.h"
+#include "zellige/layers.h"
 #include "zellige/linear.h"
 #include "zellige/machine.h"
 #include "zellige/masks.h"

@@ -36,6 +36,10 @@ int checked_rank(size_t rank);
 // of them are the same view.
 nb::bytes signature_of(nb::handle operands, bool with_layout);
 
+inline bool is_misaligned(const ArrayView& view) {
+  return reinterpret_cast<uintptr_t>(view.data) % bytes_of(view.dtype) != 0;
+}
+
 void bind_arrays(nb::module_& module);
 void bind_tracing(nb::module_& module);
 void bind_language(nb::module_& module);
@@ -46,6 +50,7 @@ void bind_direct(nb::module_& module);
 void bind_torch_gpu(nb::module_& module);
 void bind_sharding(nb::module_& module);
 void bind_linear(nb::module_& module);
+void bind_layers(nb::module_& module);
 void bind_paged(nb::module_& module);
 void bind_recurrent(nb::module_& module);
 void bind_visits(nb::module_& module);

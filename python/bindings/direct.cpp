@@ -50,7 +50,7 @@ class DirectCall {
     }
     const nb::object written = op.attr(written_by);
     for (const nb::handle number : written) {
-      if (differentiates) return nb::none();
+      if (differentiates || is_misaligned(nb::cast<const Array&>(views[nb::cast<size_t>(number)]))) return nb::none();
       if (!is_torch_ && !is_writable_numpy(arguments[nb::cast<size_t>(number)])) return nb::none();
     }
 

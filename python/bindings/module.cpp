@@ -88,6 +88,7 @@ NB_MODULE(_core, module) {
   bind_torch_gpu(module);
   bind_sharding(module);
   bind_linear(module);
+  bind_layers(module);
   bind_paged(module);
   bind_recurrent(module);
   bind_visits(module);

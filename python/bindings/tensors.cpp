@@ -63,7 +63,8 @@ bool has_storage(nb::handle tensor, const ArrayView& view) {
 
 bool needs_copy(nb::handle tensor, const ArrayView& view) {
   static const nb::handle is_neg = interned("is_neg");
-  return reinterpret_cast<uintptr_t>(view.data) % bytes_of(view.dtype) != 0 || holds(tensor.attr(is_neg)());
+  const bool may_be_weights = view.device.is_cpu() && is_float(view.dtype);  // which a mapped file puts anywhere
+  return (is_misaligned(view) && !may_be_weights) || holds(tensor.attr(is_neg)());
 }
 
 std::optional<DType> attention_dtype(nb::dlpack::dtype dtype) {

@@ -57,6 +57,7 @@ from zellige._language.ranges import grid, tiles
 from zellige._language.rewrite import function
 from zellige._language.tile import dot
 from zellige._ops.attention import attention
+from zellige._ops.layers import linear
 from zellige._ops.linear import layer_norm, matmul, matmul_layer_norm, rms_norm
 from zellige._ops.merge import merge_attention
 from zellige._ops.paged import append_kv, paged_attention, validate_pages
@@ -147,6 +148,7 @@ __all__ = [
     "isnan",
     "kernel",
     "layer_norm",
+    "linear",
     "log",
     "log1p",
     "log2",

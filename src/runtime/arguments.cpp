@@ -60,7 +60,8 @@ class Checker {
         refuse(index, "must be ", ir::print(expected), ", not ", to_string(*array));
     }
     const auto address = reinterpret_cast<uintptr_t>(array->data);
-    if ((address == 0 || address % bytes_of(array->dtype) != 0) && array->size() > 0)
+    const bool is_misaligned = address % bytes_of(array->dtype) != 0;
+    if ((address == 0 || (is_misaligned && (expected.writable || array->device.is_cuda()))) && array->size() > 0)
       refuse(index, "has a null pointer, or one that is not aligned to its dtype");
     if (expected.writable) check_overlap(index, *array);
     return *array;

@@ -58,7 +58,7 @@ def matmul_layer_norm(
     return result
 
 
-def _check(op: _ops.Op, arguments: Sequence[Any], required: int) -> None:
+def check_floats(op: _ops.Op, arguments: Sequence[Any], required: int) -> None:
     """What it takes to state the results' types. C++ checks the rest, but cannot read a symbolic size."""
     for number, argument in enumerate(arguments):
         if argument is None and number >= required:
@@ -101,7 +101,7 @@ def _norm_axes(x: Type) -> tuple[list[str | None], str]:
     return [rows + ".", None, None, None], rows
 
 
-def _spread(wanted: Sequence[bool], gradients: Sequence[Any]) -> list[Any]:
+def spread(wanted: Sequence[bool], gradients: Sequence[Any]) -> list[Any]:
     rest = iter(gradients)
     return [next(rest) if is_wanted else None for is_wanted in wanted]
 
@@ -127,7 +127,7 @@ class _Matmul(_ops.Op):
         return (0, 1, 2) if self.dtype is None else (0, 1)
 
     def results(self, arguments: Sequence[Any]) -> list[Type]:
-        _check(self, arguments, required=2)
+        check_floats(self, arguments, required=2)
         a, b, acc = arguments
         shared = a.dtype if a.dtype is b.dtype and (acc is None or acc.dtype is a.dtype) else _FLOAT32
         return [Type(_product_shape(self, a.shape, b.shape), self.dtype or shared)]
@@ -145,11 +145,11 @@ class _Matmul(_ops.Op):
         a, b, acc = arguments
         factors = tuple(wanted[:2])
         gradients = _ops.call(_matmul_backward(factors), a, b, cotangents[0]) if any(factors) else []
-        return [*_spread(factors, gradients), sum_to(acc.shape, cotangents[0]) if wanted[2] else None]
+        return [*spread(factors, gradients), sum_to(acc.shape, cotangents[0]) if wanted[2] else None]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Backward(_ops.Op):
+class Backward(_ops.Op):
     """Its arguments begin with those of the forward pass, and its results are the gradients that are wanted."""
 
     wanted: tuple[bool, ...]
@@ -164,12 +164,12 @@ class _Backward(_ops.Op):
 
 
 @stored_as("matmul_backward")
-class MatmulBackward(_Backward):
+class MatmulBackward(Backward):
     name = "matmul_backward"
 
     def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
         a, b, cotangent = arguments
-        _core.matmul_backward(_spread(self.wanted, results), cotangent, a, b, stream)
+        _core.matmul_backward(spread(self.wanted, results), cotangent, a, b, stream)
 
     def axes(self, arguments: Sequence[Any]) -> _ops.Axes:
         axes = _product_axes(*arguments[:2])
@@ -196,7 +196,7 @@ class _Norm(_ops.Op):
         return hash((self.name, self.eps))
 
     def results(self, arguments: Sequence[Any]) -> list[Type]:
-        _check(self, arguments, required=2 if self.is_fused else 1)
+        check_floats(self, arguments, required=2 if self.is_fused else 1)
         out, w = arguments[:2]
         if self.is_fused:
             if len(w.shape) != 2:
@@ -213,19 +213,19 @@ class _Norm(_ops.Op):
 
     def backward(self, arguments: Any, results: Any, cotangents: Any, wanted: Sequence[bool]) -> list[Any]:
         op = _norm_backward(tuple(wanted), f"{self.name}_backward", self.eps)
-        return _spread(wanted, _ops.call(op, *arguments, cotangents[0], *results[1:]))
+        return spread(wanted, _ops.call(op, *arguments, cotangents[0], *results[1:]))
 
 
 @stored_as("norm_backward")
 @dataclasses.dataclass(frozen=True)
-class _NormBackward(_Backward):
+class _NormBackward(Backward):
     name: str
     eps: float
 
     def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
         cotangent, rstd = arguments[4:6]
         mean = arguments[6] if len(arguments) > 6 else None
-        _core.norm_backward(_spread(self.wanted, results), cotangent, mean, rstd, arguments[:4], self.eps, stream)
+        _core.norm_backward(spread(self.wanted, results), cotangent, mean, rstd, arguments[:4], self.eps, stream)
 
     def axes(self, arguments: Sequence[Any]) -> _ops.Axes:
         given, rows = _norm_axes(arguments[0])

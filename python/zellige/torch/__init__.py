@@ -1,4 +1,4 @@
-"""Drop-ins for PyTorch's attention functions, and ops over many devices. `import zellige` does not import PyTorch."""
+"""Faster models, drop-ins for attention, and ops over many devices. `import zellige` does not import PyTorch."""
 
 from zellige import _versions
 
@@ -6,10 +6,13 @@ _versions.require("torch")
 
 from zellige._ring.order import from_balanced_order, to_balanced_order
 from zellige.torch import _block_states, _dispatch  # noqa: F401  an exported program needs their operators
+from zellige.torch._accelerate import accelerate, acceleration_report
 from zellige.torch._devices import all_gather_matmul, matmul_reduce_scatter, ring_attention, windowed_einsum
 from zellige.torch._sdpa import scaled_dot_product_attention
 
 __all__ = [
+    "accelerate",
+    "acceleration_report",
     "all_gather_matmul",
     "from_balanced_order",
     "matmul_reduce_scatter",

@@ -40,7 +40,7 @@ def run(op: _ops.Op, results: Sequence[Any], arguments: Sequence[Any], places: S
     for number in places:
         views[number] = TORCH.view_primal(views[number], op.label(number))
     for number in op.written:
-        if _core.from_tensor(arguments[number], TORCH.dtype(arguments[number], "")) is None:
+        if arguments[number].is_neg() or arguments[number].data_ptr() % arguments[number].element_size():
             raise ValueError(f"{op.label(number)} is written in place, but is misaligned or lazily negated; clone it")
     outputs = [TORCH.view_primal(result, "a result") for result in results]
     for output in outputs:

@@ -222,7 +222,7 @@ Expr Builder::load(Expr address, DType dtype, int lanes) {
   if (dtype == DType::Bool) return unequal(load(address, DType::U8, lanes), 0);
   LLVMTypeRef type = type_of(dtype, lanes);
   LLVMValueRef value = LLVMBuildLoad2(raw(), type, pointer_to(type, address), "");
-  LLVMSetAlignment(value, bytes_of(dtype));
+  LLVMSetAlignment(value, 1);  // weights that are mapped from a file may lie anywhere
   return wrap(value);
 }
 
@@ -244,7 +244,7 @@ Expr Builder::gather(Expr address, Expr offsets, Expr mask, DType dtype) {
   Exprs arguments = {pointers, mask, blank};
   // Before LLVM 22 the alignment is an argument.
   if (LLVMCountParams(declare(kGather, overloads)) == 4) {
-    arguments.insert(arguments.begin() + 1, constant(int_type(32), bytes_of(dtype)));
+    arguments.insert(arguments.begin() + 1, constant(int_type(32), 1));
   }
   return intrinsic(kGather, overloads, arguments);
 }

@@ -1,4 +1,4 @@
-"""Each architecture of transformers that a tiny configuration can build, beside "eager" and "sdpa".
+"""Each architecture of transformers that a tiny configuration can build, beside "eager" and "sdpa", and accelerated.
 
 It takes a seeded sample. ZELLIGE_ARCHITECTURES=all takes every one, and a list such as "llama,t5" takes those.
 """
@@ -18,6 +18,8 @@ from torch.utils._pytree import tree_leaves
 
 import zellige as zl
 import zellige.transformers
+from zellige.torch import accelerate
+from zellige.torch._accelerate import routes
 
 SAMPLE, SECONDS = 24, 60
 # Each has a way of its own with masks or keywords.
@@ -140,11 +142,41 @@ def check(kind, config, cases, reaches_interface):
     return verdict if reaches_interface else "the inputs reach no layer that could use zellige"
 
 
+def gradients(model, inputs):
+    torch.manual_seed(0)
+    model.zero_grad()
+    results = run.__wrapped__(model, inputs)
+    sum((x.nan_to_num(0, 0, 0) * torch.linspace(1, 2, x.numel()).view(x.shape)).mean() for x in results).backward()
+    return [torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None])]
+
+
+def check_accelerated(kind, config, cases):
+    try:
+        stock = tiny_models.build(kind, config, "sdpa")
+    except (ValueError, KeyError):
+        stock = tiny_models.build(kind, config, "eager")
+    ours = accelerate(tiny_models.build(kind, config, stock.config._attn_implementation))
+    for inputs, _ in cases:
+        if expected := try_to_run(stock, inputs):
+            assert distance(run(ours, inputs), expected) < 1e-3, f"{kind.__name__} on {list(inputs)}, accelerated"
+    try:
+        expected = gradients(stock, cases[0][0])
+    except Exception:  # such as a result that needs no gradient
+        return
+    if expected[0].isfinite().all():
+        assert distance(gradients(ours, cases[0][0]), expected) < 1e-3, f"{kind.__name__}'s gradients, accelerated"
+
+
 @pytest.mark.parametrize("architecture", chosen())
-def test_it_gives_what_eager_gives_or_is_refused_when_built(architecture, record_property):
+def test_it_gives_what_eager_gives_or_is_refused_when_built(architecture, record_property, monkeypatch):
+    for limit in "FEWEST_PRODUCTS", "FEWEST_ELEMENTS":
+        monkeypatch.setattr(routes, limit, 1)
+    monkeypatch.setattr(routes, "pytorch_wins", lambda work, dtype: False)
     found = [(kind, *cases_of(kind)) for kind in tiny_models.models_of(architecture)]
     for kind, config, cases, reaches_interface in found:
         record_property(kind.__name__, check(kind, config, cases, reaches_interface) if cases else "not built")
+        if cases:
+            check_accelerated(kind, config, cases)
     if not any(cases for _, _, cases, _ in found):
         assert architecture not in ALWAYS
         pytest.skip("no guess at a tiny configuration and its inputs runs")

@@ -61,6 +61,14 @@ def test_gpt2_generates_the_stock_models_tokens():
     assert len(set(texts)) == 2  # so the window does hide something
 
 
+@pytest.mark.parametrize(("dtype", "verdict"), [("float32", "greedy tokens are equal"), ("bfloat16", "distance")])
+def test_an_accelerated_model_passes_its_check(dtype, verdict):
+    options = ["--dtype", dtype, "--tokens", "32", "--train-tokens", "8", "--rounds", "1"]
+    printed = run("examples/accelerate_model.py", "distilbert/distilgpt2", *options)
+    assert verdict in printed
+    assert printed.count(" ms: ") == 3
+
+
 def test_serving_from_pages_generates_the_stock_models_tokens():
     printed = run("examples/serve.py", "--tokens", "4", "--running", "5")
     assert printed.count("tokens per second") == 2
@@ -76,7 +84,7 @@ def test_a_sequence_parallel_block_has_one_devices_loss_in_both_frameworks():
     "section",
     [
         *("one-core", "training", "models", "lengths", "linear", "paged", "drop-ins", "language", "latency", "jax"),
-        *("spellings", "flex", "devices", "scaling"),
+        *("spellings", "flex", "devices", "scaling", "whole-models"),
     ],
 )
 def test_a_benchmark_runs_at_a_small_size(section):
