@@ -212,7 +212,7 @@ Expr held(const Expr& tile) {
 
 Expr from_parts(const std::vector<Expr>& parts, const Sides& sides, PlaneAxes axes) {
   const auto place = when_first_read([=] {
-    const TileScratch scratch(parts[0].dtype(), sides);
+    TileScratch scratch(parts[0].dtype(), sides);
     auto part = parts.begin();
     for_each_plane(sides, axes, {}, [&](PlaneReader&, const Plane& plane) { scratch.write(plane, *part++); });
     return scratch;
@@ -241,7 +241,7 @@ Expr folded_at(const Expr& tile, int boundary) {
 
 Expr unfolded_at(const Expr& matrix, const Sides& sides, int boundary) {
   const auto place = when_first_read([matrix = whole(matrix), sides, boundary] {
-    const TileScratch scratch(matrix.dtype(), sides, boundary);
+    TileScratch scratch(matrix.dtype(), sides, boundary);
     scratch.array().store({rows(0, matrix.rows()), cols(0, matrix.cols())}, matrix);
     return scratch;
   });
