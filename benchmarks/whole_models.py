@@ -93,9 +93,24 @@ def modern_bert(rounds):
     )
 
 
+def recurrent_blocks(rounds):
+    """One layer each, with the widths of Qwen3-Next-80B (with a dense MLP), Mamba-130M and Mamba-2-130M."""
+    for name, sizes in {
+        "qwen3_next": {"num_experts": 0, "layer_types": ["linear_attention"]},
+        "mamba": {},
+        "mamba2": {"hidden_size": 768, "num_heads": 24, "n_groups": 1},
+    }.items():
+        config = transformers.AutoConfig.for_model(name, num_hidden_layers=1, vocab_size=256, **sizes)
+        models, ids = sides(transformers.AutoModel.from_config(config)), tokens(1, 2048) % 256
+        with torch.no_grad():
+            yield row(f"a {name} block, 2048 tokens", models, lambda model, x=ids: model(x, use_cache=False), rounds)
+        job = lambda model, x=ids[:, :256]: model(x, use_cache=False)[0].sum().backward()  # noqa: E731
+        yield row(f"a {name} block, both passes over 256", models, job, rounds)
+
+
 def rows(options):
     """`accelerate` beside the stock model. Encoders are in float32."""
     for dtype in "bfloat16", "float32":
         yield from decoder(dtype, *((16, 1, 8) if options.smoke else (2048, options.rounds, 256)))
-    for encoders in () if options.smoke else (minilm, other_encoders, modern_bert):
-        yield from encoders(options.rounds)
+    for others in () if options.smoke else (minilm, other_encoders, modern_bert, recurrent_blocks):
+        yield from others(options.rounds)

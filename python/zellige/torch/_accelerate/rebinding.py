@@ -9,12 +9,12 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from zellige.torch._accelerate import patterns
+from zellige.torch._accelerate import patterns, recurrent
 from zellige.torch._accelerate.routes import ROUTES
 
 # How far to look: a few calls deep, each through a few decorators, which count 1.
@@ -153,9 +153,14 @@ def _rebound_function(function: types.FunctionType, depth: int) -> Rebound | Non
 
 
 @functools.lru_cache(4096)
+def _route_for(function: Any) -> tuple[Callable[..., Any], str] | None:
+    return patterns.rotary_route(function) or recurrent.route(function)
+
+
+@functools.lru_cache(4096)
 def _rebound_callable(function: Any, depth: int) -> Rebound | None:
     is_python = isinstance(function, types.FunctionType)
-    if route := ROUTES.get(function) or (patterns.rotary_route(function) if is_python else None):
+    if route := ROUTES.get(function) or (_route_for(function) if is_python else None):
         return Rebound(route[0], frozenset([route[1]]))
     is_ours = (function.__module__ or "").startswith("zellige")
     return _rebound_function(function, depth) if is_python and depth <= DEEPEST and not is_ours else None
