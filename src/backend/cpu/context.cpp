@@ -22,6 +22,13 @@ Expr View::at(Expr row, Expr col) const {
   return builder.advance(corner, rows * pitch + cols * element_bytes);
 }
 
+Exprs View::rows_up_to(Expr end, Expr first, int count) const {
+  Exprs starts = {at(first, first.like(0))};
+  for (int i = 1; i < count; ++i)
+    starts.push_back(base.builder->advance(starts.back(), select(end - first > i, pitch, 0)));
+  return starts;
+}
+
 GridPlan::GridPlan(const ir::Program& program, const Op& grid, const Target& target)
     : target(target),
       parameters(parameters_of(grid)),

@@ -42,6 +42,8 @@ struct View {
   int element_bytes = 0;
 
   Expr at(Expr row, Expr col) const;
+  // Where `count` rows start, from `first` on, which is below `end`. The last row before `end` stands for any past it.
+  Exprs rows_up_to(Expr end, Expr first, int count) const;
 };
 
 class Context {

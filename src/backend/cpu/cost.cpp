@@ -12,13 +12,14 @@ namespace {
 using ir::Op;
 using ir::OpKind;
 
-constexpr double kAssumedTrips = 8;
+constexpr double kAssumedTrips = 8;  // unless there are known to be fewer
 constexpr double kCyclesToTransposeVector = 4;
 constexpr double kCyclesToCombineLanes = 8;
 
 class CostModel {
  public:
-  CostModel(const ir::Program& program, const Target& target) : program_(program), target_(target) {}
+  CostModel(const ir::Program& program, const std::vector<passes::Range>& ranges, const Target& target)
+      : program_(program), ranges_(ranges), target_(target) {}
 
   double of(const ir::Block& block) const {
     double total = 0;
@@ -32,8 +33,15 @@ class CostModel {
     return static_cast<double>(layout.rows) * layout.vectors();
   }
 
+  double trips_of(const Op& loop) const {
+    const int begin = loop.operands[0].id, end = loop.operands[1].id;
+    if (std::max(begin, end) >= ranges_.size()) return kAssumedTrips;
+    return std::clamp(static_cast<double>(ranges_[end].high) - static_cast<double>(ranges_[begin].low), 1.0,
+                      kAssumedTrips);
+  }
+
   double of(const Op& op) const {
-    if (op.kind == OpKind::For) return kAssumedTrips * of(op.blocks[0]);
+    if (op.kind == OpKind::For) return trips_of(op) * of(op.blocks[0]);
     if (op.kind == OpKind::Scratch) return 0;
     if (op.kind == OpKind::If) return std::max(of(op.blocks[0]), of(op.blocks[1]));
     const ir::Type domain = domain_of(program_, op);
@@ -63,6 +71,7 @@ class CostModel {
   }
 
   const ir::Program& program_;
+  const std::vector<passes::Range>& ranges_;
   const Target& target_;
 };
 
@@ -76,8 +85,8 @@ bool is_scattered(const ir::Program& program, const Op& gather) {
   return false;
 }
 
-double estimate_cost(const ir::Program& program, const Target& target) {
-  return CostModel(program, target).of(program.body);
+double estimate_cost(const ir::Program& program, const std::vector<passes::Range>& ranges, const Target& target) {
+  return CostModel(program, ranges, target).of(program.body);
 }
 
 }  // namespace zellige::cpu

@@ -20,6 +20,23 @@ int unroll_for(int depth, bool stops_anywhere, const Target& target) {
   return std::gcd(depth, target.lanes == 8 ? kDepthGranule : 2);
 }
 
+// A dot's right operand.
+struct Panels {
+  Panels(const Context& context, ir::Value tile, const DotShape& shape)
+      : first(context.view(tile)), pitch(context.builder.int64(shape.panel_cols() * first.element_bytes)) {
+    if (!context.fusion.is_packed(tile)) return;
+    const ir::Op& pack = *context.fusion.definitions[tile.id];
+    const Expr skips = skips_pack(context, pack);
+    const View unpacked = context.fusion.optional_packs.contains(&pack) ? context.view(pack.operands[0]) : first;
+    pitch = select(skips, pitch, first.pitch * rows_in_panel(shape.depth));
+    first.base = select(skips, unpacked.base, first.base);
+    first.pitch = select(skips, unpacked.pitch, first.pitch);
+  }
+
+  View first;
+  Expr pitch;  // from one to the next
+};
+
 class DotEmitter {
  public:
   DotEmitter(const Context& context, const Step& step, const std::optional<NarrowProducts>& narrow = {})
@@ -34,10 +51,9 @@ class DotEmitter {
         stop_(context.demands.depths[op_.result().id]),
         stops_anywhere_(std::ranges::any_of(stop_, [](const Edge& edge) { return edge.granule == 1; })),
         unroll_(narrow ? kDepthGranule : unroll_for(shape_.depth, stops_anywhere_, context.target)),
-        is_packed_(context.fusion.is_packed(op_.operands[1])),
-        by_bands_(is_packed_ && shape_.goes_by_bands()),
+        by_bands_(context.fusion.is_packed(op_.operands[1]) && shape_.goes_by_bands()),
         left_(context.view(op_.operands[0])),
-        right_(context.view(op_.operands[1])),
+        right_(context, op_.operands[1], shape_),
         rows_(context.demanded(op_.result(), 0)),
         vectors_(whole_steps(context.demanded(op_.result(), 1) + (lanes_ - 1), lanes_)),
         depth_(context.count(stop_, shape_.depth)),
@@ -111,23 +127,24 @@ class DotEmitter {
   }
 
   Exprs rows_of_left(Expr first, int count) const {
-    const bool may_stop_short = !context_.demands.of_tiles[op_.result().id][0].edges.empty();
+    const bool turned = op_.attributes.transpose_a;
+    const ir::Op* source = context_.fusion.definitions[op_.operands[0].id];
+    const bool may_end_short = !context_.demands.of_op(op_, 0).empty() && source && source->kind == ir::OpKind::Load;
     Exprs rows;
-    for (int r = 0; r < count; ++r) {
-      const Expr row = may_stop_short ? at_most(first + r, rows_ - 1) : first + r;
-      // Seeing the rows a run-time pitch apart, LLVM would step one register through them, at an addition each.
-      rows.push_back(op_.attributes.transpose_a ? left_.at(first.like(0), first + r)
-                                                : builder_.opaque(left_.at(row, first.like(0))));
-    }
+    if (may_end_short && !turned) rows = left_.rows_up_to(rows_, first, count);
+    for (int r = rows.size(); r < count; ++r)
+      rows.push_back(turned ? left_.at(first.like(0), first + r) : left_.at(first + r, first.like(0)));
+    // Seeing the rows a run-time pitch apart, LLVM would step one register through them, at an addition each.
+    for (Expr& row : rows) row = turned || left_.pitch.is_constant() ? row : builder_.opaque(row);
     return rows;
   }
 
   void add_products(const Exprs& rows, Expr panel, Expr k, Exprs& sums) const {
-    const Expr line = builder_.advance(panel, k * right_.pitch);
+    const Expr line = builder_.advance(panel, k * right_.first.pitch);
     const Expr along = op_.attributes.transpose_a ? k * left_.pitch : k * kFloatBytes;
     Exprs vectors(sums.size() / rows.size());
     for (int v = 0; v < vectors.size(); ++v) {
-      vectors[v] = load_widened(context_.target, builder_.advance(line, v * lanes_ * right_.element_bytes),
+      vectors[v] = load_widened(context_.target, builder_.advance(line, v * lanes_ * right_.first.element_bytes),
                                 context_.type(op_.operands[1]).dtype, lanes_);
     }
     auto sum = sums.begin();
@@ -144,8 +161,7 @@ class DotEmitter {
     const Expr zero = builder_.int64(0), col = at.vector * lanes_;
     if (narrow_) return narrow_->sums_of_tile(at.row, at.panel, col, tile, trips_, on_each_trip);
     const Exprs rows = rows_of_left(at.row, tile.rows);
-    const Expr vectors = is_packed_ ? right_.at(at.panel * rows_in_panel(shape_.depth), col)
-                                    : right_.at(zero, at.panel * shape_.panel_cols() + col);
+    const Expr vectors = builder_.advance(right_.first.at(zero, col), at.panel * right_.pitch);
     const auto take_trip = [&](Expr trip, Exprs sums) {
       on_each_trip(trip);
       for (int i = 0; i < unroll_; ++i) add_products(rows, vectors, trip * unroll_ + i, sums);
@@ -194,14 +210,41 @@ class DotEmitter {
   const Edges& stop_;
   const bool stops_anywhere_;
   const int unroll_;
-  const bool is_packed_, by_bands_;
-  const View left_, right_;
+  const bool by_bands_;
+  const View left_;
+  const Panels right_;
   const Expr rows_, vectors_, depth_, trips_, live_bands_;  // as many as matter
   std::vector<DotPrefetcher> prefetchers_;
   std::vector<RowPrefetcher> row_prefetchers_;
 };
 
 }  // namespace
+
+// Packing gains nothing for a few rows, nor for a tile that is small, dense and aligned as it lies.
+Expr skips_pack(const Context& context, const ir::Op& pack) {
+  Builder& builder = context.builder;
+  const auto found = context.fusion.optional_packs.find(&pack);
+  Expr gains_nothing = builder.zero(DType::Bool);
+  if (found == context.fusion.optional_packs.end()) return gains_nothing;
+  const ir::Value tile = pack.operands[0], result = found->second->result();
+  const bool may_have_few_rows = !context.demands.of_op(*found->second, 0).empty();
+  const ir::Type& type = context.type(tile);
+  const bool is_small = type.rows() * type.cols() <= kMaxElementsWithoutPacking;
+  if (!may_have_few_rows && !is_small) return gains_nothing;
+
+  const auto as_integer = [&](Expr address) {
+    return builder.cast(LLVMPtrToInt, address, builder.type_of(DType::I64));
+  };
+  const View view = context.view(tile);
+  const Expr start = as_integer(view.base);
+  if (may_have_few_rows) gains_nothing = context.demanded(result, 0) <= kMaxRowsWithoutPacking;
+  if (is_small) {
+    const Expr is_aligned = equal(start & (context.target.lanes * kFloatBytes - 1), 0);
+    gains_nothing = gains_nothing | (is_aligned & equal(view.pitch, type.cols() * kFloatBytes));
+  }
+  // A copy in the arena may not last until the dot.
+  return gains_nothing & unequal(start, as_integer(context.buffer(tile).base));
+}
 
 void emit_dot(const Context& context, const Step& step) {
   if (!instruction_of(*step.op, context.target)) return DotEmitter(context, step).emit();

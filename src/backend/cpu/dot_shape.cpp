@@ -10,7 +10,6 @@ constexpr int kMaxRows = 8;  // each may need a general register for its address
 constexpr int kMinSums = 9;  // eight would only just cover the latency of the multipliers
 // Past this, the left operand or a walk down the result no longer fits the first-level cache.
 constexpr int kMaxSideByPanels = 128;
-constexpr int kMaxNearElements = 4096;  // of a right operand that surely stays there
 
 // Half cycles for one trip, on a core with two multipliers and two load ports.
 double cost_of_trip(int rows, int vectors) {
@@ -26,7 +25,7 @@ double cost_of_dot(const Layout& result, int depth, RegisterTile tile) {
   const int full_panels = result.vectors() / tile.vectors;
   const double cost = full_panels * cost_of_panel(tile.vectors) + cost_of_panel(result.vectors() % tile.vectors);
   // Saving loads from the first-level cache is not worth compiling a second tile for the last rows or vectors.
-  const bool is_near = int64_t{depth} * result.padded_cols() <= kMaxNearElements;
+  const bool is_near = int64_t{depth} * result.padded_cols() <= kMaxElementsWithoutPacking / 2;
   const bool is_even = result.rows % tile.rows == 0 && result.vectors() % tile.vectors == 0;
   return is_near && is_even ? 0.98 * cost : cost;
 }

@@ -34,6 +34,11 @@ struct DotShape {
 
 int depth_of(const ir::Program& program, const ir::Op& dot);
 
+// A dot reads its right operand once for every few rows of the left. Up to this many, packing it does not pay.
+inline constexpr int kMaxRowsWithoutPacking = 12;
+// Nor does it for a tile that is dense and aligned already, and fits the first-level cache.
+inline constexpr int kMaxElementsWithoutPacking = 8192;
+
 // Up to this many rows, a dot reads its right operand where it lies, either way round, and widens it in registers.
 inline constexpr int kMaxThinRows = 8;
 

@@ -99,7 +99,7 @@ class Explainer {
 
   std::string describe_dot(const Op& op) const {
     const DotShape shape(program_, op, plan_.target);
-    const bool turned = plan_.oriented.transposed;
+    const bool turned = plan_.oriented.transposed_dots.contains(op.result());
     const auto by = [&](int rows, int cols) { return turned ? concat(cols, " x ", rows) : concat(rows, " x ", cols); };
     const std::string what =
         concat("dot giving ", by(shape.result.rows, shape.result.cols), " at depth ", shape.depth, ": ");

@@ -111,6 +111,15 @@ class Fuser {
     if (reduction.steps == &steps) step.reduce = std::exchange(reduction.step().op, nullptr);
   }
 
+  void note_if_optional(const Op& pack, const Steps& steps) {
+    const Op* load = fusion_.definitions[pack.operands[0].id];
+    const Uses& uses = uses_[pack.result().id];
+    if (pack.attributes != ir::Attributes() || !load || load->kind != OpKind::Load) return;
+    if (program_.type(load->result()).dtype != DType::F32 || fusion_.written[load->operands[0].id]) return;
+    if (!uses.several_readers && uses.reader.steps == &steps && uses.reader.index + 1 == steps.size())
+      fusion_.optional_packs[&pack] = uses.reader.step().op;
+  }
+
   void keep_in_memory(const std::vector<Value>& values) {
     for (const Value value : values) fusion_.in_memory[value.id] = program_.type(value).is_tile();
   }
@@ -135,6 +144,7 @@ class Fuser {
         return note_reads(op, uses.reader, uses.copies);
       }
     }
+    if (op.kind == OpKind::Pack) note_if_optional(op, steps);
     Step step = {&op};
     for (const ir::Block& block : op.blocks) step.blocks.push_back(fuse(block));
     keep_in_memory(op.results);

@@ -47,6 +47,9 @@ struct Fusion {
   std::map<const ir::Op*, ShufflePlan> shuffles;
 
   bool is_under_shuffle(const ir::Op& op) const { return !op.results.empty() && under_shuffle[op.result().id]; }
+  // The packs of a float32 load that only the next step reads, and those dots. They could read the array instead.
+  std::map<const ir::Op*, const ir::Op*> optional_packs;
+
   bool is_scratch(ir::Value array) const { return definitions[array.id] != nullptr; }  // others come from outside
   bool is_packed(ir::Value tile) const;
   // What a reader of `value` really reads: it looks through broadcasts and transposed vectors.

@@ -1,6 +1,7 @@
 #include "backend/cpu/orient.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <optional>
 #include <tuple>
@@ -19,10 +20,8 @@ using ir::OpKind;
 using ir::Type;
 using ir::Value;
 
-// A dot reads its right operand once for every few rows of the left. Up to this many, packing it does not pay.
-constexpr int kMaxRowsWithoutPacking = 12;
-// Nor does it for a tile that is in the arena already and fits the first-level cache.
-constexpr int kMaxElementsWithoutPacking = 8192;
+constexpr size_t kMaxClustersTried = 4;
+constexpr double kLeastGainOfMixing = 0.001;  // less is within what the estimate leaves out
 constexpr int kMinDepthForRowSums = 16;
 constexpr int kAsFloat32 = -1;  // in place of a product instruction's row
 
@@ -34,7 +33,7 @@ Type transpose_if(bool transposed, const Type& type) {
 
 class Orienter {
  public:
-  Orienter(const ir::Program& source, bool transposed, const Target& target)
+  Orienter(const ir::Program& source, const std::vector<bool>& transposed, const Target& target)
       : source_(source), source_definitions_(ir::definitions(source)), transposed_(transposed), target_(target) {
     out_.name = source.name;
     out_.types = source.types;
@@ -42,9 +41,14 @@ class Orienter {
     for (int id = 0; id < forms_.size(); ++id) forms_[id].value = {id};
   }
 
-  ir::Program run(const Block& body) && {
-    out_.body = rewrite_block(body);
-    return std::move(out_);
+  OrientedGrid run() && {
+    out_.body = rewrite_block(source_.body);
+    OrientedGrid grid = {std::move(out_)};
+    ir::walk(source_.body, [&](const Op& op) {
+      if (op.kind == OpKind::Dot && forms_[op.result().id].transposed)
+        grid.transposed_dots.insert(forms_[op.result().id].value);
+    });
+    return grid;
   }
 
  private:
@@ -61,7 +65,10 @@ class Orienter {
 
   enum class Variant : uint8_t { Transposed, Widened };
 
-  bool prefers_transposed(const Type& type) const { return is_matrix(type) ? transposed_ : type.rows() > 1; }
+  bool prefers_transposed(const Type& type, Value like) const {
+    return is_matrix(type) ? transposed_[like.id] : type.rows() > 1;
+  }
+  bool prefers_transposed(Value value) const { return prefers_transposed(source_.type(value), value); }
   int innermost() const { return static_cast<int>(open_.size()) - 1; }
 
   Value append(int depth, Op op, const Type& type) {
@@ -97,7 +104,7 @@ class Orienter {
   }
 
   Value get(Value value, bool transposed) { return turn(forms_[value.id], transposed); }
-  Value get_preferred(Value value) { return get(value, prefers_transposed(source_.type(value))); }
+  Value get_preferred(Value value) { return get(value, prefers_transposed(value)); }
 
   Form widened(Value value) {
     Form form = forms_[value.id];
@@ -133,7 +140,7 @@ class Orienter {
     if (is_matrix(type) && std::ranges::count_if(op.operands, varies) == 1) {
       rewrite_as(op, forms_[std::ranges::find_if(op.operands, varies)->id].transposed);
     } else {
-      rewrite_as(op, prefers_transposed(type));
+      rewrite_as(op, prefers_transposed(op.result()));
     }
   }
 
@@ -145,14 +152,14 @@ class Orienter {
     const bool follows = found != op.operands.end() && !has_one_line;
     rewrite_as(op, follows        ? forms_[found->id].transposed
                    : has_one_line ? op.attributes.axis == 0
-                                  : prefers_transposed(source_.type(op.result())));
+                                  : prefers_transposed(op.result()));
   }
 
   void rewrite_tile_access(Op op) {
     const ir::TileAccess access(op);
     const Type& tile = source_.type(access.tile);
     const int unit_axis = source_.type(access.array).unit_axis;
-    bool transposed = prefers_transposed(tile);
+    bool transposed = prefers_transposed(access.tile);
     if (is_matrix(tile) && (op.attributes.row_axis == unit_axis || op.attributes.col_axis == unit_axis)) {
       transposed = op.attributes.col_axis != unit_axis;
     }
@@ -176,7 +183,7 @@ class Orienter {
     const Type domain = Type::tile(DType::Bool, rows, cols);
     const std::optional<int> side =
         op.kind != OpKind::ScatterAdd && is_matrix(domain) ? side_along_memory(op) : std::nullopt;
-    rewrite_as(op, side ? *side == 0 : prefers_transposed(domain));
+    rewrite_as(op, side ? *side == 0 : prefers_transposed(domain, ir::ElementAccess(op).value));
   }
 
   // The side along which a gather or scatter moves on its array's axis of stride 1 and on no other, if the other side
@@ -285,7 +292,7 @@ class Orienter {
   // (a b)' = b' a'.
   void rewrite_dot(Op op) {
     const Type& type = source_.type(op.result());
-    const bool transposed = prefers_transposed(type);
+    const bool transposed = prefers_transposed(op.result());
     const bool flags[] = {op.attributes.transpose_a != transposed, op.attributes.transpose_b != transposed};
     const int left = transposed ? 1 : 0, right = 1 - left;
     const int depth = source_.type(op.operands[0]).extent(op.attributes.transpose_a ? 0 : 1);
@@ -308,7 +315,7 @@ class Orienter {
   void receive(Value& value) {
     const Type& type = source_.type(value);
     if (!type.is_tile()) return;
-    const bool transposed = prefers_transposed(type);
+    const bool transposed = prefers_transposed(value);
     Form& form = forms_[value.id];
     value = out_.new_value(transpose_if(transposed, type));
     form = {copy(value), transposed};
@@ -356,7 +363,7 @@ class Orienter {
       case Scratch:
       case Broadcast:
       case UnpackBits:
-        return rewrite_as(op, prefers_transposed(source_.type(op.result())));
+        return rewrite_as(op, prefers_transposed(op.result()));
       case Shuffle:
         return rewrite_shuffle(op);
       case Reduce:
@@ -384,7 +391,7 @@ class Orienter {
 
   const ir::Program& source_;
   const std::vector<const Op*> source_definitions_;
-  const bool transposed_;
+  const std::vector<bool>& transposed_;  // by id in the source: what each matrix prefers
   const Target& target_;
   ir::Program out_;
   std::vector<Form> forms_;                  // by id in the source
@@ -399,9 +406,26 @@ class Orienter {
 
 OrientedGrid orient(const ir::Program& program, const Op& grid, const Target& target) {
   const ir::Program prepared = prepare(program, grid);
-  OrientedGrid best = {Orienter(prepared, false, target).run(prepared.body), false};
-  ir::Program transposed = Orienter(prepared, true, target).run(prepared.body);
-  if (estimate_cost(transposed, target) < estimate_cost(best.program, target)) best = {std::move(transposed), true};
+  OrientedGrid best;
+  std::vector<bool> best_choice;
+  double least = HUGE_VAL;
+  const std::vector<passes::Range> ranges = passes::value_ranges(program);
+  const auto consider = [&](const std::vector<bool>& choice, bool mostly_transposed, double least_gain) {
+    OrientedGrid grid = Orienter(prepared, choice, target).run();
+    const double cost = estimate_cost(grid.program, ranges, target);
+    if (cost * (1 + least_gain) >= least) return;
+    best = std::move(grid);
+    best.transposed = mostly_transposed;
+    best_choice = choice;
+    least = cost;
+  };
+  for (const bool transposed : {false, true}) consider(std::vector(prepared.types.size(), transposed), transposed, 0);
+  const std::vector<std::vector<Value>> clusters = clusters_of_dots(prepared);
+  for (size_t i = 0; clusters.size() > 1 && i < std::min(clusters.size(), kMaxClustersTried); ++i) {
+    std::vector<bool> choice = best_choice;
+    for (const Value value : clusters[i]) choice[value.id].flip();
+    consider(choice, best.transposed, kLeastGainOfMixing);
+  }
   recompute_cheap_tiles(best.program);
   verify_oriented(best.program, target);
   return best;

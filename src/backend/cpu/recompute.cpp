@@ -11,7 +11,7 @@ using ir::Op;
 using ir::OpKind;
 using ir::Value;
 
-constexpr int64_t kMinElements = 4096;  // a smaller tile stays in the first-level cache
+constexpr int64_t kMinRecomputedElements = 4096;  // a smaller tile stays in the first-level cache
 constexpr int kMaxOps = 3, kMaxLoads = 2, kMaxReaders = 4;
 
 class Recomputer {
@@ -53,7 +53,8 @@ class Recomputer {
     using enum OpKind;
     const ir::Type& type = program_.type(op.result());
     const bool widens = op.kind == Cast && type.dtype == DType::F32 && is_float(program_.type(op.operands[0]).dtype);
-    if (!(widens || op.kind == Add || op.kind == Sub || op.kind == Mul) || type.rows() * type.cols() < kMinElements)
+    if (!(widens || op.kind == Add || op.kind == Sub || op.kind == Mul) ||
+        type.rows() * type.cols() < kMinRecomputedElements)
       return false;
     Recipe recipe = {op, 1};
     for (const Value operand : op.operands) {

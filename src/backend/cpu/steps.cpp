@@ -75,7 +75,8 @@ void emit_step(Context& context, const Step& step) {
     case OpKind::Transpose:
       return emit_transpose(context, op);
     case OpKind::Pack:
-      return instruction_of(op, context.target) ? emit_narrow_pack(context, op) : emit_pack(context, op);
+      if (instruction_of(op, context.target)) return emit_narrow_pack(context, op);
+      return context.builder.when(~skips_pack(context, op), [&] { emit_pack(context, op); });
     case OpKind::Load:
       return emit_load(context, op);
     case OpKind::LoadPages:

@@ -18,6 +18,7 @@ void emit_nest(const Context& context, const std::vector<const Step*>& steps);
 
 // In dot.cpp.
 void emit_dot(const Context& context, const Step& step);
+Expr skips_pack(const Context& context, const ir::Op& pack);  // whether its dot reads the array in its place
 
 // In thin_dot.cpp.
 bool is_thin_dot(const GridPlan& plan, const ir::Op& dot);

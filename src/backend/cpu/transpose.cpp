@@ -24,13 +24,11 @@ void transpose(const Context& context, ir::Value tile, DType as, Expr rows, Expr
   const DType dtype = context.type(tile).dtype, bits = dtype == DType::Bool ? DType::U8 : dtype;
 
   builder.repeat((rows + (lanes - 1)) / lanes * lanes, lanes, [&](Expr row) {
-    Exprs starts;
-    for (int i = 0; i < lanes; ++i) {
-      // The padding lanes of the result repeat the last row.
-      const bool may_overrun =
-          rows.ref != rows.like(source.rows).ref || (source.rows % lanes != 0 && i >= source.rows % lanes);
-      starts.push_back(from.at(may_overrun ? at_most(row + i, rows - 1) : row + i, row.like(0)));
-    }
+    // The padding lanes of the result repeat the last row.
+    const bool may_overrun = !rows.is_constant() || LLVMConstIntGetSExtValue(rows.ref) % lanes != 0;
+    Exprs starts = may_overrun ? from.rows_up_to(rows, row, lanes) : Exprs();
+    for (Expr& start : starts) start = builder.opaque(start);
+    for (int i = starts.size(); i < lanes; ++i) starts.push_back(from.at(row + i, row.like(0)));
     const auto move_columns = [&](Expr col, int count) {
       Exprs groups;
       for (int i = 0; i < kGroup; ++i) {

@@ -25,10 +25,7 @@ struct BackwardParameters : SharedParameters {
       sinks ? std::optional(lang::output("d_sinks", sinks->dtype(), {kAnySize})) : std::nullopt;
   TableGradients tables{backward.tables};
   lang::Ref statistics = lang::output("statistics", DType::F32, {kAnySize, kAnySize, kRowStatistics, kAnySize});
-  std::optional<lang::Ref> dq_sum =
-      schedule.has_two_passes
-          ? std::nullopt
-          : std::optional(lang::output("dq_sum", DType::F32, {kAnySize, kAnySize, kAnySize, kAnySize}));
+  std::optional<lang::Ref> dq_sum = room_for_dq_sum();
   std::optional<lang::Expr> sequential_keys = schedule.sequential_keys.has_value()
                                                   ? std::optional(lang::parameter("sequential_keys", DType::Bool))
                                                   : std::nullopt;
@@ -39,6 +36,11 @@ struct BackwardParameters : SharedParameters {
   // Each share's own sums, [B, Hkv * shares, Sk, D].
   std::optional<lang::Ref> dk_shares = room_for_shares(variant.head_size),
                            dv_shares = room_for_shares(variant.value_size);
+
+  std::optional<lang::Ref> room_for_dq_sum() const {
+    if (schedule.has_two_passes) return std::nullopt;
+    return schedule.sums_in_dq ? dq : lang::output("dq_sum", DType::F32, {kAnySize, kAnySize, kAnySize, kAnySize});
+  }
 
   std::optional<lang::Ref> room_for_shares(int width) const {
     if (schedule.shares == 1 || variant.is_careful()) return std::nullopt;

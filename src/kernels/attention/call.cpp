@@ -46,6 +46,7 @@ BackwardVariant choose_backward(const Problem& problem, const AttentionGradientV
   }
   variant.schedule.has_two_passes |=
       demands.deterministic && (variant.schedule.sequential_keys != true || !variant.tables.empty());
+  if (problem.left_in_place.queries) variant.schedule.sums_in_dq = false;
   if (variant.schedule.has_two_passes) variant.schedule.sequential_keys.reset();
   return variant;
 }
@@ -119,7 +120,7 @@ BackwardCall::BackwardCall(const Problem& problem, const AttentionGradientViews&
   // Rows are padded to 16 bytes, so that TMA can take them.
   const auto padded = [](int64_t size) { return ceil_div(size, 4) * 4; };
   arguments.add("statistics", keep_scratch({q.shape[0], q.shape[1], kRowStatistics, padded(q.shape[2])}, problem));
-  if (!variant_.schedule.has_two_passes)
+  if (!variant_.schedule.has_two_passes && !variant_.schedule.sums_in_dq)
     arguments.add("dq_sum", keep_scratch({q.shape[0], q.shape[1], q.shape[2], padded(q.shape[3])}, problem));
   if (const std::optional<bool> sequential = variant_.schedule.sequential_keys)
     arguments.add("sequential_keys", int64_t{*sequential});

@@ -10,6 +10,7 @@ BackwardSchedule cpu_backward_schedule(const Target& target, const ArrayView& q,
   const int64_t heads = k.shape[0] * k.shape[1], threads = cpu_threads();
   BackwardSchedule schedule{{.blocks = {64, has_mask ? 64 : 128, true}, .cuts_short_blocks = true}};
   schedule.narrow_weights = q.dtype == DType::BF16 && target.has_bfloat16_products();
+  schedule.sums_in_dq = q.dtype == DType::F32;
   schedule.sequential_keys =
       deterministic ? heads >= kHeadsThatFillMostMachines : heads % threads == 0 || heads >= 4 * threads;
   return schedule;

@@ -27,6 +27,7 @@ QueryBlock::QueryBlock(const ForwardParameters& in, const Work& work)
     first_query_ = as_position(work.rank * shape_.queries);
     count_ = ceil_div(kv_len_, shape_.keys);
   }
+  if (in.schedule.most_visits > 0) count_ = minimum(count_, in.schedule.most_visits);
   if (!in.pieces) return;
   piece_ = work.piece;
   const Expr length = Splits(count_, kShortestPiece / shape_.keys, in.most_pieces).length;

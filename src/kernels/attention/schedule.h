@@ -23,6 +23,7 @@ struct Schedule {
   // The keys are cut into pieces until there are about this many indices, for a second grid to merge; 0 for never.
   int indices_wanted = 0;
   bool cuts_short_blocks = false;  // see short_blocks.h
+  int most_visits = 0;             // forward: if the keys are so few, the compiler is told; 0 for any number
   bool overlaps_steps = true;      // forward: a step's softmax runs under the product of the step before
   // Backward: dQ comes from a grid by queries, which takes two more products, but keeps no float32 sum in memory.
   // Tables' gradients are then summed as integers, so no order of floats is left to chance.
@@ -66,6 +67,7 @@ struct BackwardSchedule : Schedule {
   bool loads_twice = false;
   DvOrder dv_order = DvOrder::First;
   bool adds_dq_at_once = false;  // where products block, the adds then travel under those that follow
+  bool sums_in_dq = false;       // which must be float32 and in the kernel's order, and then needs no scratch
   // How many indices share the visits of each block of keys, each with a sum of its own for a later grid to add up.
   int shares = 1;
 

@@ -62,6 +62,37 @@ TEST(CpuStage, OrientTransposesToPackOnceAndReduceLaneByLane) {
   EXPECT_EQ(planned.only(Dot).operands[1], planned.only(Pack).result());
 }
 
+// The scores are best transposed. The sums are too if each of many steps would pack the values, but not for two steps.
+TEST(CpuStage, OrientTurnsTheTilesAroundEachDotByThemselves) {
+  for (const std::string steps : {"%n", "%two"}) {
+    const Planned planned(
+        R"(program p(%x: array<float32, ?x32, unit_axis=1>, %y: array<float32, ?x32, writable, unit_axis=1>, %n: int32) {
+  grid %n (%i: int32) {
+    %zero: int32 = constant {value=0}
+    %two: int32 = constant {value=2}
+    %nothing: float32 = constant {value=0}
+    %queries: float32[64x32] = load %x, %i, %zero, %n, %n {row_axis=0, col_axis=1}
+    %start: float32[64x32] = broadcast %nothing
+    %sums: float32[64x32] = for %zero, )" +
+        steps + R"(, %start (%step: int32, %so_far: float32[64x32]) {
+      %keys: float32[64x32] = load %x, %step, %zero, %n, %n {row_axis=0, col_axis=1}
+      %scores: float32[64x64] = dot %queries, %keys {transpose_b}
+      %peak: float32[64x1] = reduce %scores {axis=1, reduction=max}
+      %weights: float32[64x64] = sub %scores, %peak
+      %values: float32[64x32] = load %x, %step, %two, %n, %n {row_axis=0, col_axis=1}
+      %next: float32[64x32] = dot %weights, %values, %so_far
+      yield %next
+    }
+    store %y, %i, %zero, %n, %n, %sums {row_axis=0, col_axis=1}
+  }
+})");
+    const std::set<ir::Value>& transposed = planned.plan.oriented.transposed_dots;
+    EXPECT_TRUE(transposed.contains(planned.all(Dot)[0]->result()));
+    EXPECT_EQ(transposed.contains(planned.all(Dot)[1]->result()), steps == "%n");
+    EXPECT_EQ(planned.plan.fusion.optional_packs.size(), steps == "%n" ? 0 : 1);
+  }
+}
+
 TEST(CpuStage, BuffersMakeTheCopiesOfACarriedTileFree) {
   const Planned planned(kPeaks);
   const std::vector<int64_t>& offsets = planned.plan.buffers.offsets;
