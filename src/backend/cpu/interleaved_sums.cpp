@@ -127,9 +127,6 @@ class SumRewriter {
 
 // A block's ops move only once all that can see them has been rewritten, so the definitions last as long as needed.
 void sum_without_interleaving(ir::Program& grid) {
-  bool shuffles = false;
-  ir::walk(grid.body, [&](const Op& op) { shuffles |= op.kind == Shuffle; });
-  if (!shuffles) return;
   const std::vector<const Op*> definitions = ir::definitions(grid);
   const ir::Definitions definition = [&](Value value) { return definitions[value.id]; };
   for_each_block_with(Reduce, grid.body, [&](ir::Block& block) {

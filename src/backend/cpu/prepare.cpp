@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "passes/ranges.h"
+
 namespace zellige::cpu {
 namespace {
 
@@ -14,7 +16,8 @@ void remove_dead_tiles(const ir::Program& program, ir::Block& block, std::vector
   for (const Value value : block.yields) is_used[value.id] = true;
   std::vector<Op> kept;
   for (auto op = block.ops.rbegin(); op != block.ops.rend(); ++op) {
-    const bool gives_tile = op->blocks.empty() && !op->results.empty() && program.type(op->result()).is_tile();
+    const bool gives_tile =
+        (op->blocks.empty() || fills_padding(*op)) && op->results.size() == 1 && program.type(op->result()).is_tile();
     if (gives_tile && !is_used[op->result().id]) continue;
     for (const Value operand : op->operands) is_used[operand.id] = true;
     for (ir::Block& inner : op->blocks) remove_dead_tiles(program, inner, is_used);
@@ -24,21 +27,45 @@ void remove_dead_tiles(const ir::Program& program, ir::Block& block, std::vector
   block.ops = std::move(kept);
 }
 
+bool has(const ir::Program& program, ir::OpKind kind) {
+  bool found = false;
+  ir::walk(program.body, [&](const Op& op) { found |= op.kind == kind; });
+  return found;
+}
+
+// In `x @ w.astype(bfloat16)`, small integers are exact in the 16-bit float, so they need not go by way of it.
+void skip_exact_roundings(ir::Program& grid) {
+  constexpr int64_t kMostExact = 256;
+  const std::vector<const Op*> definitions = ir::definitions(grid);
+  std::vector<passes::Range> ranges;
+  ir::walk_mutable(grid.body, [&](Op& op) {
+    const Op* first =
+        op.kind == Cast && grid.type(op.result()).dtype == DType::F32 ? definitions[op.operands[0].id] : nullptr;
+    if (first == nullptr || first->kind != Cast || !ir::feeds_dot(grid.type(first->result()).dtype)) return;
+    if (!is_integer(grid.type(first->operands[0]).dtype)) return;
+    if (ranges.empty()) ranges = passes::value_ranges(grid);
+    if (ranges[first->operands[0].id].within(-kMostExact, kMostExact)) op.operands = first->operands;
+  });
+}
+
 }  // namespace
 
 ir::Program prepare(const ir::Program& program, const Op& grid) {
   ir::Program prepared{program.name, program.types, grid.blocks[0]};
-  const auto run = [&](const auto& rewrite) {
-    const size_t values = prepared.types.size();
-    rewrite(prepared);
-    if (prepared.types.size() == values) return;
+  const auto sweep = [&] {
+    if (prepared.types.size() == program.types.size()) return;
     std::vector<bool> is_used(prepared.types.size());
     remove_dead_tiles(prepared, prepared.body, is_used);
   };
-  run([&](ir::Program& same) { load_compact_gathers(same, program); });
-  run(sum_vector_products);
-  run(reduce_within_branches);
-  run(sum_without_interleaving);
+  load_compact_gathers(prepared, program);
+  sum_vector_products(prepared);
+  sweep();
+  reduce_within_branches(prepared);
+  if (prepared.types.size() == program.types.size() && !has(prepared, Shuffle)) return prepared;
+  skip_exact_roundings(prepared);
+  sweep();
+  sum_without_interleaving(prepared);
+  sweep();
   return prepared;
 }
 

@@ -25,8 +25,8 @@ class ProductRewriter {
     const int contracted[] = {!dot.attributes.transpose_a, dot.attributes.transpose_b};
     int axis = contracted[matrix];
     Type shape = program_.type(dot.operands[matrix]).with_dtype(DType::F32);
-    if (is_matrix(type) || !is_matrix(shape) || shape.extent(axis) < kMinDepth || !is_computed(dot.operands[matrix]))
-      return {};
+    if (is_matrix(type) || !is_matrix(shape) || shape.extent(axis) < kMinDepth) return {};
+    if (!is_computed(dot.operands[matrix]) && !adds_rows_of_bytes(dot.operands[matrix], axis)) return {};
 
     Value factor = dot.operands[matrix];
     if (const Value plain = filled_before_transposing(factor)) {
@@ -57,6 +57,16 @@ class ProductRewriter {
     return (op->kind == Cast && !is_float(from) && bytes_of(from) > 1) || is_computed(op->operands[0]);
   }
 
+  // Where the contracted axis runs across memory, a sum of bytes is faster than a dot, and steadier.
+  bool adds_rows_of_bytes(Value tile, int axis) const {
+    const Op* cast = index_.definition(tile);
+    const Op* load = cast != nullptr && cast->kind == Cast ? index_.definition(cast->operands[0]) : nullptr;
+    if (load == nullptr || load->kind != Load) return false;
+    const Type& array = program_.type(load->operands[0]);
+    const int kept = axis == 0 ? load->attributes.col_axis : load->attributes.row_axis;
+    return is_integer(array.dtype) && kept == array.unit_axis;
+  }
+
   // In `x @ (w * s).T`, the branch that fills the padding hides the transposition, which would part the loop in two.
   // This gives the same branch on `w * s`, or none if the tile is no such thing.
   Value filled_before_transposing(Value tile) {
@@ -82,14 +92,9 @@ class ProductRewriter {
     return append(program_, ops_, std::move(branch), program_.type(turn->operands[0]));
   }
 
-  // Bytes are exact in the 16-bit floats, so they need not go by way of one.
   Value widened(Value tile) {
     const Type type = program_.type(tile).with_dtype(DType::F32);
-    if (program_.type(tile) == type) return tile;
-    const Op* op = index_.definition(tile);
-    if (op != nullptr && op->kind == Cast && bytes_of(program_.type(op->operands[0]).dtype) == 1)
-      tile = op->operands[0];
-    return append(program_, ops_, {Cast, {tile}}, type);
+    return program_.type(tile) == type ? tile : append(program_, ops_, {Cast, {tile}}, type);
   }
 
   Value transposed(Value vector) {

@@ -1,5 +1,7 @@
 """Slices, joins and gathers of tiles stay in registers, and the natural spellings that lead to them take fast paths."""
 
+import re
+
 import numpy as np
 import pytest
 from emulator import on_emulator
@@ -156,7 +158,8 @@ def int8_linear(x, w, scales):
 def test_transposed_weights_are_scaled_in_the_loop_that_multiplies_them():
     x, w, scales = data(300), small_integers(45, 300, dtype=np.int8), data(45)
     check(int8_linear, (x, w, scales), (w * scales[:, None].astype(float) + 1) @ x)
-    assert "vectors along the contracted axis, which are then summed" in int8_linear.explain(x, w, scales)
+    arena = re.search(r"needs (\d+) bytes of arena", int8_linear.explain(x, w, scales))
+    assert int(arena[1]) < 16 * 128 * 4  # so no tile of weights is kept as float32
 
 
 @zl.kernel
