@@ -39,6 +39,31 @@ def attention_row(attention, device, head_size, name, mask, options):
     return {"Device": device, "Mask": name, "Head size": head_size, **columns(times)}
 
 
+@zl.kernel
+def experts(x, weights, starts, *, block):
+    out = zl.empty((len(x), weights.shape[2]), x.dtype)
+    for group, n in zl.grid(len(weights), weights.shape[2], tile=(None, 128)):
+        for m in zl.tiles(starts[group], starts[group + 1], tile=block):
+            total = zl.zeros((m, n))
+            for k in zl.tiles(x.shape[1], tile=128):
+                total += x[m, k] @ weights[group, k, n]
+            out[m, n] = total
+    return out
+
+
+def short_tile_rows(options):
+    """Eight experts of 1024 x 1024, with so few rows each that the kernel's tile is short."""
+    width = 64 if options.smoke else 1024
+    weights = torch.randn(8, width, width)
+    for count in (1,) if options.smoke else (1, 4, 20):
+        x, starts = torch.randn(8 * count, width), torch.arange(9) * count
+        blocks = {"tile of 64": 64, "tile that fits": count}
+        calls = {name: functools.partial(experts, x, weights, starts, block=block) for name, block in blocks.items()}
+        for call in calls.values():
+            torch.testing.assert_close(call(), (x.view(8, count, -1) @ weights).flatten(0, 1), atol=1e-3, rtol=0)
+        yield {"Live rows": count, **columns(time_calls(calls, options.rounds))}
+
+
 def scaling_by(read):
     @zl.kernel
     def scale(x, y):
@@ -129,7 +154,7 @@ def growth_rows(options):
 
 
 def rows(options):
-    """The tutorial's attention and matmul, small calls, and compile time at ten times the operations."""
+    """The tutorial's attention and matmul, short tiles, small calls, and compile time at ten times the operations."""
     cases = [("cpu", 64), ("cpu", 128), *[("cuda", 128)] * torch.cuda.is_available()]
     with tempfile.TemporaryDirectory() as folder:
         kernels = tutorial_kernels(folder)
@@ -139,5 +164,6 @@ def rows(options):
         # Each new compile-time value traces again.
         times = [milliseconds(functools.partial(kernels["matmul"].ir, a, a, step=step)) for step in range(32, 53)]
     yield {"Work": "tracing and lowering the matmul", "ms": f"{statistics.median(times):.2f}"}
+    yield from short_tile_rows(options)
     yield from call_rows(options)
     yield from growth_rows(options)

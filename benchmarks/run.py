@@ -17,6 +17,8 @@ SECTIONS = {
     "training-all-cores": "cpu.training",
     "models": "shapes.models",
     "models-all-cores": "shapes.models",
+    "frameworks": "shapes.frameworks",
+    "frameworks-all-cores": "shapes.frameworks",
     "lengths": "shapes.lengths",
     "lengths-all-cores": "shapes.lengths",
     "causal": "shapes.causal_lengths",

@@ -7,9 +7,12 @@ import statistics
 
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # so that PyTorch's buffers have huge pages, as zellige's have
 
+from zellige._cli import reference
 from zellige._cli.bench.cells import Cell, Scale, random_lengths
-from zellige._cli.bench.measure import measure, require_correct
+from zellige._cli.bench.measure import measure, prepare, require_correct
+from zellige._cli.bench.problem import Problem
 from zellige._cli.bench.tables import ratio
+from zellige._cli.bench.timing import race
 
 # The batch, heads, tokens, head size and mask. Llama's heads share their keys in fours.
 MODELS = {
@@ -53,6 +56,23 @@ def models(options):
             **{f"over {peer}": ratio(speed_up) for peer, speed_up in forward["speed_ups"].items()},
             "Both passes, over sdpa": ratio(both["speed_up"]),
         }
+
+
+def frameworks(options):
+    """The forward pass of three of those models by each way in, in ms. Under `jit`, arrays are `[B, S, H, D]`."""
+    names = ["MiniLM"] if options.smoke else ["MiniLM", "ViT-B/16", "GPT-2"]
+    for name, dtype in itertools.product(names, ("float32", "bfloat16", "float16")):
+        batch, heads, length, head_size, mask = MODELS[name]
+        shape = Cell(dtype, str(length), str(head_size), "equal", mask, "forward").shape(
+            Scale("cpu", batch * length, heads)
+        )
+        contenders = {}
+        for title, form in (("NumPy", "zellige"), ("PyTorch", "zellige"), ("JAX", "zellige-jax"), ("sdpa", "sdpa")):
+            problem = Problem(shape, mask, "forward", as_tensors=title != "NumPy", samples_rows=True)
+            contenders[title] = prepare(form, problem)
+            reference.require(problem.error(contenders[title].check()), reference.TOLERANCES[dtype])
+        times = race(contenders, options.rounds, in_sweep=True)
+        yield {"Model": name, "dtype": dtype, **{title: f"{statistics.median(ms):.2f}" for title, ms in times.items()}}
 
 
 def lengths(options, mask="full"):

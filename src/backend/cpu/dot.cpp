@@ -162,15 +162,18 @@ class DotEmitter {
     if (narrow_) return narrow_->sums_of_tile(at.row, at.panel, col, tile, trips_, on_each_trip);
     const Exprs rows = rows_of_left(at.row, tile.rows);
     const Expr vectors = builder_.advance(right_.first.at(zero, col), at.panel * right_.pitch);
+    // The tiles for the end of a short row are not worth unrolling.
+    const int unroll = tile.vectors < shape_.tile.vectors && !by_bands_ && !vectors_.is_constant() ? 1 : unroll_;
+    const Expr trips = unroll == unroll_ ? trips_ : depth_;
     const auto take_trip = [&](Expr trip, Exprs sums) {
       on_each_trip(trip);
-      for (int i = 0; i < unroll_; ++i) add_products(rows, vectors, trip * unroll_ + i, sums);
+      for (int i = 0; i < unroll; ++i) add_products(rows, vectors, trip * unroll + i, sums);
       return sums;
     };
     const Exprs zeros(tile.rows * tile.vectors, builder_.zero(DType::F32, lanes_));
-    if (!stops_anywhere_) return builder_.repeat(trips_, 1, zeros, take_trip);
-    Exprs so_far = builder_.loop(zero, trips_, zeros, take_trip);
-    if (unroll_ == 1) return so_far;
+    if (!stops_anywhere_) return builder_.repeat(trips, 1, zeros, take_trip);
+    Exprs so_far = builder_.loop(zero, trips, zeros, take_trip);
+    if (unroll == 1) return so_far;
     const auto take_last = [&] {
       Exprs sums = so_far;
       add_products(rows, vectors, depth_ - 1, sums);

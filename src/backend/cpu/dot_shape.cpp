@@ -25,7 +25,8 @@ double cost_of_dot(const Layout& result, int depth, RegisterTile tile) {
   const int full_panels = result.vectors() / tile.vectors;
   const double cost = full_panels * cost_of_panel(tile.vectors) + cost_of_panel(result.vectors() % tile.vectors);
   // Saving loads from the first-level cache is not worth compiling a second tile for the last rows or vectors.
-  const bool is_near = int64_t{depth} * result.padded_cols() <= kMaxElementsWithoutPacking / 2;
+  const bool is_near = std::max(result.rows, result.cols) <= kMaxSideByPanels &&
+                       int64_t{depth} * tile.vectors * result.lanes <= kMaxElementsWithoutPacking / 2;
   const bool is_even = result.rows % tile.rows == 0 && result.vectors() % tile.vectors == 0;
   return is_near && is_even ? 0.98 * cost : cost;
 }

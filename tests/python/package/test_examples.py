@@ -83,7 +83,19 @@ def test_a_sequence_parallel_block_has_one_devices_loss_in_both_frameworks():
 @pytest.mark.parametrize(
     "section",
     [
-        *("one-core", "training", "models", "lengths", "linear", "paged", "drop-ins", "language", "latency", "jax"),
+        *(
+            "one-core",
+            "training",
+            "models",
+            "frameworks",
+            "lengths",
+            "linear",
+            "paged",
+            "drop-ins",
+            "language",
+            "latency",
+            "jax",
+        ),
         *("spellings", "flex", "devices", "scaling", "whole-models"),
     ],
 )

@@ -141,7 +141,7 @@ def open_vino(problem: Problem) -> Contender:
     model = openvino.Model(opset13.scaled_dot_product_attention(*parameters, causal=_is_causal(problem)), parameters)
     # Left to itself it computes float32 models in bfloat16 where the CPU can.
     settings = {"INFERENCE_PRECISION_HINT": kind, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    settings |= {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}  # pinning would outlast its calls
+    settings["PERFORMANCE_HINT"] = "LATENCY"
     request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
     for number, x in enumerate(inputs):
         request.set_input_tensor(number, shared(x))
