@@ -6,6 +6,10 @@
 namespace zellige::analysis {
 namespace {
 
+bool has_lists(const lang::Function& function) {
+  return std::ranges::count(lang::Tracer::data_of(function).program.body.ops, ir::OpKind::Listed, &ir::Op::kind) > 0;
+}
+
 std::optional<int64_t> constant_of(const lang::FunctionReads& function, ir::Value value) {
   const ir::Op* source = function.definitions[value.id];
   if (source == nullptr || source->kind != ir::OpKind::Constant) return {};
@@ -15,9 +19,9 @@ std::optional<int64_t> constant_of(const lang::FunctionReads& function, ir::Valu
 }  // namespace
 
 lang::Function with_list_length(const lang::Function& function, int64_t length) {
-  const ir::Block& body = lang::Tracer::data_of(function).program.body;
-  if (std::ranges::count(body.ops, ir::OpKind::Listed, &ir::Op::kind) == 0) return function;
+  if (!has_lists(function)) return function;
   const lang::FunctionReads reads(function);
+  const ir::Block& body = reads.program.body;
   std::vector<DType> parameters(reads.data.parameters);
   for (size_t i = 0; i < parameters.size(); ++i) parameters[i] = reads.program.type(body.arguments[i]).dtype;
   return lang::Function::trace(parameters, [&](const std::vector<lang::Expr>& arguments) {
@@ -34,6 +38,7 @@ lang::Function with_list_length(const lang::Function& function, int64_t length) 
 }
 
 std::vector<ListRead> list_reads(const lang::Function& function) {
+  if (!has_lists(function)) return {};
   const lang::FunctionReads reads(function);
   std::vector<ListRead> found;
   for (const ir::Op& op : reads.program.body.ops) {

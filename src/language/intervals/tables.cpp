@@ -10,7 +10,7 @@ namespace zellige::lang::intervals {
 namespace {
 
 constexpr int kStretchBits = 5, kStretch = 1 << kStretchBits;
-constexpr int kLevels = 3;  // the top one has 512 stretches at the greatest length of a mask
+constexpr int kLevels = 4;  // the top one has 16 stretches at the greatest length of a mask
 constexpr int kMostEntriesScanned = 64, kMostListsScanned = 256;
 constexpr int kSlotsAtOnce = 16;
 

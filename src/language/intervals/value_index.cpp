@@ -8,8 +8,8 @@ namespace zellige::lang::intervals {
 namespace {
 
 constexpr int kPositionsPerStep = 512;
-constexpr int kPositionsPerBucket = 4;  // if each has one entry
-constexpr int kMostStartsRead = 512;    // which takes about as long as evaluating a block of pairs
+constexpr int kPositionsPerBucket = 16;  // if each has one entry
+constexpr int kMostStartsRead = 512;     // which takes about as long as evaluating a block of pairs
 enum BucketField : uint8_t { kBegin, kEnd };
 
 // Values with a common factor then spread over all the buckets.
