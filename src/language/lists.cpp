@@ -33,7 +33,7 @@ Expr is_listed(const Ref& table, const ListQuery& query) {
     place.push_back(Tracer::without_extents(query.indices[axis]));
     is_inside = is_inside & (place.back() >= 0) & (place.back() < table.size(axis));
   }
-  Var is_found(is_inside & (wanted != wanted));  // false, in the result's shape
+  Var is_found(is_inside & (wanted > kNoLength));  // false, in the result's shape
   loop(0, table.size(table.rank() - 1), [&](const Expr& slot) {
     std::vector<Expr> entry = place;
     entry.push_back(slot);

@@ -121,7 +121,9 @@ TEST(RangeFunction, BoundsIntegers) {
 }
 
 TEST(RangeFunction, BoundsFloats) {
-  const auto entry = [](const auto& at) { return at[1] == 66 ? NAN : at[1] == 5 ? INFINITY : at[1] / 3 * 0.5 - at[0]; };
+  const auto entry = [](const auto& at) {
+    return at[1] == 66 ? NAN : at[1] == 5 ? INFINITY : std::floor(at[1] / 3.0) / 2 - at[0];
+  };
   expect_bounds(from_random_floats, Table(array_of(F32, {4, 70}, entry)));
 }
 

@@ -143,8 +143,7 @@ class Bounder {
     const Lines lines{table, match.sought_axis, table.rank()};
     const Interval& run = sought[lines.axis];
     const auto each_run = [&](const std::function<void(const Expr&)>& look_up) {
-      std::vector<Expr> place;
-      for (const Interval& index : sought) place.push_back(index.low);
+      std::vector<Expr> place = low_ends(sought);
       Var before(constant(0, DType::I64));
       loop(run.low, run.high + 1, [&](const Expr& position) {
         place[lines.axis] = position;
@@ -276,10 +275,7 @@ std::vector<Array> RangeFunction::summarise(const Function& function, const std:
 }
 
 RangeFunction::Outlook RangeFunction::look_ahead(const std::vector<Interval>& arguments) const {
-  std::vector<Expr> points;
-  points.reserve(arguments.size());
-  for (const Interval& argument : arguments) points.push_back(argument.low);
-  Inliner exact(data_->function.function_, data_->function.captures_, points);
+  Inliner exact(data_->function.function_, data_->function.captures_, intervals::low_ends(arguments));
   return intervals::Bounder(data_->reads, data_->summaries, std::move(exact), arguments).run();
 }
 

@@ -6,6 +6,7 @@
 
 #include <cmath>
 #include <optional>
+#include <vector>
 
 #include "ir/evaluate.h"
 #include "zellige/function.h"
@@ -32,6 +33,13 @@ inline Interval choose(const Expr& condition, const Interval& a, const Interval&
   return {where(condition, a.low, b.low), where(condition, a.high, b.high)};
 }
 inline Interval hull(const Interval& a, const Interval& b) { return {minimum(a.low, b.low), maximum(a.high, b.high)}; }
+
+inline std::vector<Expr> low_ends(const std::vector<Interval>& intervals) {
+  std::vector<Expr> ends;
+  ends.reserve(intervals.size());
+  for (const Interval& each : intervals) ends.push_back(each.low);
+  return ends;
+}
 
 // `dtype` is the result's. An op of one operand is given it twice.
 Interval bound_integers(ir::OpKind kind, DType dtype, const Interval& a, const Interval& b);

@@ -103,8 +103,7 @@ Expr ValueIndex::first_occurrence(const std::vector<Interval>& indices, const Va
                                   const Expr& is_needed) const {
   const Expr line = lines_.number_of(indices), from = indices[lines_.axis].low;
   const Expr can_tell = is_needed & lines_.are_inside(indices);
-  std::vector<Expr> place;
-  for (const Interval& index : indices) place.push_back(index.low);
+  const std::vector<Expr> place = low_ends(indices);
   Var first(where(can_tell, wide(lines_.length()), from)), reads_left(constant(kMostStartsRead, DType::I64));
   const auto look_up = [&](const Expr& value) {
     for_each_entry(lines_, place, [&](const Expr& entry, const Expr&) { first = where(entry == value, from, first); });

@@ -82,7 +82,7 @@ TEST(GpuBackward, PlansListsOfBlocksOnTheDeviceOrEvaluatesThemInline) {
                                  .stream = gpu.stream()};
   const Reference reference{[&](auto, auto, auto i, auto j) {
     return j <= i + 200 && std::ranges::any_of(std::array{0, 1, 2}, [&](int slot) {
-             return get(lists, {i / 40, slot}) == j / 128;
+             return integer_at(lists, {i / 40, slot}) == j / 128;
            });
   }};
   EXPECT_TRUE(attends(gpu, x, options, reference));

@@ -94,7 +94,8 @@ TEST(LongRows, FindRunsOfEqualIdsInAnyOrder) {
 
 TEST(LongRows, JumpThroughListsOfBlocks) {
   constexpr int kSlots = 19;
-  for (const auto& [queries, keys] : {std::pair(32, 32), {1, 100}, {250, 7}}) {
+  for (const auto& size : {std::pair(32, 32), {1, 100}, {250, 7}}) {
+    const int queries = size.first, keys = size.second;
     for (const BlockShape shape : {kByQueries, kByKeys}) {
       const masking::Extents extents = request_for(shape).extents;
       const int64_t lists = ceil_div(extents.q_len, queries), blocks = ceil_div(extents.kv_len, keys);
