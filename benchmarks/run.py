@@ -27,6 +27,7 @@ SECTIONS = {
     "linear-all-cores": "linear.rows",
     "paged": "paged.rows",
     "recurrent": "recurrent.rows",
+    "varlen": "varlen.rows",
     "drop-ins": "drop_ins.rows",
     "whole-models": "whole_models.rows",
     "language": "language.rows",

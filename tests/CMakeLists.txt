@@ -40,6 +40,7 @@ add_test_folder(views test_gpu)
 add_test_folder(kernels/attention test_gpu)
 add_test_folder(kernels/linear test_gpu)
 add_test_folder(kernels/paged test_gpu)
+add_test_folder(kernels/varlen test_gpu)
 
 # The longest start first, so that no core waits at the end.
 set_tests_properties(test_kernels_attention test_backend_cuda test_random PROPERTIES COST 100)

@@ -24,4 +24,5 @@
 #include "zellige/signature.h"
 #include "zellige/stats.h"
 #include "zellige/target.h"
+#include "zellige/varlen.h"
 #include "zellige/visits.h"

@@ -130,6 +130,14 @@ void bind_options(nb::module_& module) {
       .def_rw("stream", &Options::stream)
       .def("for_call", options_for_call, nb::arg(), nb::arg(), nb::arg(), optional, optional, optional, optional,
            optional, nb::arg(), optional, nb::arg(), nb::arg())
+      .def(
+          "packed",
+          [](Options options, const Array& cu_q_lens, const Array* cu_kv_lens) {
+            options.sequences = {options.keep(cu_q_lens)};
+            if (cu_kv_lens != nullptr) options.sequences->cu_kv_lens = options.keep(*cu_kv_lens);
+            return options;
+          },
+          nb::arg(), optional)
       .def("score_reads", [](const Options& options,
                              const Array& table) { return options.score && options.score->function().place_of(table); })
       .def("has_host_mask", [](const Options& options) { return options.mask.needs_host(); })
@@ -148,9 +156,12 @@ void run_backward(const Arrays& gradients, const std::vector<std::pair<Array, Ar
   const auto given = [](const Arrays& list, size_t index) -> ArrayView { return list.at(index).value(); };
   AttentionGradientViews views{given(gradients, 0), given(gradients, 1), given(gradients, 2), gradients.at(3)};
   for (const auto& [table, gradient] : table_gradients) views.tables.push_back({table, gradient});
-  attention_backward_into(views, {given(cotangents, 0), cotangents.at(1)},
-                          {given(outputs, 0), outputs.at(1), outputs.at(2)}, given(inputs, 0), given(inputs, 1),
-                          given(inputs, 2), options);
+  const AttentionCotangents d_results{given(cotangents, 0), cotangents.at(1)};
+  const AttentionOutputs results{given(outputs, 0), outputs.at(1), outputs.at(2)};
+  const ArrayView q = given(inputs, 0), k = given(inputs, 1), v = given(inputs, 2);
+  if (options.sequences)
+    return varlen_attention_backward_into(views, d_results, results, q, k, v, *options.sequences, options);
+  attention_backward_into(views, d_results, results, q, k, v, options);
 }
 
 // A whole call on ordinary arrays, which are NumPy's if their dtype is given and tensors otherwise. Between a model's
@@ -206,7 +217,9 @@ void bind_attention(nb::module_& module) {
       "attention_into",
       [](const Array& out, const Array* lse, const Array* lse_remainder, const Array& q, const Array& k, const Array& v,
          const Options& options) {
-        attention_into({out, view_of(lse), view_of(lse_remainder)}, q, k, v, options);
+        const AttentionOutputs outputs{out, view_of(lse), view_of(lse_remainder)};
+        if (options.sequences) return varlen_attention_into(outputs, q, k, v, *options.sequences, options);
+        attention_into(outputs, q, k, v, options);
       },
       nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), WithoutGil());
   module.def("attend_directly", attend_directly, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
@@ -215,7 +228,8 @@ void bind_attention(nb::module_& module) {
   module.def(
       "evaluate_host_masks",
       [](const Array& q, const Array& k, const Array& v, const Options& options) {
-        return evaluate_host_masks(q, k, v, options);
+        return options.sequences ? evaluate_host_masks(q, k, v, *options.sequences, options)
+                                 : evaluate_host_masks(q, k, v, options);
       },
       WithoutGil());
 }

@@ -120,14 +120,14 @@ def attention(  # type: ignore[misc]
         seed = draw_seed("attention", q)
 
     flags = layout == "bshd", bool(deterministic), bool(return_lse)
-    if tensors and not is_plain and _are_tensors(k, v) and (is_read or tensors.is_watched(q, k, v)):
+    if tensors and not is_plain and are_tensors(k, v) and (is_read or tensors.is_watched(q, k, v)):
         settings = settings_of(tensors, q, scale, soft_cap, sinks, segment_ids, q_offset, kv_lens, dropout, seed)
         results = _frameworks.torch.attend_in_graph(flags, mask, score, (q, k, v, *settings))
         return tuple(results) if return_lse else results[0]
 
     library = _arrays.NUMPY if type(q) is np.ndarray else _arrays.library_of(q, "[attention] q")
     if not type(q) is type(k) is type(v):
-        library, q, k, v = _of_one_library(q, k, v)
+        library, q, k, v = of_one_library(q, k, v)
     settings = settings_of(library, q, scale, soft_cap, sinks, segment_ids, q_offset, kv_lens, dropout, seed)
     # These serve every call with this mask, by their flags.
     ops = _unmasked if mask is None else mask._ops if isinstance(mask, Mask) else None
@@ -137,7 +137,7 @@ def attention(  # type: ignore[misc]
             ops[flags] = Attention(traced, *flags)
         results = _ops.call(ops[flags], q, k, v, *settings)
     elif library.may_differentiate((q, k, v), score is not None or sinks is not None):
-        results = _attend_with_operands(library, flags, mask, score, (q, k, v, *settings))
+        results = attend_with_operands(Attention, library, flags, mask, score, (q, k, v, *settings))
     else:
         traced = functions.Traced(functions.trace(mask, score, q), score is not None)
         results = _ops.call(Attention(traced, *flags), q, k, v, *settings)
@@ -165,7 +165,7 @@ def draw_seed(name: str, q: Any) -> Any:
     return torch.randint(2**62, (), device=q.device)
 
 
-def _of_one_library(*qkv: Any) -> tuple[Any, ...]:
+def of_one_library(*qkv: Any) -> tuple[Any, ...]:
     """That library, and then the arrays. NumPy's may stand beside JAX's."""
     names = [f"[attention] {name}" for name in "qkv"]
     libraries = list(map(_arrays.library_of, qkv, names))
@@ -179,22 +179,23 @@ def _of_one_library(*qkv: Any) -> tuple[Any, ...]:
     return libraries[0], *qkv
 
 
-def _attend_with_operands(
-    library: _arrays.Library, flags: tuple[bool, bool, bool], mask: Any, score: Any, arguments: Sequence[Any]
+def attend_with_operands(
+    kind: type[Attention], library: _arrays.Library, flags: tuple[bool, bool, bool], mask: Any, score: Any, arguments: Sequence[Any], last: Sequence[Any] = ()
 ) -> list[Any]:
-    """For a call that runs later, or again: what the functions read become its operands."""
+    """For a call that runs later, or again: what the functions read become its operands, before the `last`."""
     captures = functions.Captures(library)
     with capturing.viewing(captures.view):
         options = functions.trace(mask, score, arguments[0])
-    op = Attention(functions.Traced(options, score is not None, captures.views), *flags)
+    op = kind(functions.Traced(options, score is not None, captures.views), *flags)
     if options.has_host_mask():  # so that both passes see the same answers
         views = [
             x if x is None or _ops.is_number(x) else library.hold(x, op.label(n), ())[1]
-            for n, x in enumerate(arguments)
+            for n, x in enumerate((*arguments, *last))
         ]
-        filled = op.options([*views, *captures.views], _arrays.stream_of(views[0]) or _ops.HOST)
+        views[len(arguments) : len(arguments)] = captures.views
+        filled = op.options(views, _arrays.stream_of(views[0]) or _ops.HOST)
         options.mask = _core.evaluate_host_masks(views[0], views[1], views[2], filled)
-    return _ops.call(op, *arguments, *captures.arrays)
+    return _ops.call(op, *arguments, *captures.arrays, *last)
 
 
 def settings_of(
@@ -242,7 +243,7 @@ def _integers(library: _arrays.Library, q: Any, values: Any, what: str) -> Any:
     return library.adopt(values, what) if _is_array(values) else _arrays.size(values, what)
 
 
-def _are_tensors(*arrays: Any) -> bool:
+def are_tensors(*arrays: Any) -> bool:
     return all(isinstance(array, sys.modules["torch"].Tensor) for array in arrays)
 
 

@@ -56,7 +56,7 @@ class Attention(_ops.Op):
         return number < 3 or number == _SINKS or number in self.tables
 
     def label(self, number: int) -> str:
-        return f"[attention] {self.parameters[number] if number < _OPERANDS else 'a captured array'}"
+        return f"[{self.name}] {self.parameters[number] if number < _OPERANDS else 'a captured array'}"
 
     def options(self, arguments: Sequence[Any], stream: _core.Stream, deterministic: bool = False) -> _core.Options:
         functions = _PLAIN if self.functions is None else self.functions.over(arguments[_OPERANDS:], stream)
@@ -119,6 +119,37 @@ class _OnShard(Attention):
         assert isinstance(traced, Traced)
         whole = traced.options.for_call(stream, self.is_bshd, deterministic, *arguments[3:_OPERANDS])
         return _core.on_shard(whole, traced.views, arguments[_OPERANDS:-1], arguments[-1], *self.lasts)
+
+
+@stored_as("varlen_attention")
+@dataclasses.dataclass(unsafe_hash=True)
+class VarlenAttention(Attention):
+    """Its last two arguments are cu_q_lens and cu_kv_lens, which may be None."""
+
+    name = "varlen_attention"
+
+    def options(self, arguments: Sequence[Any], stream: _core.Stream, deterministic: bool = False) -> _core.Options:
+        return super().options(arguments[:-2], stream, deterministic).packed(*arguments[-2:])
+
+    def axes(self, arguments: Sequence[Any]) -> _ops.Axes:
+        """Only the heads can be cut."""
+        inputs, results, _ = super().axes(arguments[:-2])
+        return _ops.Axes([letters and letters.replace("b", "*") for letters in inputs], results)
+
+    def on_shard(self, arguments: Sequence[Any], shard: _ops.Shard) -> tuple[Attention, Sequence[Any]]:
+        op, given = super().on_shard(arguments[:-2], shard)
+        if not isinstance(op, _OnShard):
+            return self, arguments
+        return _VarlenOnShard(*(getattr(op, field.name) for field in dataclasses.fields(op))), [*arguments, given[-1]]
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class _VarlenOnShard(_OnShard):
+    name = VarlenAttention.name
+
+    def options(self, arguments: Sequence[Any], stream: _core.Stream, deterministic: bool = False) -> _core.Options:
+        *given, cu_q_lens, cu_kv_lens, place = arguments
+        return super().options([*given, place], stream, deterministic).packed(cu_q_lens, cu_kv_lens)
 
 
 def seed_words(seed: Any) -> Sequence[Any]:

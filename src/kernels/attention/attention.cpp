@@ -2,6 +2,7 @@
 
 #include "attention/call.h"
 #include "attention/gpu_choices.h"
+#include "attention/passes.h"
 #include "attention/range_check.h"
 #include "attention/sorted_problem.h"
 #include "masks/host_masks.h"
@@ -29,30 +30,8 @@ Array allocate(const Problem& problem, DType dtype, const std::vector<int64_t>& 
   return Array::empty(dtype, shape, problem.q.device, problem.options.stream);
 }
 
-AttentionResult allocate_results(const Problem& problem, bool with_lse) {
-  AttentionResult result{allocate(problem, problem.q.dtype, problem.out_shape())};
-  if (with_lse) result.lse = allocate(problem, DType::F32, problem.lse_shape());
-  if (with_lse && problem.options.score) result.lse_remainder = allocate(problem, DType::F32, problem.lse_shape());
-  return result;
-}
-
-AttentionGradients allocate_gradients(const Problem& problem, const std::vector<ArrayView>& tables) {
-  const auto like = [&](const ArrayView& input) { return allocate(problem, input.dtype, problem.shape_of(input)); };
-  AttentionGradients gradients{like(problem.q), like(problem.k), like(problem.v)};
-  if (const auto& sinks = problem.options.sinks) gradients.sinks = allocate(problem, sinks->dtype, {sinks->shape[0]});
-  for (const ArrayView& table : tables)
-    gradients.tables.push_back(allocate(problem, DType::F32, {table.shape.begin(), table.shape.begin() + table.rank}));
-  return gradients;
-}
-
 std::optional<ArrayView> if_allocated(const Array& array) {
   return array.owner() ? std::optional<ArrayView>(array) : std::nullopt;
-}
-
-AttentionGradientViews views_of(const AttentionGradients& gradients, const std::vector<ArrayView>& tables) {
-  AttentionGradientViews views{gradients.q, gradients.k, gradients.v, if_allocated(gradients.sinks)};
-  for (size_t i = 0; i < tables.size(); ++i) views.tables.push_back({tables[i], gradients.tables[i]});
-  return views;
 }
 
 void launch_forward(const Problem& problem, const AttentionOutputs& outputs) {
@@ -90,6 +69,32 @@ void run_checked(Problem& problem, const Results& results, const Launch& launch)
   check.finish(results);
 }
 
+}  // namespace
+
+namespace attend {
+
+AttentionResult allocate_results(const Problem& problem, bool with_lse) {
+  AttentionResult result{allocate(problem, problem.q.dtype, problem.out_shape())};
+  if (with_lse) result.lse = allocate(problem, DType::F32, problem.lse_shape());
+  if (with_lse && problem.options.score) result.lse_remainder = allocate(problem, DType::F32, problem.lse_shape());
+  return result;
+}
+
+AttentionGradients allocate_gradients(const Problem& problem, const std::vector<ArrayView>& tables) {
+  const auto like = [&](const ArrayView& input) { return allocate(problem, input.dtype, problem.shape_of(input)); };
+  AttentionGradients gradients{like(problem.q), like(problem.k), like(problem.v)};
+  if (const auto& sinks = problem.options.sinks) gradients.sinks = allocate(problem, sinks->dtype, {sinks->shape[0]});
+  for (const ArrayView& table : tables)
+    gradients.tables.push_back(allocate(problem, DType::F32, {table.shape.begin(), table.shape.begin() + table.rank}));
+  return gradients;
+}
+
+AttentionGradientViews views_of(const AttentionGradients& gradients, const std::vector<ArrayView>& tables) {
+  AttentionGradientViews views{gradients.q, gradients.k, gradients.v, if_allocated(gradients.sinks)};
+  for (size_t i = 0; i < tables.size(); ++i) views.tables.push_back({tables[i], gradients.tables[i]});
+  return views;
+}
+
 void run_forward(Problem& problem, const AttentionOutputs& outputs) {
   if (outputs.out.size() > 0)
     run_checked(problem, outputs, [&](const Problem& ready) { launch_forward(ready, outputs); });
@@ -102,7 +107,20 @@ void run_backward(Problem& problem, const AttentionGradientViews& gradients, con
               [&](const Problem& ready) { launch_backward(ready, gradients, cotangents, outputs); });
 }
 
-}  // namespace
+AttentionListing explain_forward(Problem& problem, const Target& target) {
+  const RangeCheck check(problem);
+  const AttentionResult result = allocate_results(problem, problem.options.return_lse);
+  return list(ForwardCall(problem, result, target), target);
+}
+
+AttentionListing explain_backward(Problem& problem, const Target& target, const std::vector<ArrayView>& tables) {
+  const RangeCheck check(problem);
+  const AttentionResult result = allocate_results(problem, true);
+  const AttentionGradients gradients = allocate_gradients(problem, tables);
+  return list(BackwardCall(problem, views_of(gradients, tables), result, {result.out}, target), target);
+}
+
+}  // namespace attend
 
 AttentionResult::operator AttentionOutputs() const { return {out, if_allocated(lse), if_allocated(lse_remainder)}; }
 
@@ -125,7 +143,7 @@ AttentionGradients attention_backward(const AttentionCotangents& cotangents, con
                                       const AttentionOptions& options, const std::vector<ArrayView>& tables) {
   Problem problem(q, k, v, options);
   AttentionGradients gradients = allocate_gradients(problem, tables);
-  run_backward(problem, views_of(gradients, tables), cotangents, outputs);
+  run_backward(problem, attend::views_of(gradients, tables), cotangents, outputs);
   return gradients;
 }
 
@@ -157,19 +175,14 @@ std::vector<GpuScheduleChoice> gpu_schedule_choices() {
 AttentionListing explain_attention(const ArrayView& q, const ArrayView& k, const ArrayView& v,
                                    const AttentionOptions& options, const Target& target) {
   Problem problem(q, k, v, options);
-  const attend::RangeCheck check(problem);
-  const AttentionResult result = allocate_results(problem, options.return_lse);
-  return list(attend::ForwardCall(problem, result, target), target);
+  return explain_forward(problem, target);
 }
 
 AttentionListing explain_attention_backward(const ArrayView& q, const ArrayView& k, const ArrayView& v,
                                             const AttentionOptions& options, const Target& target,
                                             const std::vector<ArrayView>& tables) {
   Problem problem(q, k, v, options);
-  const attend::RangeCheck check(problem);
-  const AttentionResult result = allocate_results(problem, true);
-  const AttentionGradients gradients = allocate_gradients(problem, tables);
-  return list(attend::BackwardCall(problem, views_of(gradients, tables), result, {result.out}, target), target);
+  return explain_backward(problem, target, tables);
 }
 
 }  // namespace zellige

@@ -93,7 +93,7 @@ void trace_backward(BackwardParameters& in) {
   if (in.schedule.has_two_passes) {
     const auto real = [](const Expr& size) { return cast(size, DType::F64); };
     const Expr planes = in.q.size(0) * in.q.size(1);
-    in.tables.begin_measuring(planes * ceil_div(in.q.size(2), in.schedule.query_blocks.queries));
+    in.tables.begin_measuring(planes * in.query_blocks());
     add_query_grid(in);
     in.tables.end_measuring(real(planes) * real(in.q.size(2)) * real(in.k.size(2)));
   } else {
@@ -118,13 +118,10 @@ void trace_repair(const BackwardParameters& in) {
       });
     };
     for_each_head(tiles_in(in, in.q), [&](const Work& work) { run_tile(in, in.q, work, prepare); });
-    loop(0, ceil_div(in.k.size(2), in.schedule.blocks.keys), [&](const Expr& rank) {
-      run_key_block(in, {b, kv_head, masking::as_position(rank)});
-    });
+    loop(0, in.key_blocks(), [&](const Expr& rank) { run_key_block(in, {b, kv_head, masking::as_position(rank)}); });
     if (in.dq_sum)
       return for_each_head(tiles_in(in, in.q), [&](const Work& work) { run_tile(in, in.q, work, finish_dq); });
-    for_each_head(ceil_div(in.q.size(2), in.schedule.query_blocks.queries),
-                  [&](const Work& work) { run_query_block(in, work); });
+    for_each_head(in.query_blocks(), [&](const Work& work) { run_query_block(in, work); });
   };
   lang::Schedule hints = in.schedule.grid;
   hints.rare = true;
@@ -135,6 +132,18 @@ void trace_repair(const BackwardParameters& in) {
 }
 
 }  // namespace
+
+BackwardParameters BackwardParameters::for_block(Work& work, bool is_of_keys) const {
+  BackwardParameters own = *this;
+  const std::optional<SequenceBlocks>& blocks = is_of_keys ? key_sequences : query_sequences;
+  if (!blocks) return own;
+  const SequenceBlocks::Entry entry = own.enter_sequence(*blocks, is_of_keys ? own.by_keys : own.by_queries, work);
+  for (Ref* array : {&own.lse, &own.d_out, &own.dq}) *array = entry.queries.of(*array);
+  for (Ref* array : {&own.dk, &own.dv}) *array = entry.keys.of(*array);
+  own.statistics = entry.queries.of(statistics, 3);
+  if (dq_sum) own.dq_sum = entry.queries.of(*dq_sum);
+  return own;
+}
 
 void BackwardParameters::store_dq(const Expr& b, const Expr& h, const Index& queries, const Expr& sums) const {
   // Here a fused exponent is off by as much as rounding to bfloat16.

@@ -33,6 +33,9 @@ struct BackwardParameters : SharedParameters {
                                           : lang::Expr(1);
   std::optional<VisitTables> by_keys = tables_for(schedule.blocks);
   std::optional<VisitTables> by_queries = schedule.has_two_passes ? tables_for(schedule.query_blocks) : std::nullopt;
+  std::optional<SequenceBlocks> key_sequences = SequenceBlocks::declare_if(variant.is_packed, "key_sequences"),
+                                query_sequences = SequenceBlocks::declare_if(
+                                    variant.is_packed && schedule.has_two_passes, "query_sequences");
   // Each share's own sums, [B, Hkv * shares, Sk, D].
   std::optional<lang::Ref> dk_shares = room_for_shares(variant.head_size),
                            dv_shares = room_for_shares(variant.value_size);
@@ -46,6 +49,15 @@ struct BackwardParameters : SharedParameters {
     if (schedule.shares == 1 || variant.is_careful()) return std::nullopt;
     return lang::scratch(DType::F32, {k.size(0), k.size(1) * shares, k.size(2), round_up(width, 4)});
   }
+
+  lang::Expr key_blocks() const {
+    return key_sequences ? key_sequences->size() : ceil_div(k.size(2), schedule.blocks.keys);
+  }
+  lang::Expr query_blocks() const {
+    return query_sequences ? query_sequences->size() : ceil_div(q.size(2), schedule.query_blocks.queries);
+  }
+  // The parameters as that block of keys, or of queries, sees them; see `enter_sequence`.
+  BackwardParameters for_block(Work& work, bool is_of_keys) const;
 
   // Has the key head's whole group done again if `condition`, a column, holds anywhere.
   void mark(const lang::Expr& b, const lang::Expr& kv_head, const lang::Expr& condition) const {
@@ -70,7 +82,7 @@ struct BackwardParameters : SharedParameters {
 void add_key_grid(const BackwardParameters& in);    // dK, dV, the tables and, without the other grid, the sum for dQ
 void add_query_grid(const BackwardParameters& in);  // dQ
 // One index of each.
-void run_key_block(const BackwardParameters& in, const Work& work);
-void run_query_block(const BackwardParameters& in, const Work& work);
+void run_key_block(const BackwardParameters& all, Work work);
+void run_query_block(const BackwardParameters& all, Work work);
 
 }  // namespace zellige::attend

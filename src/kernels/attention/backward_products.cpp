@@ -52,7 +52,7 @@ class Pair {
     const Expr &row = shape_.by_keys ? inner : outer, &key = shape_.by_keys ? outer : inner;
     const Expr i = in_.query_position(at_.b, at_.h, row), j = in_.key_position(at_.b, at_.kv_head, key);
     scaled_ = in_.scaling().scaled(products);
-    const std::vector<Expr> arguments{scaled_, at_.b, at_.h, i, j};
+    const std::vector<Expr> arguments{scaled_, in_.sample(at_.b), at_.h, i, j};
     Expr exponent = 0;
     if (in_.score) {
       derivative_.emplace(*in_.score, arguments);
@@ -84,14 +84,14 @@ class Pair {
         words.push_back(words_.empty() ? inside : where(is_partial, words_[word], -1) & inside);
       }
       Expr visible = unpack_bits(words, shape_.inner());
-      if (in_.mask) visible = visible & (*in_.mask)({at_.b, at_.h, i, key, row});
+      if (in_.mask) visible = visible & (*in_.mask)({in_.sample(at_.b), at_.h, i, key, row});
       masked = where(visible, masked, -INFINITY);
     });
     weights_ = exp2(masked);
     // Taking the cap's slope now spares holding the scores under the next product.
     gains_ = derivative_ ? weights_ : through_cap(weights_);
     if (!in_.dropout) return weights_;
-    kept_ = in_.dropout->keeps(at_.b, at_.h, i, j);
+    kept_ = in_.dropout->keeps(in_.sample(at_.b), at_.h, i, j);
     return where(kept_, weights_, 0.0);
   }
 
@@ -206,7 +206,8 @@ class Share {
 }  // namespace
 
 // `work.h` is a key head. Its query heads take their turns, and add into the same dK and dV.
-void run_key_block(const BackwardParameters& in, const Work& work) {
+void run_key_block(const BackwardParameters& all, Work work) {
+  const BackwardParameters in = all.for_block(work, true);
   const Share share(in, work.piece);
   const ShortBlocks& ends = in.short_blocks;
   const DvOrder order = in.schedule.dv_order;
@@ -263,7 +264,8 @@ void run_key_block(const BackwardParameters& in, const Work& work) {
   block.store(in.dv_shares.value_or(in.dv), dv * in.gain(work.b, in.dropout ? in.dropout->gain() : Expr(1.0)));
 }
 
-void run_query_block(const BackwardParameters& in, const Work& work) {
+void run_query_block(const BackwardParameters& all, Work work) {
+  const BackwardParameters in = all.for_block(work, false);
   const masking::BlockShape shape = in.schedule.query_blocks;
   const int head_size = in.variant.head_size, value_size = in.variant.value_size;
   const Work kv_head{work.b, trunc_div(work.h, in.group_size()), 0};
@@ -295,19 +297,27 @@ void run_query_block(const BackwardParameters& in, const Work& work) {
 }
 
 void add_key_grid(const BackwardParameters& in) {
-  const Expr blocks = ceil_div(in.k.size(2), in.schedule.blocks.keys);
+  const Expr blocks = in.key_blocks();
   const int together = in.schedule.heads_together;
   const auto one_block = [&](const Work& work) { run_key_block(in, work); };
-  if (!in.sequential_keys) return WorkOrder{in.k, blocks, together, in.shares}.grid(one_block, in.schedule.grid);
-  const Expr runs = where(*in.sequential_keys, 1, blocks), run_length = where(*in.sequential_keys, blocks, 1);
+  if (!in.sequential_keys)
+    return WorkOrder{in.k, blocks, together, in.shares, 1, in.key_sequences}.grid(one_block, in.schedule.grid);
+  const Expr runs = in.key_sequences ? blocks : where(*in.sequential_keys, 1, blocks);
   const auto one_run = [&](const Work& work) {
-    loop(0, run_length, [&](const Expr& step) { one_block({work.b, work.h, as_position(work.rank + step)}); });
+    Expr run_length = blocks;
+    if (in.key_sequences) {  // each sequence's first block takes them all
+      const SequenceBlocks::Entry entry = (*in.key_sequences)[work.rank];
+      run_length = where(work.rank == entry.first, entry.count, 0);
+    }
+    loop(0, where(*in.sequential_keys, run_length, 1), [&](const Expr& step) {
+      one_block({work.b, work.h, as_position(work.rank + step)});
+    });
   };
-  WorkOrder{in.k, runs, together}.grid(one_run, in.schedule.grid);
+  WorkOrder{in.k, runs, together, 1, 1, in.key_sequences}.grid(one_run, in.schedule.grid);
 }
 
 void add_query_grid(const BackwardParameters& in) {
-  const WorkOrder blocks{in.q, ceil_div(in.q.size(2), in.schedule.query_blocks.queries), in.schedule.heads_together};
+  const WorkOrder blocks{in.q, in.query_blocks(), in.schedule.heads_together, 1, 1, in.query_sequences};
   blocks.grid([&](const Work& work) { run_query_block(in, work); }, in.schedule.query_grid);
 }
 

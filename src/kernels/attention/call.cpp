@@ -29,17 +29,39 @@ Demands demands_of(const Problem& problem) {
           .deterministic = options.deterministic};
 }
 
+// What a schedule is chosen for. New lengths should cost a packed call no compile, so its sequences count as long,
+// unless a few queries each meet many keys. The longest decides only whether there are several to share out.
+Inputs typical_of(const Problem& problem) {
+  constexpr int64_t kLong = 1 << 16, kKeysPerQueryOfDecode = 4;
+  Inputs typical = problem;
+  if (problem.sequences == nullptr) return typical;
+  const int64_t samples = problem.k.shape[2] / std::max<int64_t>(problem.extents().kv_len, 1);
+  for (ArrayView* array : {&typical.q, &typical.k, &typical.v}) {
+    array->shape[0] = problem.options.deterministic ? 1 : std::max<int64_t>(samples, 1);
+    array->shape[2] = kLong;
+  }
+  const int64_t queries = ceil_div(problem.q.shape[2], std::max<int64_t>(problem.sequences->count(), 1));
+  if (queries <= kFewQueries && problem.k.shape[2] >= kKeysPerQueryOfDecode * problem.q.shape[2])
+    typical.q.shape[2] = queries;
+  return typical;
+}
+
 Schedule choose_forward(const Problem& problem, const Target& target) {
-  return target.is_gpu() ? gpu_schedule(target, problem.q, problem.k, problem.v, demands_of(problem))
-                         : cpu_schedule(target, problem.q, problem.k, problem.v);
+  const Inputs typical = typical_of(problem);
+  Schedule schedule = target.is_gpu() ? gpu_schedule(target, typical.q, typical.k, typical.v, demands_of(problem))
+                                      : cpu_schedule(target, typical.q, typical.k, typical.v);
+  if (problem.sequences != nullptr) schedule.indices_wanted = 0;
+  return schedule;
 }
 
 BackwardVariant choose_backward(const Problem& problem, const AttentionGradientViews& gradients, const Target& target) {
-  const ArrayView &q = problem.q, &k = problem.k, &v = problem.v;
+  const Inputs typical = typical_of(problem);
+  const ArrayView &q = typical.q, &k = typical.k, &v = typical.v;
   const Demands demands = demands_of(problem);
   BackwardVariant variant{target.is_gpu()
                               ? gpu_backward_schedule(target, q, k, v, demands)
                               : cpu_backward_schedule(target, q, k, v, demands.deterministic, demands.has_mask)};
+  if (problem.sequences != nullptr) variant.schedule.shares = 1;
   for (const TableGradient& wanted : gradients.tables) {
     const std::optional<Score>& score = problem.options.score;
     variant.tables.push_back(score ? score->function().place_of(wanted.table).value_or(-1) : -1);
@@ -91,9 +113,11 @@ ForwardCall::ForwardCall(const Problem& problem, const AttentionOutputs& outputs
   }
   setup_.variant.splits_keys = pieces > 1;
   if (pieces > 1) arguments.add("pieces", pieces);
+  const int64_t indices = setup_.variant.is_packed
+                              ? problem.q.shape[1] / schedule_.heads_packed * setup_.sequence_blocks[0].shape[0]
+                              : schedule_.indices(problem.q);
   if (setup_.variant.has_visits || setup_.variant.score)
-    marks_ =
-        add_marks(setup_, {schedule_.indices(problem.q) * std::max<int64_t>(pieces, 1), schedule_.rows()}, problem);
+    marks_ = add_marks(setup_, {indices * std::max<int64_t>(pieces, 1), schedule_.rows()}, problem);
   arguments.line_up(kernel_.emplace(forward_kernel(setup_.variant, schedule_)));
 }
 

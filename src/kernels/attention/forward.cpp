@@ -48,7 +48,8 @@ void visit_overlapped(const QueryBlock& block, OnlineSoftmax& softmax, Var& out)
   out = block.add_values(out * decay, weights, key);
 }
 
-void attend_block(const ForwardParameters& in, const Work& work) {
+void attend_block(const ForwardParameters& all, Work work) {
+  const ForwardParameters in = all.for_block(work);
   const Schedule& schedule = in.schedule;
   const QueryBlock block(in, work);
   Var out(full(schedule.rows(), in.variant.value_size, 0.0));
@@ -74,7 +75,8 @@ void merge_pieces(const ForwardParameters& in, const Work& work) {
 
 void trace_forward(const Variant& variant, const Schedule& schedule) {
   const ForwardParameters in{{variant}, schedule};
-  const WorkOrder blocks{in.q, in.query_blocks(), schedule.heads_together, in.most_pieces, schedule.heads_packed};
+  const WorkOrder blocks{in.q,           in.query_blocks(),     schedule.heads_together,
+                         in.most_pieces, schedule.heads_packed, in.sequences};
   if (variant.is_careful()) {
     const auto redo = [&](const Expr& index) { attend_block(in, blocks[index]); };
     return for_each_marked(*in.marks, schedule.rows(), in.pieces_marked, schedule.grid, redo);

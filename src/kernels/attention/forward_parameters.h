@@ -18,6 +18,7 @@ struct ForwardParameters : SharedParameters {
   std::optional<lang::Ref> lse_remainder =
       score ? std::optional(lang::output("lse_remainder", DType::F32, {kAnySize, kAnySize, kAnySize})) : std::nullopt;
   std::optional<VisitTables> visits = tables_for(schedule.blocks);
+  std::optional<SequenceBlocks> sequences = SequenceBlocks::declare_if(variant.is_packed, "query_sequences");
   lang::Expr pieces_marked =
       variant.splits_keys ? clamp(lang::parameter("pieces", DType::I32), 1, kMostPieces) : lang::Expr(1);
   lang::Expr most_pieces = variant.is_careful() ? lang::Expr(1) : pieces_marked;
@@ -26,7 +27,19 @@ struct ForwardParameters : SharedParameters {
           ? std::optional<Pieces>(std::in_place, q.size(0) * q.size(2) * most_pieces, q.size(1), variant.value_size)
           : std::nullopt;
 
-  lang::Expr query_blocks() const { return ceil_div(q.size(2), schedule.blocks.queries); }
+  lang::Expr query_blocks() const {
+    return sequences ? sequences->size() : ceil_div(q.size(2), schedule.blocks.queries);
+  }
+  // The parameters as that block sees them; see `enter_sequence`.
+  ForwardParameters for_block(Work& work) const {
+    ForwardParameters own = *this;
+    if (!sequences) return own;
+    const SequenceBlocks::Tokens queries = own.enter_sequence(*sequences, own.visits, work).queries;
+    own.out = queries.of(out);
+    own.lse = queries.of(lse);
+    if (lse_remainder) own.lse_remainder = queries.of(*lse_remainder);
+    return own;
+  }
   lang::Expr first_slot(const lang::Expr& b, const lang::Expr& query) const {
     return (b * q.size(2) + query) * most_pieces;
   }

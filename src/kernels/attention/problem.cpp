@@ -40,12 +40,13 @@ void require_readable_tables(std::string_view name, const lang::Function& functi
   }
 }
 
-ArrayView one_for_each_sample(std::string_view name, const ArrayView& array, const ArrayView& q) {
-  require_device(name, array, q.device);
+ArrayView one_for_each_sample(std::string_view name, const ArrayView& array, const Problem& problem) {
+  const int64_t batch = problem.extents().batch.value_or(1);
+  require_device(name, array, problem.q.device);
   if (!is_integer(array.dtype)) refuse<TypeError>(name, " must hold integers, not ", to_string(array));
-  if (array.size() == 1 && array.rank <= 1) return {array.data, array.dtype, {q.shape[0]}, {0}, array.device};
-  if (!has_shape(array, {q.shape[0]}))
-    refuse(name, " must be one number or have the shape [B] = [", q.shape[0], "], not ", to_string(array));
+  if (array.size() == 1 && array.rank <= 1) return {array.data, array.dtype, {batch}, {0}, array.device};
+  if (!has_shape(array, {batch}))
+    refuse(name, " must be one number or have the shape [B] = [", batch, "], not ", to_string(array));
   return array;
 }
 
@@ -111,8 +112,8 @@ std::vector<int64_t> Inputs::lse_shape() const {
 }
 
 Problem::Problem(const ArrayView& given_q, const ArrayView& given_k, const ArrayView& given_v,
-                 const AttentionOptions& options)
-    : Inputs(given_q, given_k, given_v, options.layout), options(options), mask(options.mask) {
+                 const AttentionOptions& options, const masking::Sequences* sequences)
+    : Inputs(given_q, given_k, given_v, options.layout), options(options), sequences(sequences), mask(options.mask) {
   scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(q.shape[3])));
   if (!(std::abs(scale) <= FLT_MAX)) refuse("scale must be a finite float32, not ", scale);
   if (options.soft_cap && !(*options.soft_cap >= FLT_MIN && *options.soft_cap <= FLT_MAX))
@@ -131,9 +132,9 @@ Problem::Problem(const ArrayView& given_q, const ArrayView& given_k, const Array
     if (seed->rank > 1 || seed->size() < 1 || (seed->size() > 2 && !is_place))
       refuse("seed must have the shape [], [1] or [2], not ", to_string(*seed));
   }
-  if (options.kv_lens) kv_lens = one_for_each_sample("kv_lens", *options.kv_lens, q);
+  if (options.kv_lens) kv_lens = one_for_each_sample("kv_lens", *options.kv_lens, *this);
   if (const auto* array = std::get_if<ArrayView>(&options.q_offset)) {
-    offset.array = one_for_each_sample("q_offset", *array, q);
+    offset.array = one_for_each_sample("q_offset", *array, *this);
   } else if (offset.number = std::get<int64_t>(options.q_offset);
              offset.number < -kMaxOffset || offset.number > kMaxOffset) {
     refuse("q_offset must be from -", kMaxOffset, " to ", kMaxOffset, ", not ", offset.number);

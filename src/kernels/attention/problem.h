@@ -6,6 +6,7 @@
 #include "attention/variant.h"
 #include "masks/mask_data.h"
 #include "masks/positions.h"
+#include "masks/sequences.h"
 #include "zellige/attention.h"
 
 namespace zellige::attend {
@@ -16,7 +17,6 @@ struct Inputs {
 
   // The same view of a result, which lacks D if it is the lse.
   ArrayView canonical(const ArrayView& array) const;
-  masking::Extents extents() const { return {q.shape[0], q.shape[1], q.shape[2], k.shape[2]}; }
   // In the caller's layout.
   std::vector<int64_t> shape_of(const ArrayView& canonical) const;
   std::vector<int64_t> out_shape() const;
@@ -29,13 +29,20 @@ struct Inputs {
 
 // A whole call, checked. Nothing has run yet.
 struct Problem : Inputs {
-  Problem(const ArrayView& q, const ArrayView& k, const ArrayView& v, const AttentionOptions& options);
+  Problem(const ArrayView& q, const ArrayView& k, const ArrayView& v, const AttentionOptions& options,
+          const masking::Sequences* sequences = nullptr);
 
+  masking::Extents extents() const {
+    return sequences != nullptr ? sequences->extents(q.shape[1])
+                                : masking::Extents{q.shape[0], q.shape[1], q.shape[2], k.shape[2]};
+  }
   void check_outputs(const AttentionOutputs& outputs) const;
   void check_backward(const AttentionGradientViews& gradients, const AttentionCotangents& cotangents,
                       const AttentionOutputs& outputs) const;
 
   const AttentionOptions& options;
+  // If the arrays' one sample is packed. To the functions, to dropout and to q_offset, each sequence is then a sample.
+  const masking::Sequences* sequences;
   double scale = 1;
   Mask mask;  // segment ids included
   masking::Offset offset;

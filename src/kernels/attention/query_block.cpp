@@ -104,7 +104,7 @@ Expr QueryBlock::finish_scores(Expr scores, const Visit& at, bool may_cross_end)
   const Expr i = in_.query_position(b_, h_, row), j = at.key + col_indices(shape_.keys);
   scores = in_.scaling().scaled(scores);
   if (in_.score) {
-    const std::vector<Expr> arguments{scores, b_, h_, i, in_.key_position(b_, kv_head_, j)};
+    const std::vector<Expr> arguments{scores, in_.sample(b_), h_, i, in_.key_position(b_, kv_head_, j)};
     scores = full(rows_, shape_.keys, (*in_.score)(arguments));
     if (in_.variant.is_careful()) scores = where(in_.score_hides(arguments, scores), -INFINITY, scores);
   }
@@ -116,7 +116,7 @@ Expr QueryBlock::finish_scores(Expr scores, const Visit& at, bool may_cross_end)
     if (!at.words.empty()) {
       visible = visible_bits(at, keys_left, may_cross_end);
     } else {
-      if (in_.mask) visible = (*in_.mask)({b_, h_, i, j, row});
+      if (in_.mask) visible = (*in_.mask)({in_.sample(b_), h_, i, j, row});
       if (may_cross_end) visible = visible & (j < kv_len_);
     }
     masked = where(visible, masked, -INFINITY);
@@ -128,7 +128,7 @@ Expr QueryBlock::drop(const Expr& weights, const Visit& at) const {
   if (!in_.dropout) return weights;
   const Expr i = in_.query_position(b_, h_, first_query_ + query_of_row());
   const Expr j = in_.key_position(b_, kv_head_, at.key + col_indices(shape_.keys));
-  return where(in_.dropout->keeps(b_, h_, i, j), weights, 0.0);
+  return where(in_.dropout->keeps(in_.sample(b_), h_, i, j), weights, 0.0);
 }
 
 Expr QueryBlock::visible_bits(const Visit& at, const Expr& keys_left, bool may_cross_end) const {
@@ -142,7 +142,8 @@ Expr QueryBlock::visible_bits(const Visit& at, const Expr& keys_left, bool may_c
 Expr QueryBlock::add_values(const Expr& out, const Expr& weights, const Expr& key) const {
   std::optional<Expr> valid = in_.kv_lens ? std::optional(kv_len_ - as_position(key)) : std::nullopt;
   if (in_.short_blocks.cuts) valid = kv_len_ - key;
-  const Expr v = in_.v.load({b_, kv_head_, rows(key, shape_.keys, valid), cols(0, in_.variant.value_size)});
+  const Expr v = in_.v.load(
+      {b_, kv_head_, rows(in_.sequence ? as_position(key) : key, shape_.keys, valid), cols(0, in_.variant.value_size)});
   return in_.variant.is_careful() ? add_visible(weights, whole(v), out) : dot(weights, whole(v), out);
 }
 

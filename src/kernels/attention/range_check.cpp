@@ -25,7 +25,8 @@ void require_entries(std::string_view name, const std::optional<ArrayView>& arra
 }
 
 // What the score function is given.
-double score_of(const Problem& problem, const Pair& pair) {
+double score_of(const Problem& problem, const Pair& given) {
+  const Pair pair = in_arrays(given, problem.sequences);
   const int64_t kv_head = pair.h / (problem.q.shape[1] / problem.k.shape[1]);
   double score = 0;
   for (int64_t d = 0; d < problem.q.shape[3]; ++d) {
@@ -47,7 +48,7 @@ std::optional<Pair> first_row_of_nan(const ArrayView& rows) {
 }  // namespace
 
 RangeCheck::RangeCheck(Problem& problem)
-    : problem_(problem), pairs_{problem.extents(), problem.offset, problem.kv_lens} {
+    : problem_(problem), pairs_{problem.extents(), problem.offset, problem.kv_lens, problem.sequences} {
   require_entries("kv_lens", problem.kv_lens, 0, problem.k.shape[2]);
   if (problem.reads_offsets) require_entries("q_offset", problem.offset.array, -kMaxOffset, kMaxOffset);
   check_mask();
@@ -119,7 +120,11 @@ void RangeCheck::explain_nan(const ArrayView& rows) const {
   if (!pair) return;
   search_score();
   if (!analysis::depends_on_stray(problem_.options.score->function()).reads(kScoreParameter)) return;
-  const int64_t keys = pairs_.kv_lens ? integer_at(*pairs_.kv_lens, {pair->b}) : pairs_.extents.kv_len;
+  int64_t keys = pairs_.kv_lens ? integer_at(*pairs_.kv_lens, {pair->b}) : pairs_.extents.kv_len;
+  if (const masking::Sequences* sequences = pairs_.sequences) {
+    pair = within_sequence(*pair, sequences);
+    keys = pair->row >= 0 && pair->row < sequences->queries.length(pair->b) ? sequences->keys.length(pair->b) : 0;
+  }
   for (; pair->key < keys; ++pair->key) check_score_at(*pair, score_of(problem_, *pair));
 }
 

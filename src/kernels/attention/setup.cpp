@@ -18,6 +18,11 @@ Setup::Setup(const Problem& problem, const std::vector<masking::BlockShape>& sha
   variant.value_size = static_cast<int>(v.shape[3]);
   variant.scales_first = !Scaling::can_be_unit(problem.scale);
   variant.has_soft_cap = options.soft_cap.has_value();
+  variant.is_packed = problem.sequences != nullptr;
+  for (size_t n = 0; variant.is_packed && n < shapes.size(); ++n) {
+    const Array& blocks = sequence_blocks.emplace_back(problem.sequences->blocks(shapes[n]));
+    shapes[n].by_keys ? arguments.add("key_sequences", blocks) : arguments.add("query_sequences", blocks);
+  }
   if (options.score)
     variant.score = score_ =
         masking::moved_to(q.device, problem.guarded_score.value_or(options.score->function()), options.stream);
@@ -61,8 +66,9 @@ void Setup::plan(const Problem& problem, const masking::MaskData& mask, const st
   bool has_bits = true;
   const int64_t query_bytes = problem.q.size() * bytes_of(problem.q.dtype);
   for (const masking::BlockShape shape : shapes) {
-    const auto& visits = visits_.emplace_back(masking::visits_for(
-        mask, {problem.extents(), problem.offset, shape, device, bit_pool_bytes, query_bytes}, stream));
+    masking::Request request{problem.extents(), problem.offset, shape, device, bit_pool_bytes, query_bytes};
+    if (variant.is_packed) request.sequence_blocks = sequence_blocks[visits_.size()];
+    const auto& visits = visits_.emplace_back(masking::visits_for(mask, request, stream));
     has_bits &= visits->has_bits;
     if (visits->buffer) buffers.push_back(*visits->buffer);
   }

@@ -23,6 +23,7 @@ class Setup {
   // Of the first shape, over all rows; so no row has more.
   int64_t visit_count() const { return visits_[0]->starts.size(); }
 
+  std::vector<Array> sequence_blocks;  // for each shape, if the call is packed
   Variant variant;
   NamedArguments arguments{24};
 

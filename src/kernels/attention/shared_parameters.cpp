@@ -43,11 +43,23 @@ std::optional<VisitTables> SharedParameters::tables_for(masking::BlockShape shap
   return variant.has_visits ? std::optional(VisitTables{shape}) : std::nullopt;
 }
 
+SequenceBlocks::Entry SharedParameters::enter_sequence(const SequenceBlocks& blocks, std::optional<VisitTables>& visits,
+                                                       Work& work) {
+  SequenceBlocks::Entry entry = blocks[work.rank];
+  sequence = entry.sequence;
+  q = entry.queries.of(q);
+  for (Ref* array : {&k, &v}) *array = entry.keys.of(*array);
+  if (visits) visits->rows = visits->rows.slice(2, entry.first, entry.count);
+  work.rank = as_position(work.rank - entry.first);
+  return entry;
+}
+
 Expr SharedParameters::kv_len(const Expr& b) const {
   return masking::as_length(kv_lens ? minimum(kv_lens->at({b}), k.size(2)) : k.size(2));
 }
 
 Expr SharedParameters::is_out_of_range(const Expr& b) const {
+  if (variant.is_packed) return false;  // Sequences sees to that
   const Expr faulty = offset.is_out_of_range(b);
   return kv_lens ? faulty | (cast(kv_lens->at({b}), DType::I64) != kv_len(b)) : faulty;
 }
@@ -58,7 +70,7 @@ std::optional<Ref> SharedParameters::declare_marks() const {
 }
 
 Expr SharedParameters::query_position(const Expr& b, const Expr& h, const Expr& row) const {
-  return (query_positions ? as_position(query_positions->at({b, h, row})) : row) + offset.of(b);
+  return (query_positions ? as_position(query_positions->at({b, h, row})) : row) + offset.of(sample(b));
 }
 
 Expr SharedParameters::key_position(const Expr& b, const Expr& kv_head, const Expr& row) const {

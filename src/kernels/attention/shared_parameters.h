@@ -16,6 +16,7 @@
 namespace zellige::attend {
 
 using lang::kAnySize;
+using masking::SequenceBlocks;
 using masking::VisitTables;
 
 // Some consecutive tokens of one sample and head, in arrays [B, H, S] and [B, H, S, D].
@@ -44,8 +45,14 @@ struct SharedParameters {
   std::optional<lang::Ref> key_positions = positions_if_sorted("key_positions");
   std::optional<lang::Captures> score = captures_of(variant.score);
   std::optional<lang::Captures> mask = captures_of(variant.inline_mask);
+  std::optional<lang::Expr> sequence;  // once the arrays have been cut down to one of a packed call's
 
   std::optional<VisitTables> tables_for(masking::BlockShape shape) const;
+  // Cuts q, k, v and `visits` down to the sequence of that block, which makes it the only sample of an ordinary call,
+  // and the block one of its own.
+  SequenceBlocks::Entry enter_sequence(const SequenceBlocks& blocks, std::optional<VisitTables>& visits, Work& work);
+  // The user's `b`.
+  lang::Expr sample(const lang::Expr& b) const { return sequence.value_or(b); }
   lang::Expr group_size() const { return trunc_div(q.size(1), k.size(1)); }
   lang::Expr kv_len(const lang::Expr& b) const;
   // A sample whose kv_lens or q_offset is out of range gets NaN, where the host could not refuse it.

@@ -49,7 +49,7 @@ bool is_worth_judging(const Problem& problem, const masking::MaskData& mask, con
 
 std::unique_ptr<SortedProblem> SortedProblem::if_it_pays(const Problem& given, Pass pass, const Target& target) {
   const masking::MaskData* mask = masking::MaskData::of(given.mask);
-  if (mask == nullptr || given.q.size() == 0) return nullptr;
+  if (mask == nullptr || given.q.size() == 0 || given.sequences != nullptr) return nullptr;
   const masking::SortingCosts costs = costs_of(given, target);
   if (mask->sort_keys.empty() && !is_worth_judging(given, *mask, costs)) return nullptr;
   std::shared_ptr<const masking::Sorting> sorting = masking::sorting_for(

@@ -30,6 +30,7 @@ struct Variant {
   bool splits_keys = false;
   bool has_dropout = false;
   bool looks_up_positions = false;  // the tokens are sorted, and it matters where they were
+  bool is_packed = false;           // see masks/sequences.h
   LeftInPlace left_in_place;
   Repair repair = Repair::None;
   std::optional<DType> sinks, kv_lens, offsets, seed;

@@ -11,6 +11,12 @@ Work WorkOrder::operator[](const Expr& index) const {
   const auto narrow = [](const Expr& x) { return cast(x, DType::I32); };
   const Expr number = narrow(trunc_div(index, pieces)), ranks = narrow(blocks);
   const Expr heads = trunc_div(narrow(array.size(1)), packed);
+  if (sequences) {
+    const masking::SequenceBlocks::Entry entry = (*sequences)[trunc_div(number, heads)];
+    const Expr place = (number - narrow(entry.first) * heads) & INT32_MAX, count = narrow(entry.count);
+    return {constant(0, DType::I32), trunc_div(place, count) * packed,
+            masking::as_position(entry.first + trunc_rem(place, count)), 0, index};
+  }
   const Expr first_plane = trunc_div(trunc_div(number, ranks), together) * together;
   const Expr planes = clamp(narrow(array.size(0)) * heads - first_plane, 1, together);
   const Expr place = number - first_plane * ranks;

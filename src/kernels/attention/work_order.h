@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "masks/sequences.h"
 #include "zellige/language.h"
 
 namespace zellige::attend {
@@ -22,6 +23,8 @@ struct WorkOrder {
   int together = 1;       // heads in a band
   lang::Expr pieces = 1;  // of each block
   int packed = 1;         // heads in one block
+  // If the blocks are those of packed sequences, each sequence's heads come before the next sequence.
+  std::optional<masking::SequenceBlocks> sequences;
 
   Work operator[](const lang::Expr& index) const;
   void grid(const std::function<void(const Work&)>& body, const lang::Schedule& schedule = {}) const;

@@ -129,7 +129,8 @@ Visits plan_on_host(PlanLauncher planner) {
     for (Words* table : {&starts, &tiles}) table->set_capacity(visits);
     list_counted_rows(planner, rooms.value(), pack);
   }
-  const bool may_sort = !planner.request.shape.by_keys || planner.planes.heads == 1;
+  const bool may_sort =
+      !planner.request.sequence_blocks && (!planner.request.shape.by_keys || planner.planes.heads == 1);
   for (Row* plane = rows; may_sort && plane != rows + planner.row_count(); plane += planner.outer_blocks)
     std::stable_sort(plane, plane + planner.outer_blocks,
                      [](const Row& a, const Row& b) { return a[kVisitCount] > b[kVisitCount]; });

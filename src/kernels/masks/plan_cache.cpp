@@ -42,6 +42,7 @@ std::shared_ptr<const Visits> visits_for(const MaskData& mask, const Request& gi
     const Reading reading(mask.buffers, stream);
     return std::make_shared<const Visits>(plan_visits(mask.function, request, stream, outlasts_call));
   };
+  if (request.sequence_blocks) return plan(false);
   if (request.device.kind == Device::Kind::Abstract) {
     // What is on that device belongs to one recording, so only the host's tables can be kept.
     if (reads_device(mask.function, request.offset)) return plan(false);

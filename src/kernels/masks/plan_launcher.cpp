@@ -11,16 +11,23 @@ constexpr int64_t kMaxBriefPairs = 1 << 25;  // planning these takes less time t
 // Summaries of the tables repay their own kernels from this size on, in blocks.
 constexpr int64_t kShortestSummarisedRow = 257, kFewestSummarisedRows = 16;
 
+// The blocks of all packed sequences are the rows of one sample.
+Planes planes_of(const lang::Function& mask, const Request& request) {
+  const Planes planes = planes_of(mask, request.extents, request.offset);
+  return {request.sequence_blocks ? 1 : planes.batch, planes.heads};
+}
+
 }  // namespace
 
 PlanLauncher::PlanLauncher(const lang::Function& mask, const Request& request, const Stream& stream)
     : mask(mask),
       request(request),
       stream(stream),
-      planes(planes_of(mask, request.extents, request.offset)),
+      planes(planes_of(mask, request)),
       outer_len(request.shape.by_keys ? request.extents.kv_len : request.extents.q_len),
       inner_len(request.shape.by_keys ? request.extents.q_len : request.extents.kv_len),
-      outer_blocks(ceil_div(outer_len, request.shape.outer())),
+      outer_blocks(request.sequence_blocks ? request.sequence_blocks->shape[0]
+                                           : ceil_div(outer_len, request.shape.outer())),
       inner_blocks(ceil_div(inner_len, request.shape.inner())) {
   if (planes.batch * planes.heads > kMaxRows / std::max<int64_t>(outer_blocks, 1))
     fail("a plan may have at most 2^26 rows of blocks over all its samples and heads; split the call");
@@ -72,15 +79,16 @@ void PlanLauncher::launch(const Visits& into, const PlanLaunch& what) const {
   const Device device = into.rows.device;
   const int64_t max_brief_rows = kMaxBriefPairs / request.shape.outer() / std::max<int64_t>(inner_len, 1);
   const bool brief = device.is_cpu() && (what.span > what.rows ? what.rows : row_count()) <= max_brief_rows;
-  const Effort effort = summaries_ ? Effort::Long : brief ? Effort::Brief : Effort::Optimised;
+  const bool is_packed = request.sequence_blocks.has_value();  // and so planned in every call
+  const Effort effort = summaries_ ? Effort::Long : brief && !is_packed ? Effort::Brief : Effort::Optimised;
   NamedArguments arguments = arguments_for(into, what, summaries_);
-  const Kernel kernel = planner_kernel(mask, request.shape, request.offset.dtype(), effort);
+  const Kernel kernel = planner_kernel(mask, request.shape, request.offset.dtype(), effort, is_packed);
   kernel(arguments.line_up(kernel), stream);
   if (!is_precompiling()) return;
   // The other machine may plan at other lengths, or on its GPU.
   const Summaries summaries = summarise(device);
   for (const Effort each : {Effort::Brief, Effort::Optimised, Effort::Long}) {
-    const Kernel other = planner_kernel(mask, request.shape, request.offset.dtype(), each);
+    const Kernel other = planner_kernel(mask, request.shape, request.offset.dtype(), each, is_packed);
     other.precompile(arguments_for(into, what, each == Effort::Long ? summaries : std::nullopt).line_up(other));
   }
 }
@@ -93,6 +101,7 @@ NamedArguments PlanLauncher::arguments_for(const Visits& into, const PlanLaunch&
   arguments.add("rows", these_rows).add("starts", into.starts).add("tiles", into.tiles).add("bits", into.bits);
   arguments.add("first_row", what.first_row).add("span", what.span).add("widest", widest_step(inner_blocks));
   arguments.add("heads", planes.heads).add("outer_len", outer_len).add("inner_len", inner_len);
+  arguments.add("sequences", request.sequence_blocks);
   arguments.add("q_offset", request.offset.argument()).add_unnamed(mask.captures());
   if (!summaries) return arguments;
   arguments.add("places", what.places.value_or(summaries->no_places)).add("job", static_cast<int64_t>(what.job));

@@ -43,7 +43,7 @@ bool reads_device(const lang::Function& function, const Offset& offset) {
 
 Visits plan_visits(const lang::Function& mask, const Request& request, const Stream& stream, bool outlasts_call) {
   count_plan();
-  if (!request.device.is_cpu() && reads_device(mask, request.offset))
+  if (!request.device.is_cpu() && (request.sequence_blocks || reads_device(mask, request.offset)))
     return plan_on_device({moved_to(request.device, mask, stream), request, stream}, outlasts_call);
   const PlanLauncher planner(moved_to(Device::cpu(), mask, stream), request, stream);
   const Visits visits = plan_on_host(planner);

@@ -20,6 +20,8 @@ struct Request {
   int64_t bit_pool_bytes = kBitPoolBytes;
   // What the call's queries take. A GPU's pools keep in proportion to that, and so do not grow with length squared.
   std::optional<int64_t> query_bytes;
+  // Of packed sequences, on the device: their blocks of this shape (sequences.h), which are then the rows.
+  std::optional<ArrayView> sequence_blocks;
 };
 
 // How many samples and heads a function can tell apart; 1 stands for all of them.

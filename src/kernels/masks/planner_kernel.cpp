@@ -6,6 +6,7 @@
 
 #include "masks/mask_data.h"
 #include "masks/positions.h"
+#include "masks/sequences.h"
 #include "zellige/cache.h"
 #include "zellige/signature.h"
 #include "zellige/support.h"
@@ -39,14 +40,17 @@ struct Counting {
 };
 
 struct Parameters {
-  Parameters(const Function& function, BlockShape shape, std::optional<DType> offset_dtype, Effort effort)
+  Parameters(const Function& function, BlockShape shape, std::optional<DType> offset_dtype, Effort effort,
+             bool is_packed)
       : shape(shape),
+        sequences(SequenceBlocks::declare_if(is_packed, "sequences")),
         counting(effort == Effort::Long ? std::optional(Counting()) : std::nullopt),
         offset(offset_dtype),
         mask(function),
         bounds(bounds_of(mask, shape, effort)) {}
 
   BlockShape shape;
+  std::optional<SequenceBlocks> sequences;
   Ref rows = output("rows", DType::I32, {kAnySize, kRowFields});
   Ref starts = output("starts", DType::I32, {kAnySize});
   Ref tiles = output("tiles", DType::I32, {kAnySize});
@@ -66,18 +70,26 @@ struct Parameters {
 class RowPlanner {
  public:
   RowPlanner(const Parameters& in, const Expr& index) : in_(in), shape_(in.shape), index_(index) {
-    const Expr blocks = ceil_div(in.outer_len, shape_.outer());
+    Expr blocks = in.sequences ? in.sequences->size() : ceil_div(in.outer_len, shape_.outer());
     const Expr row = in.first_row + trunc_div(index * in.span, in.rows.size(0));
     const Expr plane = cast(trunc_div(row, blocks), DType::I32) & INT32_MAX;
     b_ = trunc_div(plane, in.heads);
     h_ = trunc_rem(plane, in.heads);
+    Expr rank = trunc_rem(row, blocks);
+    if (in.sequences) {
+      const SequenceBlocks::Entry entry = (*in.sequences)[rank];
+      b_ = entry.sequence;
+      rank = rank - entry.first;
+      blocks = entry.count;
+      outer_len_ = (shape_.by_keys ? entry.keys : entry.queries).length;
+      inner_len_ = (shape_.by_keys ? entry.queries : entry.keys).length;
+    }
     // The longest rows should start first, and those tend to be the later queries and the earlier keys.
-    const Expr rank = trunc_rem(row, blocks);
     row_start_ = as_position((shape_.by_keys ? rank : blocks - 1 - rank) * shape_.outer());
     offset_ = in.offset.of(b_);
-    blocks_ = ceil_div(in.inner_len, shape_.inner());
-    first_visit_ = index * blocks_;
-    room_ = blocks_;
+    blocks_ = ceil_div(inner_len_, shape_.inner());
+    room_ = ceil_div(in.inner_len, shape_.inner());
+    first_visit_ = index * room_;
     if (const std::optional<Counting>& counting = in.counting) {
       first_visit_ = where(counting->is_counted, counting->place_of(index, kPlaceOfVisits), first_visit_);
       room_ = where(counting->is_counted, counting->place_of(index + 1, kPlaceOfVisits) - first_visit_, room_);
@@ -139,9 +151,8 @@ class RowPlanner {
   }
 
   RangeFunction::Outlook look_over(const Expr& begin, const Expr& end) const {
-    const Interval outer{row_start_, minimum(row_start_ + shape_.outer(), in_.outer_len) - 1};
-    const Interval inner{as_position(begin * shape_.inner()),
-                         as_length(minimum(end * shape_.inner(), in_.inner_len)) - 1};
+    const Interval outer{row_start_, minimum(row_start_ + shape_.outer(), outer_len_) - 1};
+    const Interval inner{as_position(begin * shape_.inner()), as_length(minimum(end * shape_.inner(), inner_len_)) - 1};
     const Interval &row = shape_.by_keys ? inner : outer, &j = shape_.by_keys ? outer : inner;
     return in_.bounds.look_ahead({{b_, b_}, {h_, h_}, {row.low + offset_, row.high + offset_}, j, row});
   }
@@ -173,8 +184,8 @@ class RowPlanner {
     loop(0, shape_.words(), [&](const Expr& word) {
       const Expr inner = start + word * kWordBits + col_indices(kWordBits);
       const Expr &row = shape_.by_keys ? inner : outer, &j = shape_.by_keys ? outer : inner;
-      const Expr left = minimum(in_.inner_len - start, shape_.inner()) - word * kWordBits;
-      const Expr inside = where(outer < in_.outer_len, lowest_bits(left), 0);
+      const Expr left = minimum(inner_len_ - start, shape_.inner()) - word * kWordBits;
+      const Expr inside = where(outer < outer_len_, lowest_bits(left), 0);
       const Expr bits = pack_bits(full(shape_.outer(), kWordBits, in_.mask({b_, h_, row + offset_, j, row}))) & inside;
       in_.bits.store({tile, word, rows(0, shape_.outer())}, bits);
       visible = visible | bits;
@@ -188,12 +199,14 @@ class RowPlanner {
   const Parameters& in_;
   BlockShape shape_;
   Expr index_, b_ = 0, h_ = 0, row_start_ = 0, offset_ = 0;
+  Expr outer_len_ = in_.outer_len, inner_len_ = in_.inner_len;
   Expr blocks_ = 0, first_visit_ = 0, room_ = 0;
   Var visits_{0}, tiles_{0}, first_block_{0}, end_block_{0};  // so far
 };
 
-void trace_planner(BlockShape shape, std::optional<DType> offset_dtype, Effort effort, const FunctionCode& mask) {
-  const Parameters in(mask.function(), shape, offset_dtype, effort);
+void trace_planner(BlockShape shape, std::optional<DType> offset_dtype, Effort effort, bool is_packed,
+                   const FunctionCode& mask) {
+  const Parameters in(mask.function(), shape, offset_dtype, effort, is_packed);
   grid(in.rows.size(0), [&](const Expr& index) { RowPlanner(in, index).run(); },
        {.dynamic = true, .brief = effort == Effort::Brief});
 }
@@ -221,8 +234,9 @@ void trace_placing(int inner) {
 
 }  // namespace
 
-Kernel planner_kernel(const Function& mask, BlockShape shape, std::optional<DType> offset_dtype, Effort effort) {
-  return cached_kernel("plan_mask", trace_planner, shape, offset_dtype, effort, FunctionCode(mask));
+Kernel planner_kernel(const Function& mask, BlockShape shape, std::optional<DType> offset_dtype, Effort effort,
+                      bool is_packed) {
+  return cached_kernel("plan_mask", trace_planner, shape, offset_dtype, effort, is_packed, FunctionCode(mask));
 }
 
 int64_t widest_step(int64_t inner_blocks) {

@@ -21,6 +21,7 @@ enum class Effort : uint8_t { Brief, Optimised, Long };
 //   first_row, span        the n are spread evenly over that many rows
 //   widest                 from `widest_step`
 //   heads, outer_len, inner_len, q_offset
+//   sequences              if it `is_packed`: the rows of each head (sequences.h). The lengths are then the longest
 //
 // Each row has room for every inner block, so rows need nothing from each other. For Effort::Long there are also:
 //
@@ -28,7 +29,8 @@ enum class Effort : uint8_t { Brief, Optimised, Long };
 //   places [n + 1, 2]      where each row's visits and tiles start. Counting writes the room that row r needs at r + 1
 //   every_block            where `starts` lists every block in turn, each as partly masked. A row that outgrows its
 //                          room takes, from that list, all from its first visit to its last
-Kernel planner_kernel(const lang::Function& mask, BlockShape shape, std::optional<DType> offset_dtype, Effort effort);
+Kernel planner_kernel(const lang::Function& mask, BlockShape shape, std::optional<DType> offset_dtype, Effort effort,
+                      bool is_packed);
 
 int64_t widest_step(int64_t inner_blocks);
 

@@ -18,7 +18,7 @@ bool is_empty(const Extents& extents) {
 
 // In the order of a mask's parameters.
 std::array<Bounds, kParameters> ranges_of(const Pairs& pairs) {
-  const auto& [extents, offset, kv_lens] = pairs;
+  const auto& [extents, offset, kv_lens, sequences] = pairs;
   Bounds offsets{offset.number, offset.number};
   if (offset.array && offset.array->device.is_cpu()) {
     offsets = {kMaxOffset, -kMaxOffset};
@@ -65,7 +65,7 @@ void refuse_stray(std::string_view what, const std::string& read, const Pair& pa
 
 std::vector<Pair> corners_of(const Pairs& pairs) {
   const Extents& extents = pairs.extents;
-  if (pairs.kv_lens) return {};
+  if (pairs.kv_lens || pairs.sequences != nullptr) return {};
   const int64_t b = extents.batch.value_or(1) - 1, h = extents.heads.value_or(1) - 1;
   const int64_t row = extents.q_len - 1, key = extents.kv_len - 1;
   return {{b, h, row, key}, {b, h, row, 0}, {b, h, 0, key}};
@@ -111,6 +111,7 @@ bool check_reads(const lang::Function& mask, const Pairs& given, std::string_vie
   const auto refuse = [&](const Pair& pair) {
     refuse_stray(what, analysis::describe_stray(fitted, point_of(pair, pairs.offset)), pair, pairs.offset);
   };
+  if (pairs.sequences != nullptr && !pairs.sequences->is_on_host()) return false;
   for (const Pair& pair : corners_of(pairs))
     if (analysis::is_true_at(strays, point_of(pair, pairs.offset))) refuse(pair);
   if (reads_device(mask, pairs.offset) || !is_on_host(pairs.kv_lens)) return is_known_sound(mask, pairs);

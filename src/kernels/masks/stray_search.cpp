@@ -28,6 +28,7 @@ struct SearchOptions {
   std::optional<DType> offsets, kv_lens;
   Effort effort = Effort::Optimised;
   std::vector<FunctionCode> conditions;
+  bool is_packed = false;
 
   bool operator==(const SearchOptions&) const = default;
 };
@@ -41,13 +42,14 @@ struct Condition {
 // The part of a search that the host and a device share: its first parameters, and its grid.
 class Search {
  public:
-  // `place` is that of the block's first pair that is wanted, in row-major order.
+  // Where it lies in the arrays. `place` is that of its first pair that is wanted, in row-major order.
   struct Block {
     Expr index, b, h, first_row, first_key;
     Expr is_wanted, place;
   };
 
   explicit Search(const SearchOptions& options) : offset_(options.offsets), brief_(options.effort == Effort::Brief) {
+    sequences_ = SequenceBlocks::declare_if(options.is_packed, "sequences");
     if (options.kv_lens) kv_lens_ = input("kv_lens", *options.kv_lens, {kAnySize});
     for (const FunctionCode& code : options.conditions) conditions_.emplace_back(code, options.effort);
   }
@@ -55,13 +57,16 @@ class Search {
   const Expr batch = parameter("batch", DType::I32), heads = parameter("heads", DType::I32);  // 1 stands for all
 
   void trace(const std::function<void(const Block&)>& report) const {
-    const Expr blocks = ceil_div(q_len_, kSearchedRows);
+    const Expr blocks = sequences_ ? sequences_->size() : ceil_div(q_len_, kSearchedRows);
     const auto search_rows = [&](const Expr& index) {
       const Expr plane = cast(trunc_div(index, blocks), DType::I32) & INT32_MAX;
-      const Expr b = trunc_div(plane, heads), h = trunc_rem(plane, heads), offset = offset_.of(b);
-      const Expr first_row = as_position(trunc_rem(index, blocks) * kSearchedRows);
-      const Expr last_row = minimum(first_row + kSearchedRows, q_len_) - 1;
-      const Expr keys = kv_lens_ ? as_length(minimum(kv_lens_->at({b}), kv_len_)) : kv_len_;
+      const Expr sample = trunc_div(plane, heads), h = trunc_rem(plane, heads), rank = trunc_rem(index, blocks);
+      const SequenceBlocks::Entry entry =
+          sequences_ ? (*sequences_)[rank] : SequenceBlocks::Entry{sample, 0, blocks, {0, q_len_}, {0, kv_len_}};
+      const Expr b = entry.sequence, offset = offset_.of(b);
+      const Expr first_row = as_position((rank - entry.first) * kSearchedRows);
+      const Expr last_row = minimum(first_row + kSearchedRows, entry.queries.length) - 1;
+      const Expr keys = kv_lens_ ? as_length(minimum(kv_lens_->at({b}), kv_len_)) : entry.keys.length;
 
       // Calls `body` with the start of each stretch of `step` keys from `begin` to `end` that is not ruled out.
       const auto narrow = [&](const Expr& begin, const Expr& end, int64_t step, const auto& body) {
@@ -83,7 +88,9 @@ class Search {
           is_wanted = is_wanted & condition.at({b, h, row + offset, j, row});
         const Expr places = cast(row_indices(kSearchedRows) * kSearchedKeys + col_indices(kSearchedKeys), DType::I32);
         const Expr place = to_scalar(min(min(where(is_wanted, places, kNoPlace), 1), 0));
-        when(place < kNoPlace, [&] { report({index, b, h, first_row, first_key, is_wanted, place}); });
+        when(place < kNoPlace, [&] {
+          report({index, sample, h, entry.queries.origin + first_row, entry.keys.origin + first_key, is_wanted, place});
+        });
       };
       constexpr int kGroup = kBlocksInGroup * kSearchedKeys;
       narrow(0, keys, kMaxLength, [&](const Expr&) {
@@ -98,6 +105,7 @@ class Search {
   OffsetParameter offset_;
   bool brief_;
   std::optional<Ref> kv_lens_;
+  std::optional<SequenceBlocks> sequences_;
   std::vector<Condition> conditions_;
 };
 
@@ -111,6 +119,9 @@ class SearchCall {
       const Planes own = planes_of(function, pairs.extents, pairs.offset);
       planes = {std::max(planes.batch, own.batch), std::max(planes.heads, own.heads)};
     }
+    if (pairs.sequences == nullptr) return;
+    planes.batch = 1;
+    sequence_blocks = pairs.sequences->blocks({.queries = kSearchedRows});
   }
 
   // The kernel that `kernel_for` gives has a Search's parameters, and then one for each of `results`.
@@ -118,7 +129,7 @@ class SearchCall {
            const Stream& stream) const {
     const Extents& extents = pairs_.extents;
     const int64_t most_brief = kMaxBriefSearch / std::max<int64_t>(planes.batch * planes.heads, 1);
-    const bool brief = !results[0].device.is_cuda() && extents.q_len * extents.kv_len <= most_brief;
+    const bool brief = !results[0].device.is_cuda() && !sequence_blocks && extents.q_len * extents.kv_len <= most_brief;
     const bool is_long = std::min(extents.q_len, extents.kv_len) >= kShortestLongSearch;
     launch(kernel_for, is_long ? Effort::Long : brief ? Effort::Brief : Effort::Optimised, results, stream, false);
     if (!is_precompiling()) return;
@@ -127,6 +138,7 @@ class SearchCall {
   }
 
   Planes planes;
+  std::optional<Array> sequence_blocks;
 
  private:
   void launch(const std::function<Kernel(const SearchOptions&)>& kernel_for, Effort effort,
@@ -137,7 +149,9 @@ class SearchCall {
         .add("heads", planes.heads)
         .add("q_len", extents.q_len)
         .add("kv_len", extents.kv_len);
-    arguments.add("q_offset", pairs_.offset.argument()).add("kv_lens", pairs_.kv_lens);
+    arguments.add("q_offset", pairs_.offset.argument())
+        .add("kv_lens", pairs_.kv_lens)
+        .add("sequences", sequence_blocks);
     std::vector<Array> summaries;
     for (const Function& function : functions_) {
       arguments.add_unnamed(function.captures());
@@ -146,8 +160,11 @@ class SearchCall {
         arguments.add("", summaries.emplace_back(summary));
     }
     for (const ArrayView& array : results) arguments.add("", array);
-    const Kernel kernel =
-        kernel_for({pairs_.offset.dtype(), dtype_of(pairs_.kv_lens), effort, {functions_.begin(), functions_.end()}});
+    const Kernel kernel = kernel_for({pairs_.offset.dtype(),
+                                      dtype_of(pairs_.kv_lens),
+                                      effort,
+                                      {functions_.begin(), functions_.end()},
+                                      sequence_blocks.has_value()});
     only_compiles ? kernel.precompile(arguments.line_up(kernel)) : kernel(arguments.line_up(kernel), stream);
   }
 
@@ -207,14 +224,30 @@ void trace_filling(const SearchOptions& options, const std::vector<ArrayType>& b
 
 std::optional<Pair> find_pair(const Function& wanted, const std::optional<Function>& also, const Pairs& pairs) {
   const SearchCall call(wanted, also, pairs);
-  const int64_t blocks = ceil_div(pairs.extents.q_len, kSearchedRows);
+  const int64_t blocks =
+      call.sequence_blocks ? call.sequence_blocks->shape[0] : ceil_div(pairs.extents.q_len, kSearchedRows);
   std::vector<int64_t> firsts(call.planes.batch * call.planes.heads * blocks, kNoPair);  // row * kMaxLength + key
   call.run([](const SearchOptions& options) { return cached_kernel("find_strays", trace_finding, options); },
            {{firsts.data(), DType::I64, {std::ssize(firsts)}}}, {});
   const auto found = std::ranges::find_if(firsts, [](int64_t pair) { return pair != kNoPair; });
   if (found == firsts.end()) return {};
   const int64_t plane = (found - firsts.begin()) / blocks;
-  return Pair{plane / call.planes.heads, plane % call.planes.heads, *found / kMaxLength, *found % kMaxLength};
+  return within_sequence(
+      {plane / call.planes.heads, plane % call.planes.heads, *found / kMaxLength, *found % kMaxLength},
+      pairs.sequences);
+}
+
+Pair within_sequence(const Pair& pair, const Sequences* sequences) {
+  if (sequences == nullptr) return pair;
+  int64_t b = 0;
+  while (b + 1 < sequences->count() && sequences->queries.origin(b + 1) <= pair.row) ++b;
+  return {b, pair.h, pair.row - sequences->queries.origin(b),
+          std::max<int64_t>(pair.key - sequences->keys.origin(b), 0)};
+}
+
+Pair in_arrays(const Pair& pair, const Sequences* sequences) {
+  if (sequences == nullptr) return pair;
+  return {0, pair.h, pair.row + sequences->queries.origin(pair.b), pair.key + sequences->keys.origin(pair.b)};
 }
 
 void fill_pairs_with_nan(const Function& wanted, const Pairs& pairs, const std::vector<ArrayView>& by_query,
