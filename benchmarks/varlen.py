@@ -42,7 +42,11 @@ def contenders(lengths, is_causal, tensors):
             [*itertools.chain(*parts)],
             lambda outs: torch.cat(outs, 2)[0].transpose(0, 1),
         ),
-        "padded SDPA": (lambda: [sdpa(*padded, visible, **options)], padded, lambda outs: outs[0].transpose(1, 2)[is_token]),
+        "padded SDPA": (
+            lambda: [sdpa(*padded, visible, **options)],
+            padded,
+            lambda outs: outs[0].transpose(1, 2)[is_token],
+        ),
     }
 
 
@@ -62,7 +66,9 @@ def row(batch, dtype, trains, options):
     ours, *others = (pack(forward()) for forward, _, pack in sides.values())
     for other in others:
         torch.testing.assert_close(ours, other, rtol=0, atol=TOLERANCES[dtype] * float(other.abs().max()))
-    calls = {name: training_step(forward, inputs) if trains else forward for name, (forward, inputs, _) in sides.items()}
+    calls = {
+        name: training_step(forward, inputs) if trains else forward for name, (forward, inputs, _) in sides.items()
+    }
     return {
         "Sequences": f"{len(lengths)} of {shortest} to {longest:,}{', causal' * is_causal}",
         "Heads": f"{heads} over {kv_heads} of {size}",

@@ -61,9 +61,9 @@ from zellige._ops.layers import linear
 from zellige._ops.linear import layer_norm, matmul, matmul_layer_norm, rms_norm
 from zellige._ops.merge import merge_attention
 from zellige._ops.paged import append_kv, paged_attention, validate_pages
-from zellige._ops.varlen import varlen_attention
 from zellige._ops.planning import Plan, plan
 from zellige._ops.recurrent import causal_conv1d, gated_delta_rule, selective_scan, ssd
+from zellige._ops.varlen import varlen_attention
 from zellige._runtime import stats
 from zellige._scalar.functions import (
     abs,

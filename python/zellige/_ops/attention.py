@@ -180,7 +180,13 @@ def of_one_library(*qkv: Any) -> tuple[Any, ...]:
 
 
 def attend_with_operands(
-    kind: type[Attention], library: _arrays.Library, flags: tuple[bool, bool, bool], mask: Any, score: Any, arguments: Sequence[Any], last: Sequence[Any] = ()
+    kind: type[Attention],
+    library: _arrays.Library,
+    flags: tuple[bool, bool, bool],
+    mask: Any,
+    score: Any,
+    arguments: Sequence[Any],
+    last: Sequence[Any] = (),
 ) -> list[Any]:
     """For a call that runs later, or again: what the functions read become its operands, before the `last`."""
     captures = functions.Captures(library)

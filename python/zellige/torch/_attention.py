@@ -12,7 +12,11 @@ from zellige.torch import _mask, _program
 
 
 def attend_in_graph(
-    flags: tuple[bool, ...], mask: Any, score: Callable[..., Any] | None, arguments: Sequence[Any], bounds: Sequence[Any] = ()
+    flags: tuple[bool, ...],
+    mask: Any,
+    score: Callable[..., Any] | None,
+    arguments: Sequence[Any],
+    bounds: Sequence[Any] = (),
 ) -> list[Any]:
     """Dynamo reads this. A call on packed sequences has their `bounds`."""
     operands = _program.Operands()

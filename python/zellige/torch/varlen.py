@@ -46,8 +46,8 @@ def varlen_attn(
         max_k: Not needed.
         return_aux: With `lse`, gives `(out, lse)`, where the log of each softmax's denominator is `[Hq, Tq]`.
         scale: `D ** -0.5` by default.
-        window_size: `(left, right)`, where -1 is no limit, so `(-1, 0)` is causal. A sequence's last query stands at its
-            last key.
+        window_size: `(left, right)`, where -1 is no limit, so `(-1, 0)` is causal. A sequence's last query stands at
+            its last key.
         enable_gqa: Lets `Hkv` be a divisor of `Hq`.
         seqused_k: `[B]`. How many of each sequence's first keys count.
         block_table: `[B, pages]`, each sequence's pages in order. It needs `seqused_k`.

@@ -33,7 +33,10 @@ CASES = [
     ({"window_size": (0, -1)}, {"left": 0}),
     ({"window_size": [-1, 3], "softmax_scale": 0.1}, {"right": 3, "scale": 0.1}),
     ({"causal": True, "alibi_slopes": SLOPES, "softcap": 3.0}, {"right": 0, "slopes": SLOPES, "soft_cap": 3.0}),
-    ({"window_size": (9, 9), "alibi_slopes": SLOPES[1], "softcap": 3.0}, {"left": 9, "right": 9, "slopes": SLOPES[1], "soft_cap": 3.0}),
+    (
+        {"window_size": (9, 9), "alibi_slopes": SLOPES[1], "softcap": 3.0},
+        {"left": 9, "right": 9, "slopes": SLOPES[1], "soft_cap": 3.0},
+    ),
 ]
 
 
@@ -85,7 +88,9 @@ def test_dropout_follows_the_generator():
     assert not torch.equal(weights(1) != 0, kept)
 
 
-@pytest.mark.parametrize(("window", "meaning"), [((-1, -1), {}), ((-1, 0), {"right": 0}), ((5, 0), {"left": 5, "right": 0})])
+@pytest.mark.parametrize(
+    ("window", "meaning"), [((-1, -1), {}), ((-1, 0), {"right": 0}), ((5, 0), {"left": 5, "right": 0})]
+)
 @pytest.mark.parametrize("used", [None, torch.tensor([100, 9, 0, 60, 0])])
 def test_varlen_attn(window, meaning, used):
     options = {"window_size": window, "enable_gqa": True, "seqused_k": used, "return_aux": varlen.AuxRequest(lse=True)}
