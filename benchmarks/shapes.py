@@ -1,11 +1,14 @@
 """Attention at the sizes that people run, beside SDPA, ONNX Runtime and OpenVINO."""
 
+import ctypes
 import importlib.util
 import itertools
 import os
 import statistics
 
 os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # so that PyTorch's buffers have huge pages, as zellige's have
+if os.environ.get("ZELLIGE_CPU_TARGET") == "avx2":
+    os.environ.update(ATEN_CPU_CAPABILITY="avx2", MKL_ENABLE_INSTRUCTIONS="AVX2", ONEDNN_MAX_CPU_ISA="AVX2")
 
 from zellige._cli import reference
 from zellige._cli.bench.cells import Cell, Scale, random_lengths
@@ -29,13 +32,23 @@ MODELS = {
     "Phi-3 mini": (1, 32, 500, 96, "causal"),
     "GPT-2": (1, 12, 1024, 64, "causal"),
 }
-AWKWARD_LENGTHS = ("17", "65", "129")  # one more than a vector or a block holds
+FIXED_LENGTHS = ("16", "17", "65", "129", "2048")  # the ends, and one more than a vector or a block holds
 HEAD_SIZES = ("32", "64", "128")
 ENGINES = {"onnxruntime": ("onnx", "onnxruntime"), "openvino": ("openvino",)}
+if os.environ.get("ZELLIGE_CPU_TARGET") == "avx2":
+    del ENGINES["onnxruntime"]  # it has no such switch
+
+
+def keep_freed_memory():
+    """The engines write to bound results. zellige and SDPA allocate theirs, and glibc may map those anew each time."""
+    trim_threshold, mmap_threshold = -1, -3
+    for setting, size in ((trim_threshold, 1 << 30), (mmap_threshold, 32 << 20)):
+        ctypes.CDLL(None).mallopt(setting, size)
 
 
 def measured(cell, scale, options):
     """The engines run only forward, and one that is not installed is left out."""
+    keep_freed_memory()
     engines = [name for name, modules in ENGINES.items() if all(map(importlib.util.find_spec, modules))]
     peers = ["sdpa", *(engines if cell.direction == "forward" else ())]
     row = measure(cell, scale, peers, options.rounds, in_sweep=True)
@@ -76,8 +89,8 @@ def frameworks(options):
 
 
 def lengths(options, mask="full"):
-    """Float32 attention over the best peer, on 8 heads and 2048 tokens in all, at awkward and at random lengths."""
-    chosen = sorted({*AWKWARD_LENGTHS, *random_lengths(9, options.seed)}, key=int)[: 1 if options.smoke else None]
+    """Float32 attention over the best peer, on 8 heads and 2048 tokens in all, at fixed and at random lengths."""
+    chosen = sorted({*FIXED_LENGTHS, *random_lengths(9, options.seed)}, key=int)[: 1 if options.smoke else None]
     columns = {f"{direction} {size}": [] for direction, size in itertools.product(("forward", "both"), HEAD_SIZES)}
     for length in chosen:
         for title, column in columns.items():

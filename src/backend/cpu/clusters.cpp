@@ -41,6 +41,7 @@ std::vector<std::vector<Value>> clusters_of_dots(const ir::Program& program) {
     if (const auto found = by_leader.find(leader_of(id)); found != by_leader.end()) found->second.push_back({id});
   }
   std::vector<std::vector<Value>> clusters;
+  clusters.reserve(by_leader.size());
   for (auto& [leader, members] : by_leader) clusters.push_back(std::move(members));
   return clusters;
 }

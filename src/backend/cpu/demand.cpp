@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <ranges>
 #include <utility>
 
 #include "backend/cpu/fusion.h"
@@ -41,7 +40,8 @@ class Finder {
     });
     spread();
     // What nothing needs may still run.
-    for (const Value result : std::views::reverse(results)) {
+    std::ranges::reverse(results);
+    for (const Value result : results) {
       for (const int side : {0, 1}) {
         if (!is_demanded_[result.id][side]) demand({result, side}, {});
       }
