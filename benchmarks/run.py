@@ -25,6 +25,8 @@ SECTIONS = {
     "causal-all-cores": "shapes.causal_lengths",
     "linear": "linear.rows",
     "linear-all-cores": "linear.rows",
+    "grouped": "grouped.rows",
+    "grouped-all-cores": "grouped.rows",
     "paged": "paged.rows",
     "recurrent": "recurrent.rows",
     "varlen": "varlen.rows",

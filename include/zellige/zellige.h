@@ -7,6 +7,7 @@
 #include "zellige/cache.h"
 #include "zellige/errors.h"
 #include "zellige/function.h"
+#include "zellige/grouped.h"
 #include "zellige/interrupt.h"
 #include "zellige/kernel.h"
 #include "zellige/language.h"

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "bindings.h"
+#include "zellige/grouped.h"
 
 namespace zellige::python {
 namespace {
@@ -21,6 +22,15 @@ void matmul(const Array& out, const Array& a, const Array& b, const Optional& ac
 void matmul_backward(const Optionals<2>& gradients, const Array& cotangent, const Array& a, const Array& b,
                      const Stream& stream) {
   matmul_backward_into({gradients[0], gradients[1]}, cotangent, a, b, stream);
+}
+
+void grouped(const Array& out, const Array& x, const Array& w, const Array& sizes, const Stream& stream) {
+  grouped_matmul_into(out, x, w, sizes, stream);
+}
+
+void grouped_backward(const Optionals<2>& gradients, const Array& cotangent, const Array& x, const Array& w,
+                      const Array& sizes, const Stream& stream) {
+  grouped_matmul_backward_into({gradients[0], gradients[1]}, cotangent, x, w, sizes, stream);
 }
 
 // The inputs of all three norms are x, w, weight and bias. Only matmul_layer_norm has `w`.
@@ -48,6 +58,8 @@ void norm_backward(const Optionals<4>& gradients, const Array& cotangent, const 
 void bind_linear(nb::module_& module) {
   module.def("matmul", matmul, WithoutGil());
   module.def("matmul_backward", matmul_backward, WithoutGil());
+  module.def("grouped_matmul", grouped, WithoutGil());
+  module.def("grouped_matmul_backward", grouped_backward, WithoutGil());
   module.def("norm", norm, WithoutGil());
   module.def("norm_backward", norm_backward, WithoutGil());
 }

@@ -57,6 +57,7 @@ from zellige._language.ranges import grid, tiles
 from zellige._language.rewrite import function
 from zellige._language.tile import dot
 from zellige._ops.attention import attention
+from zellige._ops.grouped import grouped_matmul
 from zellige._ops.layers import linear
 from zellige._ops.linear import layer_norm, matmul, matmul_layer_norm, rms_norm
 from zellige._ops.merge import merge_attention
@@ -139,6 +140,7 @@ __all__ = [
     "function",
     "gated_delta_rule",
     "grid",
+    "grouped_matmul",
     "int8",
     "int16",
     "int32",

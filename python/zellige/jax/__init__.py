@@ -10,6 +10,7 @@ from zellige.jax._devices import all_gather_matmul, matmul_reduce_scatter, ring_
 from zellige.jax._dot_product import dot_product_attention
 from zellige.jax._flax import flax_attention
 from zellige.jax._primitives import residual_p
+from zellige.jax._ragged_dot import ragged_dot
 
 __all__ = [
     "all_gather_matmul",
@@ -17,6 +18,7 @@ __all__ = [
     "flax_attention",
     "from_balanced_order",
     "matmul_reduce_scatter",
+    "ragged_dot",
     "ragged_paged_attention",
     "residual_p",
     "ring_attention",

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from zellige import _ops
-from zellige._ops import layers
+from zellige._ops import grouped, layers
 from zellige._ops import linear as norms
 from zellige.torch import _sdpa
 from zellige.torch._accelerate.speed import pytorch_wins
@@ -69,6 +69,29 @@ def addmm(*arguments: Any, **options: Any) -> Any:
     return torch.addmm(*arguments, **options)
 
 
+def _takes_groups(x: Any, weights: Any, ends: Any) -> bool:
+    """Rows in groups, by a matrix for each group."""
+    if weights is None or not are_plain(x, weights) or x.ndim != 2 or weights.ndim != 3:
+        return False
+    if type(ends) not in ORDINARY or not ends.is_cpu or ends.dtype is not torch.int32:
+        return False
+    if (*ends.shape, x.shape[1]) != weights.shape[:2] or x.numel() * weights.shape[2] < FEWEST_PRODUCTS:
+        return False
+    return len(x) <= FEW_ROWS * len(ends) or not pytorch_wins("linear", x.dtype)
+
+
+def grouped_mm(input: Any, mat2: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    """`torch._grouped_mm`, which `functional.grouped_mm` calls."""
+    if is_plain_call() and bias is None and _takes_groups(input, mat2, offs) and out_dtype in (None, input.dtype):
+        sizes = offs.diff(prepend=offs.new_zeros(1))
+        return _ops.call(grouped.WITHOUT_AUTOCAST, input, mat2, sizes)[0]
+    return torch._grouped_mm(input, mat2, offs, bias, out_dtype)
+
+
+def _functional_grouped_mm(mat_a: Any, mat_b: Any, *, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    return grouped_mm(mat_a, mat_b, offs, bias, out_dtype)
+
+
 def takes_norm(x: Any, weight: Any, bias: Any = None) -> bool:
     if not is_plain_call() or not are_plain(x, weight, bias) or not x.ndim or not x.numel():
         return False
@@ -124,6 +147,8 @@ def scaled_dot_product_attention(
 ROUTES: dict[Any, tuple[Callable[..., Any], str]] = {
     functional.linear: (linear, "linear"),
     torch.addmm: (addmm, "linear"),
+    torch._grouped_mm: (grouped_mm, "experts"),
+    functional.grouped_mm: (_functional_grouped_mm, "experts"),
     functional.layer_norm: (layer_norm, "layer norm"),
     functional.rms_norm: (rms_norm, "RMS norm"),
     functional.scaled_dot_product_attention: (scaled_dot_product_attention, "attention"),
