@@ -1,7 +1,6 @@
 // Causal attention for a ragged batch of prefills and decodes, over keys and values kept in pages. See docs/paged.md.
 //
-// A cache is [pages, page_size, 2 * Hkv, D], where index 2h holds the keys of head h and 2h + 1 its values. It is
-// float32, bfloat16, float16 or fp8. All of a call's arrays are on one device, and may have any strides. On the host, a
+// All of a call's arrays are on one device, and may have any strides. On the host, a
 // call with faulty tables is refused and writes nothing. On a GPU it waits for nothing: a faulty sequence's rows are
 // NaN, and none of its tokens is written. A fault in cu_q_lens or num_seqs is one of every sequence.
 #pragma once
@@ -15,7 +14,22 @@
 namespace zellige {
 
 inline constexpr int64_t kMaxPageSize = 256;
+inline constexpr int64_t kMaxPagedHeadSize = 576;
 inline constexpr int kMaxMergedParts = 16;
+
+// In float32, bfloat16, float16 or fp8.
+struct PagedCache {
+  // [pages, page_size, 2 * Hkv, D], where index 2h holds the keys of head h and 2h + 1 its values.
+  PagedCache(const ArrayView& kv_pages) : pages(kv_pages) {}
+  // [pages, page_size, Hkv, D] and [pages, page_size, Hkv, Dv], of one dtype. They may share memory.
+  PagedCache(const ArrayView& k_pages, const ArrayView& v_pages) : pages(k_pages), value_pages(v_pages) {}
+
+  int64_t heads() const { return value_pages ? pages.shape[2] : pages.shape[2] / 2; }
+  int64_t value_size() const { return value_pages.value_or(pages).shape[3]; }
+
+  ArrayView pages;  // the keys, and the values too unless they have their own
+  std::optional<ArrayView> value_pages;
+};
 
 // The tables of up to N sequences, all int32.
 struct PagedBatch {
@@ -50,22 +64,22 @@ struct Part {
   operator PartView() const { return {out, lse}; }
 };
 
-// q is [T, Hq, D], and so is the result. A sequence's queries are the last of its positions. Rows that no live sequence
-// owns give zeros. The bits of a sequence's result depend on nothing else in the batch, nor on the threads.
-Part paged_attention(const ArrayView& q, const ArrayView& kv_pages, const PagedBatch& batch,
+// q is [T, Hq, D], and the result [T, Hq, Dv]. A sequence's queries are the last of its positions. Rows that no live
+// sequence owns give zeros. The bits of a sequence's result depend on nothing else in the batch, nor on the threads.
+Part paged_attention(const ArrayView& q, const PagedCache& cache, const PagedBatch& batch,
                      const PagedOptions& options = {});
 void paged_attention_into(const ArrayView& out, const std::optional<ArrayView>& lse, const ArrayView& q,
-                          const ArrayView& kv_pages, const PagedBatch& batch, const PagedOptions& options = {});
+                          const PagedCache& cache, const PagedBatch& batch, const PagedOptions& options = {});
 
-// Writes the new tokens' keys and values, each [T, Hkv, D] and divided by its scale, into their pages. An fp8 cache
-// saturates. The batch is the one that paged_attention then takes.
-// Tokens that go to one slot must be equal: the host refuses others, and a device stores NaN where they differ.
-void append_kv(const ArrayView& k, const ArrayView& v, const ArrayView& kv_pages, const PagedBatch& batch,
+// Writes the new tokens' keys [T, Hkv, D] and values [T, Hkv, Dv], each divided by its scale, into their pages. An fp8
+// cache saturates. The batch is the one that paged_attention then takes. Tokens that go to one slot must be equal: the
+// host refuses others, and a device stores NaN where they differ.
+void append_kv(const ArrayView& k, const ArrayView& v, const PagedCache& cache, const PagedBatch& batch,
                const CacheScales& scales = {}, const Stream& stream = {});
 
 // Reads the tables on the host, waiting for the stream, and throws std::invalid_argument at their first fault. Of q and
 // the cache it reads only the shapes.
-void validate_pages(const ArrayView& q, const ArrayView& kv_pages, const PagedBatch& batch,
+void validate_pages(const ArrayView& q, const PagedCache& cache, const PagedBatch& batch,
                     const PagedOptions& options = {});
 
 // Attention over all the keys, from its parts over disjoint sets of them. A part whose lse is -inf counts for nothing,

@@ -11,23 +11,30 @@
 namespace zellige::python {
 namespace {
 
-void attend(const Array& out, const std::optional<Array>& lse, const std::array<Array, 6>& arrays,
-            const std::optional<Array>& sinks, std::optional<double> scale, std::optional<int64_t> window,
-            std::optional<double> soft_cap, double k_scale, double v_scale, const Stream& stream) {
-  const auto& [q, kv_pages, kv_lens, page_indices, cu_q_lens, num_seqs] = arrays;
-  paged_attention_into(out, lse, q, kv_pages, {kv_lens, page_indices, cu_q_lens, num_seqs},
+using Tables = std::array<Array, 4>;
+
+PagedCache cache_of(const std::vector<Array>& arrays) {
+  return arrays.size() == 2 ? PagedCache(arrays[0], arrays[1]) : PagedCache(arrays.at(0));
+}
+
+PagedBatch batch_of(const Tables& tables) { return {tables[0], tables[1], tables[2], tables[3]}; }
+
+void attend(const Array& out, const std::optional<Array>& lse, const Array& q, const std::vector<Array>& cache,
+            const Tables& tables, const std::optional<Array>& sinks, std::optional<double> scale,
+            std::optional<int64_t> window, std::optional<double> soft_cap, double k_scale, double v_scale,
+            const Stream& stream) {
+  paged_attention_into(out, lse, q, cache_of(cache), batch_of(tables),
                        {scale, window, soft_cap, sinks, {k_scale, v_scale}, lse.has_value(), stream});
 }
 
-void append(const Array& k, const Array& v, const Array& kv_pages, const std::array<Array, 4>& tables, double k_scale,
+void append(const Array& k, const Array& v, const std::vector<Array>& cache, const Tables& tables, double k_scale,
             double v_scale, const Stream& stream) {
-  append_kv(k, v, kv_pages, {tables[0], tables[1], tables[2], tables[3]}, {k_scale, v_scale}, stream);
+  append_kv(k, v, cache_of(cache), batch_of(tables), {k_scale, v_scale}, stream);
 }
 
-void validate(const std::array<Array, 6>& arrays, std::optional<int64_t> window, const Stream& stream) {
-  const auto& [q, kv_pages, kv_lens, page_indices, cu_q_lens, num_seqs] = arrays;
-  validate_pages(q, kv_pages, {kv_lens, page_indices, cu_q_lens, num_seqs},
-                 {.sliding_window = window, .stream = stream});
+void validate(const Array& q, const std::vector<Array>& cache, const Tables& tables, std::optional<int64_t> window,
+              const Stream& stream) {
+  validate_pages(q, cache_of(cache), batch_of(tables), {.sliding_window = window, .stream = stream});
 }
 
 // From out, lse, out, lse, ...

@@ -392,7 +392,9 @@ def causal_conv1d(
 def paged_attention(
     out: Array,
     lse: Array | None,
-    arrays: Sequence[Array],
+    q: Array,
+    cache: Sequence[Array],
+    tables: Sequence[Array],
     sinks: Array | None,
     scale: float | None,
     sliding_window: int | None,
@@ -403,9 +405,18 @@ def paged_attention(
     /,
 ) -> None: ...
 def append_kv(
-    k: Array, v: Array, kv_pages: Array, tables: Sequence[Array], k_scale: float, v_scale: float, stream: Stream, /
+    k: Array,
+    v: Array,
+    cache: Sequence[Array],
+    tables: Sequence[Array],
+    k_scale: float,
+    v_scale: float,
+    stream: Stream,
+    /,
 ) -> None: ...
-def validate_pages(arrays: Sequence[Array], sliding_window: int | None, stream: Stream, /) -> None: ...
+def validate_pages(
+    q: Array, cache: Sequence[Array], tables: Sequence[Array], sliding_window: int | None, stream: Stream, /
+) -> None: ...
 def merge_attention(result: Sequence[Array], parts: Sequence[Array], stream: Stream, /) -> None: ...
 def merge_attention_backward(
     gradients: Sequence[Array], cotangent: Sequence[Array], parts: Sequence[Array], stream: Stream, /

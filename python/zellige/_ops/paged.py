@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, Literal, TypeVar, overload
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar, cast, overload
 
 from zellige import _arrays, _core, _ops
 from zellige._ops import Type
@@ -66,7 +66,8 @@ def paged_attention(
     Args:
         q: `[T, Hq, D]`, the queries of all sequences end to end, in float32, bfloat16 or float16.
         kv_pages: `[pages, page_size, 2 * Hkv, D]`, in any of those or fp8. Head `h` has its keys at `2h` and its values
-            at `2h + 1`.
+            at `2h + 1`. Or a pair `(k_pages, v_pages)`, `[pages, page_size, Hkv, D]` and `[pages, page_size, Hkv, Dv]`,
+            which gives a result of `[T, Hq, Dv]`.
         kv_lens: `[N]`. Each sequence's keys, those of its new tokens included.
         page_indices: `[N, pages_per_seq]`. Key `j` of sequence `s` is in page `[s, j // page_size]`.
         cu_q_lens: `[N + 1]`. Sequence `s` owns the rows `cu_q_lens[s] : cu_q_lens[s + 1]`.
@@ -79,14 +80,16 @@ def paged_attention(
         v_scale: Likewise for the values.
         return_lse: Also return the natural log of each softmax's denominator, as float32 `[T, Hq]`.
     """
-    op = _attend(
+    pages, *value_pages = _arrays_of(kv_pages, "paged_attention")
+    op = _op(
+        _AttendSeparate if value_pages else _Attend,
         _real(scale, "[paged_attention] scale"),
         _window(sliding_window, "[paged_attention] sliding_window"),
         _real(soft_cap, "[paged_attention] soft_cap"),
         _scales(k_scale, v_scale, "paged_attention"),
         bool(return_lse),
     )
-    results = _ops.call(op, q, kv_pages, kv_lens, page_indices, cu_q_lens, num_seqs, sinks)
+    results = _ops.call(op, q, pages, kv_lens, page_indices, cu_q_lens, num_seqs, sinks, *value_pages)
     return tuple(results) if return_lse else results[0]
 
 
@@ -103,7 +106,7 @@ def append_kv(
     k_scale: float | None = None,
     v_scale: float | None = None,
 ) -> ArrayT:
-    """Writes the new tokens' keys and values, each `[T, Hkv, D]`, into their pages, and returns the cache.
+    """Writes the new tokens' keys `[T, Hkv, D]` and values `[T, Hkv, Dv]` into their pages, and returns the cache.
 
     The other arguments are those that `paged_attention` then takes, so `kv_lens` counts the new tokens. What is stored
     is `k / k_scale` and `v / v_scale`, which an fp8 cache saturates. NumPy and PyTorch caches are written in place. A
@@ -112,9 +115,10 @@ def append_kv(
     Faulty tables raise ValueError, and nothing is written. On a GPU and in JAX, nothing of a faulty sequence is
     written, and `paged_attention` then gives it NaN. Tokens that go to one slot leave NaN wherever they differ.
     """
-    op = _append(_scales(k_scale, v_scale, "append_kv"))
-    result: ArrayT = _ops.call(op, k, v, kv_pages, kv_lens, page_indices, cu_q_lens, num_seqs)[0]
-    return result
+    pages, *value_pages = _arrays_of(kv_pages, "append_kv")
+    op = _op(_AppendSeparate if value_pages else _Append, _scales(k_scale, v_scale, "append_kv"))
+    written = _ops.call(op, k, v, pages, kv_lens, page_indices, cu_q_lens, num_seqs, *value_pages)
+    return cast(ArrayT, tuple(written) if value_pages else written[0])
 
 
 def validate_pages(
@@ -131,14 +135,27 @@ def validate_pages(
 
     It reads them on the host, so it waits for a GPU and cannot be traced.
     """
-    views = []
-    for name, array in (("q", q), ("kv_pages", kv_pages)):
+
+    def stand_in(array: Any, name: str) -> _core.Array:
         shape, dtype = _ops.type_of(array, f"[validate_pages] {name}")
-        views.append(_core.abstract_array(dtype, shape))
-    for name, table in zip(_TABLES, (kv_lens, page_indices, cu_q_lens, num_seqs), strict=True):
-        views.append(_arrays.view(table, f"[validate_pages] {name}"))
+        return _core.abstract_array(dtype, shape)
+
+    queries = stand_in(q, "q")
+    cache = [stand_in(array, "kv_pages") for array in _arrays_of(kv_pages, "validate_pages")]
+    named = zip(_TABLES, (kv_lens, page_indices, cu_q_lens, num_seqs), strict=True)
+    tables = [_arrays.view(table, f"[validate_pages] {name}") for name, table in named]
     window = _window(sliding_window, "[validate_pages] sliding_window")
-    _core.validate_pages(views, window, _arrays.stream_of(views[2]) or _ops.HOST)
+    _core.validate_pages(queries, cache, tables, window, _arrays.stream_of(tables[0]) or _ops.HOST)
+
+
+def _arrays_of(cache: Any, call: str) -> Sequence[Any]:
+    if not isinstance(cache, tuple | list):
+        return (cache,)
+    if len(cache) != 2:
+        raise ValueError(
+            f"[{call}] kv_pages must be one array or a pair (k_pages, v_pages), but has {len(cache)} parts"
+        )
+    return cache
 
 
 def _real(value: Any, what: str) -> float | None:
@@ -169,23 +186,32 @@ class _Attend(_ops.Op):
     parameters = ("q", "kv_pages", *_TABLES, "sinks")
 
     def results(self, arguments: Sequence[Any]) -> list[Type]:
-        self.require_arrays(arguments[:-1] if arguments[-1] is None else arguments)
-        q = arguments[0]
-        return [q, Type(q.shape[:-1], _core.DType.float32)] if self.has_lse else [q]
+        q, _, _, _, _, _, sinks, *value_pages = arguments
+        self.require_arrays([*arguments[:6], q if sinks is None else sinks, *value_pages])
+        out = Type(q.shape[:-1] + value_pages[0].shape[-1:], q.dtype) if value_pages else q
+        return [out, Type(q.shape[:-1], _core.DType.float32)] if self.has_lse else [out]
 
     def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
         lse = results[1] if self.has_lse else None
+        q, cache, tables, sinks = arguments[0], [arguments[1], *arguments[7:]], arguments[2:6], arguments[6]
         _core.paged_attention(
-            results[0], lse, arguments[:6], arguments[6], self.scale, self.window, self.soft_cap, *self.scales, stream
+            results[0], lse, q, cache, tables, sinks, self.scale, self.window, self.soft_cap, *self.scales, stream
         )
 
     def axes(self, arguments: Sequence[Any]) -> _ops.Axes:
-        kv_heads = arguments[1].shape[2] // 2
+        value_pages = arguments[7:]
+        kv_heads = arguments[1].shape[2] // (1 if value_pages else 2)
         pages, parts = ("..h.", (("h", kv_heads),)) if kv_heads > 1 else ("....", ())
-        return _ops.Axes([".h.", pages, *[None] * len(_TABLES), "h"], [".h.", ".h"][: 1 + self.has_lse], parts)
+        given = [".h.", pages, *[None] * len(_TABLES), "h", *[pages] * len(value_pages)]
+        return _ops.Axes(given, [".h.", ".h"][: 1 + self.has_lse], parts)
 
     def backward(self, *unused: Any) -> list[Any]:
         raise NotImplementedError("[paged_attention] there is no gradient; train with zellige.attention")
+
+
+@stored_as("paged_attention_separate")
+class _AttendSeparate(_Attend):
+    parameters = ("q", "k_pages", *_TABLES, "sinks", "v_pages")  # type: ignore[assignment]
 
 
 @stored_as("append_kv")
@@ -203,12 +229,20 @@ class _Append(_ops.Op):
         return []
 
     def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
-        k, v, kv_pages, *tables = arguments
-        _core.append_kv(k, v, kv_pages, tables, *self.scales, stream)
+        cache = [arguments[number] for number in self.written]
+        _core.append_kv(arguments[0], arguments[1], cache, arguments[3:7], *self.scales, stream)
 
     def axes(self, arguments: Sequence[Any]) -> _ops.Axes:
-        return _ops.Axes([".h.", ".h.", "..h."], [], (("h", arguments[0].shape[1]),))
+        given = [".h.", ".h.", "..h.", *[None] * len(_TABLES), "..h."]
+        return _ops.Axes(given[: len(arguments)], [], (("h", arguments[0].shape[1]),))
 
 
-_attend = functools.lru_cache(maxsize=256)(_Attend)
-_append = functools.lru_cache(maxsize=256)(_Append)
+@stored_as("append_kv_separate")
+class _AppendSeparate(_Append):
+    parameters = ("k", "v", "k_pages", *_TABLES, "v_pages")  # type: ignore[assignment]
+    written = (2, 7)  # type: ignore[assignment]
+
+
+@functools.lru_cache(maxsize=512)
+def _op(kind: Callable[..., _ops.Op], *options: Any) -> _ops.Op:
+    return kind(*options)

@@ -11,7 +11,7 @@ import zellige as zl
 from zellige import _arrays
 from zellige._ops import attention, masking
 from zellige.torch import _block_mask, _sdpa
-from zellige.transformers import _models, _packing, _restarts
+from zellige.transformers import _batching, _models, _packing, _restarts
 from zellige.transformers._masks import PlannedMask, holds_plan
 from zellige.transformers._restarts import OP
 
@@ -44,12 +44,20 @@ def attend(
     **others: Any,
 ) -> tuple[Any, Any]:
     """From `[B, H, S, D]` to `[B, Sq, Hq, Dv]`, and the weights if they are asked for."""
+    if _batching.PROBE in others:
+        others.pop(_batching.PROBE).extend((key, value))
+    is_batching = _batching.is_step(others)
     for name, given in others.items():
-        if not _models.is_idle(module, name, given):
+        if not (is_batching and name in _batching.KEYWORDS) and not _models.is_idle(module, name, given):
             raise ValueError(
                 f"{OP} {type(module).__name__} passes `{name}`, which zellige cannot apply, and which might change the "
                 'result; leave it out of the model\'s inputs, or use "eager"'
             )
+    if is_batching:
+        _batching.refuse(module, attention_mask=attention_mask, position_bias=position_bias, indices=indices)
+        _batching.refuse(module, sinks=sinks, dropout=dropout or None, output_attentions=output_attentions or None)
+        arrays = query, key, value, cu_seq_lens_q, cu_seq_lens_k
+        return _batching.attend(module, *arrays, others, scale=scaling, soft_cap=softcap, sinks=s_aux), None
     q, k, v, (batch, heads) = _sdpa.broadcast_inputs(query, key, value, grouped=True)
     pairs = batch, heads, q.shape[2], k.shape[2]
     biases = [] if position_bias is None else [_sdpa.over_pairs(position_bias, f"{OP} position_bias", pairs)]

@@ -18,8 +18,15 @@ constexpr int kMostScanned = 1024;  // tokens
 constexpr int kClaimsPerToken = 8;
 constexpr int kNoSlot = -1, kContested = -1;
 
+// The new keys or the new values.
+struct Source {
+  ArrayView tokens;
+  double scale;
+};
+
 struct AppendOptions {
-  DType cache_dtype, k_dtype, v_dtype;
+  DType cache_dtype, first_dtype;
+  std::optional<DType> second_dtype;  // if the array holds both keys and values
   int64_t page_size;
   int width, heads_together, rows_together;
   bool may_collide;  // unless the host has looked
@@ -50,10 +57,11 @@ Expr first_rival(const Ref& slots, const Expr& row, const Expr& begin, const Exp
 void trace_append(const AppendOptions& options) {
   const int64_t page_size = options.page_size;
   const int width = options.width, heads_together = options.heads_together, together = options.rows_together;
-  const Ref cache = output("cache", options.cache_dtype, {kAnySize, page_size, kAnySize, 2, width});
-  const Ref sources[] = {input("k", options.k_dtype, {kAnySize, kAnySize, width}),
-                         input("v", options.v_dtype, {kAnySize, kAnySize, width})};
-  const Expr scales[] = {parameter("k_scale", DType::F32), parameter("v_scale", DType::F32)};
+  const int parts = options.second_dtype ? 2 : 1;
+  const Ref cache = output("cache", options.cache_dtype, {kAnySize, page_size, kAnySize, parts, width});
+  std::vector<Ref> sources = {input("first", options.first_dtype, {kAnySize, kAnySize, width})};
+  if (options.second_dtype) sources.push_back(input("second", *options.second_dtype, {kAnySize, kAnySize, width}));
+  const Expr scales[] = {parameter("first_scale", DType::F32), parameter("second_scale", DType::F32)};
   const Expr tokens = sources[0].size(0);
   const Expr scans = (tokens <= kMostScanned) & options.may_collide, hashes = !scans & options.may_collide;
   const Batch batch(tokens, 0);
@@ -99,11 +107,11 @@ void trace_append(const AppendOptions& options) {
     when(scans, [&] { rival = first_rival(slots, row, batch.first_row(), end, together); });
     when(hashes, [&] { claims.set({claim_of(slot)}, kContested, claims.at({claim_of(slot)}) != row); });
     when(rival == end, [&] {
-      for (const int which : {0, 1}) store(which, as_stored(which, row, first_head));
+      for (int which = 0; which < parts; ++which) store(which, as_stored(which, row, first_head));
     });
     if (!options.may_collide) return;
     when((rival > row) & (rival < end), [&] {  // the first stores for all
-      for (const int which : {0, 1}) {
+      for (int which = 0; which < parts; ++which) {
         Var agreed(whole(as_stored(which, row, first_head)));
         loop(rival, end, [&](const Expr& other) {
           when(slots.at({other}) == slot,
@@ -118,7 +126,7 @@ void trace_append(const AppendOptions& options) {
   // Whichever token an element came from, any that differs from it sees so.
   for_tokens(where(hashes, tokens, 0), [&](const Expr& row, const Expr& slot, const Expr& first_head) {
     when(claims.at({claim_of(slot)}) == kContested, [&] {
-      for (const int which : {0, 1}) {
+      for (int which = 0; which < parts; ++which) {
         const std::vector<Expr> place{trunc_div(slot, page_size), trunc_rem(slot, page_size),
                                       first_head + row_indices(heads_together), which, col_indices(width)};
         cache.set(place, NAN, cast(cache.at(place), DType::F32) != whole(as_stored(which, row, first_head)));
@@ -127,31 +135,44 @@ void trace_append(const AppendOptions& options) {
   });
 }
 
-}  // namespace
-
-void run_append(const linear::Site& site, const ArrayView& k, const ArrayView& v, const ArrayView& kv_pages,
-                const PagedBatch& batch, const CacheScales& scales) {
-  ArrayView pairs = kv_pages.insert_axis(3);
-  pairs.shape[2] /= 2;
-  pairs.shape[3] = 2;
-  pairs.strides[3] = pairs.strides[2];
-  pairs.strides[2] *= 2;
-  const int width = static_cast<int>(k.shape[2]);
-  const int together = static_cast<int>(std::min<int64_t>(kTileElements / width, k.shape[1]));
+// One or two sources go to one array, in which they take turns along the heads.
+void append_to(const linear::Site& site, const ArrayView& pages, const Source& first,
+               const std::optional<Source>& second, const PagedBatch& batch) {
+  const int parts = second ? 2 : 1;
+  ArrayView cache = pages.insert_axis(3);
+  cache.shape[2] /= parts;
+  cache.shape[3] = parts;
+  cache.strides[3] = cache.strides[2];
+  cache.strides[2] *= parts;
+  const int width = static_cast<int>(pages.shape[3]);
+  const int together = static_cast<int>(std::min<int64_t>(kTileElements / width, cache.shape[2]));
   // A host that precompiles for a GPU runs its kernel.
-  const AppendOptions options{pairs.dtype,
-                              k.dtype,
-                              v.dtype,
-                              pairs.shape[1],
+  const AppendOptions options{cache.dtype,
+                              first.tokens.dtype,
+                              second ? std::optional(second->tokens.dtype) : std::nullopt,
+                              cache.shape[1],
                               width,
                               together,
                               site.is_cpu() ? kCpuRowsTogether : kGpuRowsTogether,
-                              !k.device.is_cpu() || !site.is_cpu()};
+                              !pages.device.is_cpu() || !site.is_cpu()};
 
   NamedArguments arguments(10);
-  arguments.add("cache", pairs).add("k", k).add("v", v).add("k_scale", scales.k).add("v_scale", scales.v);
+  arguments.add("cache", cache).add("first", first.tokens);
+  if (second) arguments.add("second", second->tokens);
+  arguments.add("first_scale", first.scale).add("second_scale", second.value_or(first).scale);
   Batch::add_arguments(batch, arguments);
   site.run(cached_kernel("append_kv", trace_append, options), arguments);
+}
+
+}  // namespace
+
+// Separate arrays may share memory, which those that one kernel writes may not.
+void run_append(const linear::Site& site, const ArrayView& k, const ArrayView& v, const PagedCache& cache,
+                const PagedBatch& batch, const CacheScales& scales) {
+  const Source keys{k, scales.k}, values{v, scales.v};
+  if (!cache.value_pages) return append_to(site, cache.pages, keys, values, batch);
+  append_to(site, cache.pages, keys, {}, batch);
+  append_to(site, *cache.value_pages, values, {}, batch);
 }
 
 }  // namespace zellige::paged

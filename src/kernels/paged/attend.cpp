@@ -47,7 +47,7 @@ class Grids {
         tokens_(in_.q.size(0)),
         sequences_(batch_.page_indices().size(0)),
         slots_(most_slots()),
-        pieces_(slots_, variant.heads(), variant.head_size) {}
+        pieces_(slots_, variant.heads(), variant.value_size()) {}
 
   void trace() const {
     const int heads = variant_.heads();
@@ -207,7 +207,7 @@ class Grids {
         in_.sinks ? softmax.finish(cast(in_.sinks->at({head}), DType::F32)) : softmax.finish();
     if (!in_.is_careful) in_.marks.store({tokens, head}, attend::is_spoilt(sums) & (sequence.q_len > 1));
     in_.lse.store({tokens, head}, result.lse);
-    in_.out.store({tokens, head, cols(0, variant_.head_size)},
+    in_.out.store({tokens, head, cols(0, variant_.value_size())},
                   where(result.is_empty, 0.0, sums * (result.factor * in_.v_scale)));
   }
 
@@ -217,7 +217,7 @@ class Grids {
     take_turns(worker, workers, (as_int32(tokens_) - owned) * tiles, [&](const Expr& item) {
       const Expr number = trunc_div(item, tiles), row = where(number < first, number, number + owned);
       const Index heads = rows(trunc_rem(item, tiles) * kHeadsCleared, kHeadsCleared);
-      in_.out.store({row, heads, cols(0, variant_.head_size)}, 0.0);
+      in_.out.store({row, heads, cols(0, variant_.value_size())}, 0.0);
       in_.lse.store({row, heads}, -INFINITY);
       in_.marks.store({row, heads}, false);
     });
@@ -247,8 +247,9 @@ void run(const linear::Site& site, const Problem& problem, const Schedule& sched
                         !attend::Scaling::can_be_unit(problem.scale),
                         options.sinks ? std::optional(options.sinks->dtype) : std::nullopt};
   const Array marks = site.scratch(DType::Bool, {problem.q.shape[0], variant.heads()});
-  NamedArguments arguments(15);
-  arguments.add("marks", marks).add("q", problem.q).add("cache", problem.kv_pages).add("out", out);
+  NamedArguments arguments(16);
+  arguments.add("marks", marks).add("q", problem.q).add("cache", problem.cache.pages);
+  arguments.add("values", problem.cache.value_pages).add("out", out);
   arguments.add("lse", lse.value_or(ArrayView(nullptr, DType::F32, {0, variant.heads()}, out.device)));
   arguments.add("scale", problem.scale).add("v_scale", options.scales.v).add("soft_cap", options.soft_cap.value_or(1));
   arguments.add("window", std::min(options.sliding_window.value_or(kMaxLength), kMaxLength));

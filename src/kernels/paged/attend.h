@@ -10,9 +10,10 @@ namespace zellige::paged {
 
 // Checked arguments.
 struct Problem {
-  Problem(const ArrayView& q, const ArrayView& kv_pages, const PagedBatch& batch, const PagedOptions& options);
+  Problem(const ArrayView& q, const PagedCache& cache, const PagedBatch& batch, const PagedOptions& options);
 
-  ArrayView q, kv_pages;
+  ArrayView q;
+  PagedCache cache;
   PagedBatch batch;
   const PagedOptions& options;
   double scale;  // with that of the keys
@@ -26,7 +27,7 @@ void run(const linear::Site& site, const Problem& problem, const Schedule& sched
          const std::optional<ArrayView>& lse);
 
 // The arguments of append_kv, checked.
-void run_append(const linear::Site& site, const ArrayView& k, const ArrayView& v, const ArrayView& kv_pages,
+void run_append(const linear::Site& site, const ArrayView& k, const ArrayView& v, const PagedCache& cache,
                 const PagedBatch& batch, const CacheScales& scales);
 
 }  // namespace zellige::paged

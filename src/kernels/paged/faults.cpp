@@ -140,7 +140,7 @@ void mark_faults(const linear::Site& site, const Problem& problem, const ArrayVi
                  const std::optional<ArrayView>& lse) {
   NamedArguments arguments(9);
   arguments.add("out", out).add("lse", lse.value_or(ArrayView(nullptr, DType::F32, {0, 0}, out.device)));
-  arguments.add("pages", problem.kv_pages.shape[0]).add("page_size", problem.kv_pages.shape[1]);
+  arguments.add("pages", problem.cache.pages.shape[0]).add("page_size", problem.cache.pages.shape[1]);
   arguments.add("window", std::min(problem.options.sliding_window.value_or(kMaxLength), kMaxLength));
   Tables::add_arguments(problem.batch, arguments);
   site.run(cached_kernel("mark_faulty_pages", trace_marking, out.dtype), arguments);

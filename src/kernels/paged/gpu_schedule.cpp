@@ -21,11 +21,14 @@ bool uses_wgmma(const Target& target, const Model& model) {
 }
 
 Tiling like_attention(const Target& target, const Model& model, int queries) {
-  const ArrayView like(nullptr, has_one_dtype(model) ? model.dtype : DType::F32, {1, 1, queries, model.head_size});
+  const auto like = [&](int width) {
+    return ArrayView(nullptr, has_one_dtype(model) ? model.dtype : DType::F32, {1, 1, queries, width});
+  };
   const AllowTf32 precision(AllowTf32::is_allowed() && has_one_dtype(model));  // tensor cores take no mixture
-  attend::Schedule schedule = attend::gpu_tiles(target, like, like, like);
-  // Keys and values come from one array, so they share a ring, which needs the stages of both of attention's.
-  if (uses_wgmma(target, model)) schedule.grid.stages *= 2;
+  attend::Schedule schedule =
+      attend::gpu_tiles(target, like(model.head_size), like(model.head_size), like(model.value_size()));
+  // Keys and values that come from one array share a ring, which needs the stages of both of attention's.
+  if (uses_wgmma(target, model) && !model.is_separate()) schedule.grid.stages *= 2;
   // Without TMA the keys pass through registers too, or their pages do.
   if (model.page_size % 8 != 0 || !uses_wgmma(target, model)) schedule.blocks.keys = std::min(schedule.blocks.keys, 64);
   return {schedule.blocks.queries, schedule.blocks.keys, schedule.narrow_weights, schedule.grid};
@@ -37,10 +40,11 @@ Tiling like_attention(const Target& target, const Model& model, int queries) {
 Tiling decode_tiling(const Target& target, const Model& model) {
   constexpr int kSharedBytes = 112 * 1024, kTileBytes = 16 * 1024;
   const Tiling usual = like_attention(target, model, model.group);
-  if (!uses_wgmma(target, model) || model.head_size > 128) return usual;
-  const int line_bytes = 2 * static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(model.head_size, 64))));
+  const int width = std::max(model.head_size, model.value_size());
+  if (!uses_wgmma(target, model) || width > 128) return usual;
+  const int line_bytes = 2 * static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(width, 64))));
   const int ring_bytes = kSharedBytes - kWarpgroupRows * line_bytes - (model.has_fp8_cache() ? 2 * kTileBytes : 0);
-  const int stages = ring_bytes / (model.has_fp8_cache() ? kTileBytes / 2 : kTileBytes);
+  const int stages = ring_bytes / (model.has_fp8_cache() ? kTileBytes / 2 : kTileBytes) / (model.is_separate() ? 2 : 1);
   return {kWarpgroupRows, kTileBytes / line_bytes, true, {.dynamic = true, .warpgroups = 1, .stages = stages}};
 }
 

@@ -35,9 +35,14 @@ struct Parameters {
   bool is_careful;  // see attention/repair.h
   lang::Ref marks = attend::declare_marks(is_careful, {lang::kAnySize, variant.heads()});
   lang::Ref q = lang::input("q", variant.dtype, {lang::kAnySize, variant.heads(), variant.head_size});
-  lang::Ref cache = lang::input("cache", variant.cache_dtype,
-                                {lang::kAnySize, variant.page_size, int64_t{2} * variant.kv_heads, variant.head_size});
-  lang::Ref out = lang::output("out", variant.dtype, {lang::kAnySize, variant.heads(), variant.head_size});
+  lang::Ref cache = lang::input(
+      "cache", variant.cache_dtype,
+      {lang::kAnySize, variant.page_size, variant.kv_heads*(variant.is_separate() ? 1L : 2L), variant.head_size});
+  lang::Ref values = variant.is_separate()
+                         ? lang::input("values", variant.cache_dtype,
+                                       {lang::kAnySize, variant.page_size, variant.kv_heads, variant.value_size()})
+                         : cache;
+  lang::Ref out = lang::output("out", variant.dtype, {lang::kAnySize, variant.heads(), variant.value_size()});
   lang::Ref lse =
       lang::output("lse", DType::F32, {lang::kAnySize, variant.heads()});  // has no rows if it is not wanted
   lang::Expr scale = lang::parameter("scale", DType::F32);

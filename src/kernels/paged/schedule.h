@@ -9,7 +9,10 @@ namespace zellige::paged {
 struct Model {
   DType dtype, cache_dtype;
   int kv_heads, group, head_size, page_size;
+  int separate_value_size = 0;  // if the values have an array of their own
 
+  bool is_separate() const { return separate_value_size > 0; }
+  int value_size() const { return is_separate() ? separate_value_size : head_size; }
   int heads() const { return kv_heads * group; }
   bool has_fp8_cache() const { return is_float8(cache_dtype); }
   bool operator==(const Model&) const = default;

@@ -21,7 +21,7 @@ Expr Walk::run(const std::function<Expr()>& load_queries, const Expr& first, con
                OnlineSoftmax& softmax) const {
   if (in.is_careful) return run_carefully(load_queries(), first, end, softmax);
   const DType weight_dtype = tiling.narrow ? in.variant.dtype : DType::F32;
-  Var sums(full(tiling.rows, in.variant.head_size, 0.0));
+  Var sums(full(tiling.rows, in.variant.value_size(), 0.0));
   when(first < end, [&] {
     const Expr q = load_queries();
     const OnlineSoftmax::Step opening = softmax.add(finish_scores(start_scores(q, end - 1), end - 1));
@@ -44,7 +44,7 @@ Expr Walk::run(const std::function<Expr()>& load_queries, const Expr& first, con
 }
 
 Expr Walk::run_carefully(const Expr& q, const Expr& first, const Expr& end, OnlineSoftmax& softmax) const {
-  Var sums(full(tiling.rows, in.variant.head_size, 0.0));
+  Var sums(full(tiling.rows, in.variant.value_size(), 0.0));
   loop(0, end - first, [&](const Expr& step) {
     const Expr block = end - 1 - as_int32(step), scores = finish_scores(start_scores(q, block), block);
     const OnlineSoftmax::Step update = softmax.add(scores);
@@ -57,18 +57,21 @@ Expr Walk::run_carefully(const Expr& q, const Expr& first, const Expr& end, Onli
 
 void Walk::run_heads(int count, const std::function<Expr(const Expr&)>& load_queries, const Expr& first,
                      const Expr& end, const Finish& finish) const {
-  const int width = in.variant.head_size;
-  const Ref queries = scratch(DType::F32, {count, tiling.rows, width});
+  const int width = in.variant.value_size();
+  const Ref queries = scratch(DType::F32, {count, tiling.rows, in.variant.head_size});
   const Ref sums = scratch(DType::F32, {count, tiling.rows, width});
   const Ref peaks = scratch(DType::F32, {count, tiling.rows}), totals = scratch(DType::F32, {count, tiling.rows});
   const auto column = [&](const Expr& head) { return std::vector<Index>{head, rows(0, tiling.rows)}; };
   const auto matrix = [&](const Expr& head) { return std::vector<Index>{head, rows(0, tiling.rows), cols(0, width)}; };
+  const auto query = [&](const Expr& head) {
+    return std::vector<Index>{head, rows(0, tiling.rows), cols(0, in.variant.head_size)};
+  };
   const auto resume = [&](const Expr& head) {
     return OnlineSoftmax(peaks.load(column(head)), totals.load(column(head)), in.scaling().unit());
   };
 
   loop(0, count, [&](const Expr& head) {
-    queries.store(matrix(head), load_queries(kv_head + as_int32(head)));
+    queries.store(query(head), load_queries(kv_head + as_int32(head)));
     sums.store(matrix(head), 0.0);
     peaks.store(column(head), -INFINITY);
     totals.store(column(head), 0.0);
@@ -77,7 +80,7 @@ void Walk::run_heads(int count, const std::function<Expr(const Expr&)>& load_que
     loop(0, count, [&](const Expr& head) {
       Walk own = *this;
       own.kv_head = kv_head + as_int32(head);
-      const Expr scores = finish_scores(own.start_scores(queries.load(matrix(head)), block), block);
+      const Expr scores = finish_scores(own.start_scores(queries.load(query(head)), block), block);
       OnlineSoftmax softmax = resume(head);
       const OnlineSoftmax::Step step = softmax.add(scores);
       peaks.store(column(head), softmax.peak());
@@ -108,9 +111,11 @@ Expr Walk::key_of(const Expr& block) const {
 
 Expr Walk::load(const Expr& block, int which) const {
   const Expr key = key_of(block);
-  const Expr tile = whole(in.cache.load_pages(in.batch.page_indices().pick(0, sequence.number),
-                                              rows(key, tiling.keys, sequence.kv_len - key),
-                                              {2 * kv_head + which, cols(0, in.variant.head_size)}));
+  const Ref& array = which == kKeys ? in.cache : in.values;
+  const Expr head = in.variant.is_separate() ? kv_head : 2 * kv_head + which;
+  const int width = which == kKeys ? in.variant.head_size : in.variant.value_size();
+  const Expr tile = whole(array.load_pages(in.batch.page_indices().pick(0, sequence.number),
+                                           rows(key, tiling.keys, sequence.kv_len - key), {head, cols(0, width)}));
   return in.variant.has_fp8_cache() ? cast(tile, tiling.narrow ? in.variant.dtype : DType::F32) : tile;
 }
 

@@ -50,10 +50,22 @@ struct PagedExample {
     return {put(kv_lens), put(table), put(rows), put(live)};
   }
 
+  // Views of `pages`, which is the cache or a copy. A model with separate values takes the first of the cache's.
+  PagedCache cache_in(const ArrayView& pages) const {
+    if (!model.is_separate()) return pages;
+    ArrayView keys = pages;
+    keys.shape[2] /= 2;
+    keys.strides[2] *= 2;
+    ArrayView values = keys;
+    values.data = static_cast<char*>(pages.data) + pages.strides[2] * bytes_of(pages.dtype);
+    values.shape[3] = model.value_size();
+    return {keys, values};
+  }
+
   // The out and the lse, with 0 for an lse of -inf.
   std::pair<Numbers, Numbers> expected() const {
-    const int64_t heads = model.heads(), width = model.head_size;
-    Numbers out(q.size()), lse(q.shape[0] * heads);
+    const int64_t heads = model.heads(), width = model.head_size, out_width = model.value_size();
+    Numbers out(q.shape[0] * heads * out_width), lse(q.shape[0] * heads);
     const Numbers queries = values_of(q), cached = values_of(cache);
     for (int64_t s = 0; s < sequences.size(); ++s) {
       for (int64_t row = first_row(s) * heads; row < first_row(s + 1) * heads; ++row) {
@@ -68,9 +80,9 @@ struct PagedExample {
           const double weight =
               std::exp(options.soft_cap ? *options.soft_cap * std::tanh(score / *options.soft_cap) : score);
           total += weight;
-          for (int64_t d = 0; d < width; ++d) out[row * width + d] += weight * k[width + d] * options.scales.v;
+          for (int64_t d = 0; d < out_width; ++d) out[row * out_width + d] += weight * k[width + d] * options.scales.v;
         }
-        for (int64_t d = 0; d < width; ++d) out[row * width + d] /= total;
+        for (int64_t d = 0; d < out_width; ++d) out[row * out_width + d] /= total;
         lse[row] = std::log(total);
       }
     }

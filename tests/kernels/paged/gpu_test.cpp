@@ -24,7 +24,7 @@ const std::vector<Lengths> kMixed = {{1, 531}, {40, 150}, {2, 7}};
   options.return_lse = true;
   options.stream = machine.stream();
   const ArrayView q = machine.put(ArrayView(example.q)), cache = machine.put(ArrayView(example.cache));
-  const Part result = paged_attention(q, cache, example.batch_on(machine), options);
+  const Part result = paged_attention(q, example.cache_in(cache), example.batch_on(machine), options);
   return example.is_matched_by(machine.fetch(result.out), machine.fetch(result.lse));
 }
 
@@ -38,6 +38,24 @@ TEST(GpuPaged, TakesEveryCacheDtype) {
   EXPECT_TRUE(check({{F16, F8E5M2, 1, 2, 32, 16}, kMixed, {.sliding_window = 70}}));
   EXPECT_TRUE(check({{F16, F16, 1, 2, 72, 16}, kMixed, {.sliding_window = 70}}));
   EXPECT_TRUE(check({{BF16, F32, 1, 2, 32, 16}, kMixed}));
+}
+
+TEST(GpuPaged, TakesSeparateValues) {
+  EXPECT_TRUE(check({{BF16, BF16, 2, 2, 64, 16, 32}, kMixed, {.sliding_window = 70}}));
+  EXPECT_TRUE(check({{BF16, F8E4M3, 1, 2, 128, 16, 128}, kMixed}));
+  EXPECT_TRUE(check({{BF16, BF16, 1, 2, 576, 16, 512}, {{1, 70}, {18, 40}}}));
+}
+
+TEST(GpuPaged, AppendsToSeparateArrays) {
+  Machine machine("sm_90a");
+  const PagedExample example({BF16, BF16, 2, 1, 24, 16, 8}, {{3, 18}, {1, 1}});
+  const Array k = normal_array(BF16, {6, 2, 24}, 1), v = normal_array(BF16, {6, 2, 8}, 2);
+  const Array on_host = filled_array(BF16, shape_of(example.cache), 7);
+  const Array on_gpu(machine.put(ArrayView(on_host)), nullptr);
+  append_kv(machine.put(ArrayView(k)), machine.put(ArrayView(v)), example.cache_in(on_gpu), example.batch_on(machine),
+            {}, machine.stream());
+  append_kv(k, v, example.cache_in(on_host), {example.kv_lens, example.table, example.rows, example.live});
+  EXPECT_EQ(values_of(machine.fetch(on_gpu)), values_of(on_host));
 }
 
 TEST(GpuPaged, AGraphReplaysOnNewLengthsAndTables) {
@@ -81,8 +99,9 @@ Listed list(const Model& model, const PagedOptions& options = {}, const std::str
     if (listed.source.empty()) listed = {source, explanation};  // the careful kernel need only fit
     set(std::get<ArrayView>(arguments[0]), {0, 0}, 1);
   };
-  const paged::Problem problem(x.q, x.cache, {x.kv_lens, x.table, x.rows, x.live}, options);
-  paged::run(site, problem, paged::schedule_for(site, model), Array::empty(model.dtype, shape_of(x.q)), {});
+  const paged::Problem problem(x.q, x.cache_in(x.cache), {x.kv_lens, x.table, x.rows, x.live}, options);
+  paged::run(site, problem, paged::schedule_for(site, model),
+             Array::empty(model.dtype, {x.q.shape[0], model.heads(), model.value_size()}), {});
   return listed;
 }
 
@@ -94,6 +113,8 @@ TEST(GpuPaged, FitsAtEveryHeadSize) {
     }
   }
   EXPECT_NO_THROW(list({BF16, F32, 1, 4, 512, 16}, {}, "sm_86"));
+  for (const auto& [dtype, target] : {std::pair(F32, "sm_86"), {BF16, "sm_80"}, {BF16, "sm_75"}})
+    EXPECT_NO_THROW(list({dtype, dtype, 1, 128, 576, 64, 512}, {}, target)) << target;
 }
 
 TEST(GpuPaged, NeitherSpillsNorSerialisesAndDecodesWithTwoBlocksAMultiprocessor) {
