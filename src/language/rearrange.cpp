@@ -2,7 +2,7 @@
 #include "language/rearrange.h"
 
 #include <algorithm>
-#include <ranges>
+#include <numeric>
 
 #include "ir/evaluate.h"
 #include "ir/shuffles.h"
@@ -43,7 +43,9 @@ bool counts_along(const Expr& indices, const Expr& tile, int axis) {
   if (!is_integer(indices.dtype()) || indices.side(1 - axis) > 1 || indices.side(axis) != tile.side(axis)) return false;
   const auto definition = [&](ir::Value value) { return tracer.definition(value); };
   const auto known = ir::known_elements(tracer.program(), definition, tracer.value_of(indices));
-  return known && std::ranges::equal(*known, std::views::iota(0, tile.side(axis)));
+  std::vector<int64_t> counting(tile.side(axis));
+  std::iota(counting.begin(), counting.end(), 0);
+  return known == counting;
 }
 
 int checked_side(int64_t count) {

@@ -93,6 +93,7 @@ class ShuffleEmitter {
     const std::vector<ShuffleCase> cases =
         plan_.cases(all.offset + all.first * all.step, all.step, all.end - all.first);
     std::vector<int> ends;
+    ends.reserve(cases.size());
     for (const ShuffleCase& each : cases) ends.push_back((ends.empty() ? all.first : ends.back()) + each.count);
     return choose(all.number(), ends, outer, [&](size_t number, Trip& trip) {
       const int end = ends[number], first = end - cases[number].count;
