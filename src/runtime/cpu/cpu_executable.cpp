@@ -8,6 +8,7 @@
 #include "ir/text.h"
 #include "runtime/binary_cache.h"
 #include "runtime/cpu/jit.h"
+#include "runtime/cpu/other_cpu.h"
 #include "runtime/cpu/threads.h"
 #include "runtime/dump.h"
 #include "runtime/executable.h"
@@ -57,19 +58,7 @@ class CpuExecutable final : public Executable {
     const Grid& grid = grids_[number];
     std::vector<int64_t> arguments;
     arguments.reserve(grid.slots);
-    for (const auto& [value, type] : grid.parameters) {
-      if (!type.is_array()) {
-        ir::write_element(&arguments.emplace_back(), type.dtype, frame.scalar(value));
-        continue;
-      }
-      const ArrayView& array = frame.array(value);
-      arguments.push_back(reinterpret_cast<intptr_t>(array.data));
-      arguments.insert(arguments.end(), array.shape.begin(), array.shape.begin() + array.rank);
-      for (int axis = 0; axis < array.rank; ++axis) {
-        // It may wrap: the stride of an axis of size 1 can be anything.
-        arguments.push_back(static_cast<uint64_t>(array.strides[axis]) * bytes_of(type.dtype));
-      }
-    }
+    for (const auto& [value, type] : grid.parameters) add_argument(arguments, frame, value, type);
     grid.runner.run(arguments.data(), count);
   }
 
@@ -93,20 +82,36 @@ class CpuExecutable final : public Executable {
   std::deque<Grid> grids_;
 };
 
-bool can_run(std::string_view target) { return std::ranges::count(cpu_targets(), target) > 0; }
+constinit const OtherCpu* other_cpu = nullptr;
+
+std::vector<std::string> runnable_targets() { return other_cpu != nullptr ? other_cpu->targets : cpu_targets(); }
+bool can_run(std::string_view target) { return std::ranges::count(runnable_targets(), target) > 0; }
 
 void require_runnable(const std::string& target, std::string_view asked_by) {
   const bool stands_in = target == cpu::kAvx512StandIn || target == cpu::kBf16StandIn;
   if (can_run(stands_in ? "avx2" : target)) return;
   std::string choices;
-  for (const std::string& choice : cpu_targets()) choices += concat(choices.empty() ? "" : ", ", choice);
+  for (const std::string& choice : runnable_targets()) choices += concat(choices.empty() ? "" : ", ", choice);
   fail(asked_by, " '", target, "' is not one that this CPU can run; choose one of ", choices);
 }
 
 }  // namespace
 
+void use_other_cpu(OtherCpu cpu) { other_cpu = new OtherCpu(std::move(cpu)); }
+
+void add_argument(std::vector<int64_t>& arguments, const ir::Frame& frame, ir::Value value, const ir::Type& type) {
+  if (!type.is_array()) return ir::write_element(&arguments.emplace_back(), type.dtype, frame.scalar(value));
+  const ArrayView& array = frame.array(value);
+  arguments.push_back(reinterpret_cast<intptr_t>(array.data));
+  arguments.insert(arguments.end(), array.shape.begin(), array.shape.begin() + array.rank);
+  for (int axis = 0; axis < array.rank; ++axis) {
+    // It may wrap: the stride of an axis of size 1 can be anything.
+    arguments.push_back(static_cast<uint64_t>(array.strides[axis]) * bytes_of(type.dtype));
+  }
+}
+
 std::vector<std::string> cpu_targets_to_test() {
-  std::vector<std::string> targets = cpu_targets();
+  std::vector<std::string> targets = runnable_targets();
   if (can_run("avx2") && !can_run("avx512")) targets.emplace_back(cpu::kAvx512StandIn);
   if (can_run("avx2") && !can_run("avx512_bf16")) targets.emplace_back(cpu::kBf16StandIn);
   return targets;
@@ -115,7 +120,7 @@ std::vector<std::string> cpu_targets_to_test() {
 const Target& default_cpu_target() {
   static const Target target = [] {
     std::string chosen = environment("ZELLIGE_CPU_TARGET");
-    if (chosen.empty()) return cpu_targets().front();
+    if (chosen.empty()) return runnable_targets().front();
     require_runnable(chosen, "ZELLIGE_CPU_TARGET");
     return chosen;
   }();
@@ -124,7 +129,9 @@ const Target& default_cpu_target() {
 
 std::unique_ptr<Executable> make_cpu_executable(const ir::Program& program, const Target& target) {
   require_runnable(target.architecture, "the target");
-  return std::make_unique<CpuExecutable>(program, cpu::find_target(target.architecture));
+  const cpu::Target& found = cpu::find_target(target.architecture);
+  if (other_cpu != nullptr) return other_cpu->load(program, target, object_file_for(program, found));
+  return std::make_unique<CpuExecutable>(program, found);
 }
 
 void precompile_for_cpu(const ir::Program& program, const Target& target) {

@@ -7,7 +7,6 @@
 #include "backend/cpu/host.h"
 #include "backend/cpu/target.h"
 #include "zellige/language.h"
-#include "zellige/machine.h"
 
 namespace zellige::testing::narrow_test {
 namespace {
@@ -116,7 +115,7 @@ TEST(CpuNarrowDot, ASubnormalChangesNoOtherRow) {
 }
 
 TEST(CpuNarrowDot, TheModelGivesTheInstructionsBits) {
-  if (std::ranges::count(cpu_targets(), "avx512_bf16") == 0) GTEST_SKIP() << "this CPU lacks the instruction";
+  if (std::ranges::count(narrow_targets(), "avx512_bf16") == 0) GTEST_SKIP() << "this CPU lacks the instruction";
   EXPECT_TRUE(bits_beside(1, std::string(cpu::kBf16StandIn)) == bits_beside(1, "avx512_bf16"));
   EXPECT_FALSE(bits_beside(1, "avx512") == bits_beside(1, "avx512_bf16"));
 }
