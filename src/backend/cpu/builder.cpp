@@ -226,6 +226,17 @@ Expr Builder::load(Expr address, DType dtype, int lanes) {
   return wrap(value);
 }
 
+Expr Builder::load_where(Expr mask, Expr address, DType dtype) {
+  constexpr std::string_view kLoad = "llvm.masked.load";
+  const Expr blank = zero(dtype, mask.lanes()), pointer = wrap(pointer_to(blank.type(), address));
+  std::vector<LLVMTypeRef> overloads = {blank.type(), pointer.type()};
+  Exprs arguments = {pointer, mask, blank};
+  // Before LLVM 22 the alignment is an argument.
+  if (LLVMCountParams(declare(kLoad, overloads)) == 4)
+    arguments.insert(arguments.begin() + 1, constant(int_type(32), bytes_of(dtype)));
+  return intrinsic(kLoad, overloads, arguments);
+}
+
 Expr Builder::load_invariant(Expr address, LLVMTypeRef type) {
   constexpr std::string_view kInvariant = "invariant.load";
   return once({LLVMLoad, address.ref, type}, [&] {
@@ -319,9 +330,10 @@ void Builder::clear_bytes(Expr address, Expr count) {
   LLVMBuildMemSet(raw(), address.ref, zero(DType::U8).ref, count.ref, 1);
 }
 
-void Builder::prefetch(Expr address) {
-  const Expr for_reading = zero(DType::I32), into_second_level = for_reading.like(2), data = for_reading.like(1);
-  intrinsic("llvm.prefetch", {address.type()}, {address, for_reading, into_second_level, data});
+void Builder::prefetch(Expr address, bool is_needed_soon) {
+  const Expr for_reading = zero(DType::I32), locality = for_reading.like(is_needed_soon ? 3 : 2),
+             data = for_reading.like(1);
+  intrinsic("llvm.prefetch", {address.type()}, {address, for_reading, locality, data});
 }
 
 Expr Builder::stack_slot(int bytes) {

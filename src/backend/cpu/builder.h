@@ -94,7 +94,8 @@ class Builder {
   Expr advance(Expr address, int64_t offset) { return advance(address, int64(offset)); }
   Expr opaque(Expr value);  // the same value, but LLVM's loop optimiser cannot see where it came from
   Expr load(Expr address, DType dtype, int lanes = 1);
-  Expr load_invariant(Expr address, LLVMTypeRef type);              // of memory that no one changes during the call
+  Expr load_where(Expr mask, Expr address, DType dtype);  // zero in the other lanes, whose memory it leaves alone
+  Expr load_invariant(Expr address, LLVMTypeRef type);    // of memory that no one changes during the call
   Expr gather(Expr address, Expr offsets, Expr mask, DType dtype);  // zero where `mask` is false
   void store(Expr address, Expr value);
   // Of the elements at 0, 2, 4, ... They touch no memory past the last, and the store none between.
@@ -106,7 +107,7 @@ class Builder {
   Expr atomic_extreme(Expr address, Expr value, bool is_max);
   void copy_bytes(Expr to, Expr from, Expr count);
   void clear_bytes(Expr address, Expr count);
-  void prefetch(Expr address);
+  void prefetch(Expr address, bool is_needed_soon = false);  // into the first-level cache if so, or else the second
   Expr stack_slot(int bytes);
 
   // Control flow. A body receives the carried values and returns the next ones.

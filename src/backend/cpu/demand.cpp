@@ -138,7 +138,20 @@ class Finder {
     flow({op.result(), 1}, {op.operands[1], 0}, rows_at_once(program_, op, target_));
   }
 
+  void connect_long_dot(const Op& op) {
+    const bool left_turned = op.attributes.transpose_a, right_turned = op.attributes.transpose_b;
+    demand({op.operands[0], left_turned}, {});
+    for (const Side side : {Side{op.operands[0], !left_turned}, Side{op.operands[1], right_turned}})
+      demand_part(side, demands_.depths[op.result().id], 1);
+    flow({op.result(), 1}, {op.operands[1], !right_turned}, 1);
+  }
+
   void connect_dot(const Op& op) {
+    if (op.operands.size() > 2) {
+      flow(op.result(), op.operands[2]);
+      demand_loads_under(op.operands[2], kMaxFusedIntoDot);
+    }
+    if (is_long_dot(program_, op, is_load(op.operands[1]))) return connect_long_dot(op);
     if (op.attributes.transpose_b) return connect_inner_dot(op);
     const DotShape shape(program_, op, target_);
     const bool turned = op.attributes.transpose_a;
@@ -146,9 +159,6 @@ class Finder {
     flow({op.result(), 0}, {left, turned}, turned ? shape.row_granule() : 1);
     flow({op.result(), 1}, {right, 1}, shape.panel_cols());
     for (const Side side : {Side{left, !turned}, Side{right, 0}}) demand_part(side, demands_.depths[op.result().id], 1);
-    if (op.operands.size() == 2) return;
-    flow(op.result(), op.operands[2]);
-    demand_loads_under(op.operands[2], kMaxFusedIntoDot);
   }
 
   void connect_pack(const Op& op) {

@@ -31,11 +31,13 @@ double cost_of_dot(const Layout& result, int depth, RegisterTile tile) {
   return is_near && is_even ? 0.98 * cost : cost;
 }
 
-RegisterTile choose_register_tile(const Layout& result, int depth, const Target& target) {
+RegisterTile choose_register_tile(const Layout& result, int depth, const Target& target, bool is_narrow) {
+  // LLVM starts a product instruction's loads early, and spills unless it has room.
+  const int registers = is_narrow ? target.registers - target.registers / 16 : target.registers;
   RegisterTile best;
   for (int rows = 1; rows <= std::min(kMaxRows, result.rows); ++rows) {
     // The sums, a row of the right operand and one broadcast element must all fit.
-    for (int vectors = 1; vectors <= result.vectors() && (rows + 1) * vectors + 1 <= target.registers; ++vectors) {
+    for (int vectors = 1; vectors <= result.vectors() && (rows + 1) * vectors + 1 <= registers; ++vectors) {
       if (cost_of_dot(result, depth, {rows, vectors}) < cost_of_dot(result, depth, best)) best = {rows, vectors};
     }
   }
@@ -44,11 +46,11 @@ RegisterTile choose_register_tile(const Layout& result, int depth, const Target&
 
 }  // namespace
 
-DotShape::DotShape(const ir::Type& type, int depth, const Target& target)
-    : result(type, target), depth(depth), tile(choose_register_tile(result, depth, target)) {}
+DotShape::DotShape(const ir::Type& type, int depth, const Target& target, bool is_narrow)
+    : result(type, target), depth(depth), tile(choose_register_tile(result, depth, target, is_narrow)) {}
 
 DotShape::DotShape(const ir::Program& program, const ir::Op& dot, const Target& target)
-    : DotShape(program.type(dot.result()), depth_of(program, dot), target) {}
+    : DotShape(program.type(dot.result()), depth_of(program, dot), target, dot.attributes.span > 0) {}
 
 int depth_of(const ir::Program& program, const ir::Op& dot) {
   if (dot.attributes.span > 0) return dot.attributes.span;

@@ -15,7 +15,7 @@ struct RegisterTile {
 };
 
 struct DotShape {
-  DotShape(const ir::Type& result, int depth, const Target& target);
+  DotShape(const ir::Type& result, int depth, const Target& target, bool is_narrow = false);
   DotShape(const ir::Program& program, const ir::Op& dot, const Target& target);
 
   int panel_cols() const { return tile.vectors * result.lanes; }
@@ -44,6 +44,9 @@ inline constexpr int kMaxThinRows = 8;
 
 // How many rows of its right operand a dot in thin_dot.cpp takes together.
 int rows_at_once(const ir::Program& program, const ir::Op& dot, const Target& target);
+
+// Whether long_dot.cpp takes it, given whether its right operand is a plain load.
+bool is_long_dot(const ir::Program& program, const ir::Op& dot, bool loads_right);
 
 // A spare row keeps the panels from starting in the same set of the cache.
 constexpr int rows_in_panel(int depth) { return depth + 1; }

@@ -104,6 +104,8 @@ class Explainer {
     const std::string what =
         concat("dot giving ", by(shape.result.rows, shape.result.cols), " at depth ", shape.depth, ": ");
     if (shape.result.lanes == 1) return what + "scalar multiply-adds, because it gives only one element";
+    if (is_long_dot(plan_, op))
+      return what + "vectors, along a few long rows of one operand at a time, because the other has few";
     if (op.attributes.transpose_b)
       return what + "vectors along the contracted axis, from both operands as they lie, because it has few rows";
     if (is_thin_dot(plan_, op)) return what + "vectors, along each row in its page, because it has few rows";

@@ -297,7 +297,9 @@ class Orienter {
     const int left = transposed ? 1 : 0, right = 1 - left;
     const int depth = source_.type(op.operands[0]).extent(op.attributes.transpose_a ? 0 : 1);
     const DotShape shape(transpose_if(transposed, type), depth, target_);
-    if (try_to_rewrite_as_narrow(op, transposed, {flags[left], flags[right]}, shape)) return;
+    if (try_to_rewrite_as_narrow(op, transposed, {flags[left], flags[right]},
+                                 {transpose_if(transposed, type), depth, target_, true}))
+      return;
     const Form a = widened(op.operands[left]);
     const std::optional<Form> thin = thin_operand(op.operands[right], shape.result);
     const bool is_turned = thin && thin->transposed != flags[right];

@@ -71,6 +71,7 @@ void emit_step(Context& context, const Step& step) {
     case OpKind::If:
       return emit_if(context, step);
     case OpKind::Dot:
+      if (is_long_dot(context.plan, op)) return emit_long_dot(context, step);
       return is_thin_dot(context.plan, op) ? emit_thin_dot(context, step) : emit_dot(context, step);
     case OpKind::Transpose:
       return emit_transpose(context, op);

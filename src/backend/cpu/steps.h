@@ -23,6 +23,12 @@ Expr skips_pack(const Context& context, const ir::Op& pack);  // whether its dot
 // In thin_dot.cpp.
 bool is_thin_dot(const GridPlan& plan, const ir::Op& dot);
 void emit_thin_dot(const Context& context, const Step& step);
+Expr some_lanes(Expr vector, int first, int count);
+Exprs totals_of(Exprs vectors);  // the sum of each one's lanes, in as few vectors as hold them
+
+// In long_dot.cpp.
+bool is_long_dot(const GridPlan& plan, const ir::Op& dot);
+void emit_long_dot(const Context& context, const Step& step);
 
 inline constexpr int kGroup = 4;  // lanes, within which shuffles are cheap
 

@@ -26,7 +26,9 @@ int side_across(const Op& op, int side) {
   return op.kind == OpKind::Transpose || op.attributes.transpose_a ? 1 - side : side;
 }
 
-int depth_side(const Op& dot, int operand) { return operand == 0 && !dot.attributes.transpose_a ? 1 : 0; }
+int depth_side(const Op& dot, int operand) {
+  return operand == 0 ? !dot.attributes.transpose_a : dot.attributes.transpose_b;
+}
 
 class StopFinder {
  public:
@@ -61,12 +63,13 @@ class StopFinder {
 
  private:
   Edges stop_of_dot(const Op& op) const {
-    if (op.attributes.transpose_b) return {};
+    const bool is_long = is_long_dot(program_, op, tails_.made_by(op.operands[1], OpKind::Load) != nullptr);
+    if (op.attributes.transpose_b && !is_long) return {};
     const int depth = depth_of(program_, op);
     if (depth % kDepthGranule != 0) return {};
     Edge left = tails_.equal_from(op.operands[0], depth_side(op, 0), 0);
-    Edge right = tails_.equal_from(op.operands[1], 0, 0);
-    const bool is_exact = op.attributes.span == 0 && program_.type(op.result()).rows() > kMaxThinRows;
+    Edge right = tails_.equal_from(op.operands[1], depth_side(op, 1), 0);
+    const bool is_exact = is_long || (op.attributes.span == 0 && program_.type(op.result()).rows() > kMaxThinRows);
     left.granule = right.granule = is_exact ? 1 : kDepthGranule;
     return furthest(only(left), only(right));
   }

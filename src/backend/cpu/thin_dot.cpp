@@ -22,39 +22,6 @@ bool is_in_page(const GridPlan& plan, ir::Value tile) {
   return load != nullptr && load->kind == ir::OpKind::LoadPages && may_stay_in_page(plan, *load);
 }
 
-Expr some_lanes(Expr vector, int first, int count) {
-  std::vector<int> picks(count);
-  std::iota(picks.begin(), picks.end(), first);
-  return count == 1 ? vector.builder->lane(vector, first) : vector.builder->shuffle(vector, vector, picks);
-}
-
-// The sum of each vector's lanes, in as few vectors as hold them. Each round halves the number of vectors, first
-// within groups of lanes and then across them.
-Exprs totals_of(Exprs vectors) {
-  Builder& builder = *vectors[0].builder;
-  const int lanes = vectors[0].lanes();
-  const auto fold = [&](const std::function<Expr(Expr, Expr, int half)>& pick) {
-    if (vectors.size() % 2 != 0) vectors.push_back(Expr(vectors.back()));
-    for (size_t i = 0; i < vectors.size(); i += 2)
-      vectors[i / 2] = pick(vectors[i], vectors[i + 1], 0) + pick(vectors[i], vectors[i + 1], 1);
-    vectors.resize(vectors.size() / 2);
-  };
-  fold([](Expr a, Expr b, int half) {
-    return shuffle_groups(a, b, {2 * half, 2 * half + 4, 2 * half + 1, 2 * half + 5});
-  });
-  fold([](Expr a, Expr b, int half) {
-    return shuffle_groups(a, b, {2 * half, 2 * half + 1, 2 * half + 4, 2 * half + 5});
-  });
-  for (int groups = lanes / kGroup; groups > 1; groups /= 2) {
-    fold([&](Expr a, Expr b, int half) {
-      std::vector<int> picks(lanes);
-      for (int i = 0; i < lanes; ++i) picks[i] = (i / kGroup * 2 + half) * kGroup + i % kGroup;
-      return builder.shuffle(a, b, picks);
-    });
-  }
-  return vectors;
-}
-
 class ThinDotEmitter {
  public:
   ThinDotEmitter(const Context& context, const Step& step)
@@ -196,6 +163,38 @@ class ThinDotEmitter {
 };
 
 }  // namespace
+
+Expr some_lanes(Expr vector, int first, int count) {
+  std::vector<int> picks(count);
+  std::iota(picks.begin(), picks.end(), first);
+  return count == 1 ? vector.builder->lane(vector, first) : vector.builder->shuffle(vector, vector, picks);
+}
+
+// Each round halves the number of vectors, first within groups of lanes and then across them.
+Exprs totals_of(Exprs vectors) {
+  Builder& builder = *vectors[0].builder;
+  const int lanes = vectors[0].lanes();
+  const auto fold = [&](const std::function<Expr(Expr, Expr, int half)>& pick) {
+    if (vectors.size() % 2 != 0) vectors.push_back(Expr(vectors.back()));
+    for (size_t i = 0; i < vectors.size(); i += 2)
+      vectors[i / 2] = pick(vectors[i], vectors[i + 1], 0) + pick(vectors[i], vectors[i + 1], 1);
+    vectors.resize(vectors.size() / 2);
+  };
+  fold([](Expr a, Expr b, int half) {
+    return shuffle_groups(a, b, {2 * half, 2 * half + 4, 2 * half + 1, 2 * half + 5});
+  });
+  fold([](Expr a, Expr b, int half) {
+    return shuffle_groups(a, b, {2 * half, 2 * half + 1, 2 * half + 4, 2 * half + 5});
+  });
+  for (int groups = lanes / kGroup; groups > 1; groups /= 2) {
+    fold([&](Expr a, Expr b, int half) {
+      std::vector<int> picks(lanes);
+      for (int i = 0; i < lanes; ++i) picks[i] = (i / kGroup * 2 + half) * kGroup + i % kGroup;
+      return builder.shuffle(a, b, picks);
+    });
+  }
+  return vectors;
+}
 
 // Half of the registers hold sums. With transpose_b, each row has its own.
 int rows_at_once(const ir::Program& program, const ir::Op& dot, const Target& target) {

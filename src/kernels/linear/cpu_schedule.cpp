@@ -1,5 +1,6 @@
-// Chosen by timing on AVX2 with 512 KiB of second-level cache; docs/linear.md has the measurements.
+// Chosen by timing on Zen 3 and Zen 5; docs/linear.md has the measurements.
 #include <algorithm>
+#include <bit>
 
 #include "linear/schedule.h"
 #include "zellige/target.h"
@@ -16,15 +17,29 @@ constexpr int64_t kMaxFusedWidth = 1024;
 int rows_for(const ProductShape& shape, int cols) {
   if (shape.m <= 48) return shape.m <= 12 ? 6 : shape.m <= 16 ? 16 : shape.m <= 32 ? 32 : 48;
   const int64_t blocks = shape.batch * ceil_div(shape.m, kTall) * ceil_div(shape.n, cols);
-  return shape.m > 384 && shape.k > 64 && blocks >= 2 * cpu_threads() ? kTall : 96;
+  return shape.m > 192 && shape.k > 64 && blocks >= 2 * cpu_threads() ? kTall : 96;
 }
 
-// The matrix is read only once, so a tile is a few long runs of it.
+// Beside a few rows or columns, the other matrix is read only once. A tile takes as much of each of its rows
+// as leaves the small operand in the first-level cache. `threads` is 0 for a schedule that may not depend on them.
+std::optional<ProductSchedule> for_few_rows(const ProductShape& shape, int threads) {
+  constexpr int kMostFew = 8, kLeastInBatch = 1 << 13;  // elements of the large matrix
+  const bool is_column = shape.n < shape.m, along_k = is_column ? shape.a_runs_along_k : shape.b_runs_along_k;
+  const int64_t length = std::max(shape.m, shape.n);
+  if (std::min(shape.m, shape.n) > kMostFew || length == 1) return {};
+  if (shape.batch > 1 && length * shape.k < kLeastInBatch) return {};
+  const int few = static_cast<int>(std::bit_ceil<uint64_t>(std::min(shape.m, shape.n)));
+  const bool is_plenty = threads > 0 && shape.batch * length >= 256 * threads;
+  const int side = along_k ? (is_plenty ? 128 : 32) : few == kMostFew ? 512 : 1024;
+  return ProductSchedule{is_column ? side : few, is_column ? few : side, along_k ? 8192 / few : 256};
+}
+
+// For two vectors, or a batch of vectors and small matrices.
 ProductSchedule for_vector(const ProductShape& shape) {
   const bool is_column = shape.n == 1;
   const int64_t length = is_column ? shape.m : shape.n;
   const bool along_k = length == 1 || (is_column ? shape.a_runs_along_k : shape.b_runs_along_k);
-  const int side = length == 1 ? 1 : along_k ? 8 : length <= 512 ? 64 : 1024;
+  const int side = length == 1 ? 1 : along_k ? 8 : 64;
   const int depth = !along_k ? 4 : shape.k <= 64 ? kShallow : 256;
   return {is_column ? side : 1, is_column ? 1 : side, depth};
 }
@@ -40,6 +55,11 @@ ProductSchedule for_matrices(const ProductShape& shape) {
 
 ProductSchedule cpu_product_schedule(const Target&, const ProductShape& shape) {
   constexpr int kIndicesWanted = 32;
+  if (std::optional<ProductSchedule> cut = for_few_rows(shape, 0)) {
+    const int64_t most = pieces_for(shape, cut->rows, cut->cols, kIndicesWanted);
+    cut->pieces = static_cast<int>(std::min(most, ceil_div(shape.k, cut->depth)));
+    return cut->pieces > 1 ? *cut : *for_few_rows(shape, cpu_threads());
+  }
   const bool has_vector = shape.m == 1 || shape.n == 1;
   const ProductSchedule whole = has_vector ? for_vector(shape) : for_matrices(shape);
   // Pieces keep the threads busy, so their tiles may be large. Those do not depend on the threads.

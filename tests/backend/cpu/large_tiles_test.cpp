@@ -80,6 +80,39 @@ TEST(CpuLargeDot, AVectorTakesTheMatrixAsItLies) {
   }
 }
 
+TEST(CpuLargeDot, AFewRowsStreamThroughLongOnesAndStopExactly) {
+  for (const auto& [few, dtype] : {std::pair(1, BF16), {3, F32}, {8, F16}}) {
+    const Kernel along = matmul_kernel(dtype, few, 32, 512), across = matmul_kernel(dtype, few, 528, 12);
+    for (const auto& [length, count] : {std::pair(3, 2), {512, 32}, {515, 33}, {567, 7}, {1024, 70}}) {
+      const int m = length == 515 ? std::max(few - 1, 1) : few;
+      expect_product(along, matrix(dtype, m, length, false), matrix(dtype, length, count, true),
+                     matrix(F32, m, count, false));
+      expect_product(across, matrix(dtype, m, count, few == 3), matrix(dtype, count, length, false),
+                     matrix(F32, m, length, false));
+    }
+    for (const bool by_columns : {false, true}) {
+      const std::vector<Argument> arguments = {matrix(dtype, 2, 9, false), matrix(dtype, 9, 9, by_columns),
+                                               matrix(F32, 2, 9, false)};
+      EXPECT_THAT((by_columns ? along : across).explain(arguments, "baseline"), HasSubstr("a few long rows"));
+    }
+  }
+}
+
+TEST(CpuLargeDot, AFewRowsReadBytesAsTheyLie) {
+  for (const DType dtype : {I8, F8E4M3}) {
+    const Kernel kernel = trace_kernel("quantised", [&] {
+      const Ref x = any_matrix(), weights = any_matrix(dtype), out = any_result();
+      grid(1, [&](const Expr&) {
+        const Expr right = cast(weights.load({rows(0, 1024), cols(0, 16)}), F32);
+        out.store({rows(0, 1), cols(0, 16)}, dot(x.load({rows(0, 1), cols(0, 1024)}), right));
+      });
+    });
+    const Array x = matrix(F32, 1, 733, false), weights = matrix(dtype, 733, 13, true), out = matrix(F32, 1, 13, false);
+    expect_product(kernel, x, weights, out);
+    EXPECT_THAT(kernel.explain(std::vector<Argument>{x, weights, out}, "baseline"), HasSubstr("a few long rows"));
+  }
+}
+
 // The rows that one store drops are still needed by a sum, by a later store, or on the loop's next trip.
 TEST(CpuLargeDot, ComputesWhatAnyReaderNeeds) {
   for (int reader = 0; reader < 3; ++reader) {

@@ -106,15 +106,17 @@ TEST(Matmul, NewSizesSoonStopCompiling) {
 }
 
 TEST(Matmul, EveryCpuTarget) {
-  const Array a = normal_array(F32, {75, 130}, 1, 2), b = normal_array(F32, {130, 99}, 2);
-  const ProductReference expected(a, b, {75, 99});
-  for (const std::string& target : runtime::cpu_targets_to_test()) {
-    linear::Site site(Device::cpu(), {});
-    site.target = target;
-    site.launch = [&](const Kernel& kernel, Arguments arguments) { kernel.run_on(target, arguments); };
-    const Array out = filled_array(F32, {75, 99}, NAN);
-    linear::run(site, linear::Product{out, a, b});
-    EXPECT_TRUE(is_near(out, expected.out, kSlack)) << target;
+  for (const auto& [dtype, m] : {std::pair(F32, 75), {BF16, 75}, {BF16, 1}}) {
+    const Array a = normal_array(dtype, {m, 130}, 1, 2), b = normal_array(dtype, {130, 99}, 2);
+    const ProductReference expected(a, b, {m, 99});
+    for (const std::string& target : runtime::cpu_targets_to_test()) {
+      linear::Site site(Device::cpu(), {});
+      site.target = target;
+      site.launch = [&](const Kernel& kernel, Arguments arguments) { kernel.run_on(site.target, arguments); };
+      const Array out = filled_array(F32, {m, 99}, NAN);
+      linear::run(site, linear::Product{out, a, b});
+      EXPECT_TRUE(is_near(out, expected.out, kSlack)) << target;
+    }
   }
 }
 
