@@ -95,7 +95,10 @@ void trace_backward(BackwardParameters& in) {
     const Expr planes = in.q.size(0) * in.q.size(1);
     in.tables.begin_measuring(planes * in.query_blocks());
     add_query_grid(in);
-    in.tables.end_measuring(real(planes) * real(in.q.size(2)) * real(in.k.size(2)));
+    in.tables.end_measuring([&] {
+      return real(planes) * real(in.q.size(2)) *
+             real(in.query_sequences ? in.query_sequences->most_keys() : in.k.size(2));
+    });
   } else {
     in.tables.clear();
   }

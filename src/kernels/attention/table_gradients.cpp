@@ -68,14 +68,14 @@ Expr TableGradients::measure(const Expr& block, const std::vector<Derivative::Re
   return !isfinite(total);
 }
 
-void TableGradients::end_measuring(const Expr& terms) {
+void TableGradients::end_measuring(const std::function<Expr()>& terms) {
   units_ = scratch(DType::F64, {tables_.size()});
   grid(tables_.size(), [&](const Expr& number) {
     Var largest(full(1, kStretch, 0.0));
     loop(0, ceil_div(largest_->size(1), kStretch), [&](const Expr& step) {
       largest = maximum(largest, whole(largest_->load({number, cols(step * kStretch, kStretch)})));
     });
-    units_->store({number}, cast(max(largest, 1), DType::F64) * terms * 0x1p-62);
+    units_->store({number}, cast(max(largest, 1), DType::F64) * terms() * 0x1p-62);
   });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -22,7 +23,7 @@ class TableGradients {
   // Outside any grid, in this order. Only repeatable sums call the middle two.
   void clear();
   void begin_measuring(const lang::Expr& blocks);
-  void end_measuring(const lang::Expr& terms);
+  void end_measuring(const std::function<lang::Expr()>& terms);
   void finish() const;
 
   // In the first pass, where `block` is the grid's index. `measure` gives, as a 1 x 1 tile, whether a term is not

@@ -195,6 +195,11 @@ SequenceBlocks::Entry SequenceBlocks::operator[](const Expr& number) const {
           {as_position(field(kKeyOrigin)), as_length(field(kKeyCount))}};
 }
 
+Expr SequenceBlocks::most_keys() const {
+  const auto negated = [&](const Expr& number) { return -cast(table_.at({number, +kKeyCount}), DType::I64); };
+  return -least_over(0, size(), constant(0, DType::I64), negated);
+}
+
 int64_t Sequences::Bounds::length(int64_t sequence) const {
   return used ? integer_at(*used, {sequence}) : origin(sequence + 1) - origin(sequence);
 }

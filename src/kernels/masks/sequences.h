@@ -40,6 +40,8 @@ class SequenceBlocks {
 
   lang::Expr size() const { return table_.size(0); }
   Entry operator[](const lang::Expr& number) const;
+  // Of any entry. It reads them all, inside a grid.
+  lang::Expr most_keys() const;
 
  private:
   lang::Ref table_;

@@ -108,6 +108,27 @@ TEST(VarlenGpu, HopperKeepsItsTensorCoresAndTma) {
   EXPECT_TRUE(trains(&gpu, batch, batch.tokens(DType::BF16, 64), {.deterministic = true}));
 }
 
+TEST(VarlenGpu, ALargeTotalInlinesTheMask) {
+  constexpr int32_t kTokens = 8192;
+  const Gpu gpu;
+  const Bounds cu{kTokens - 150, kTokens - 80, kTokens};
+  const Example x({kTokens, kTokens, 16, 16, 1, 1, 1});
+  const Array q = gpu.put(by_token(x.q)), k = gpu.put(by_token(x.k)), v = gpu.put(by_token(x.v));
+  const Array bounds = gpu.put(view_of(cu));
+  const Array out = varlen_attention(q, k, v, {bounds}, {.mask = kBySequence, .stream = gpu.stream()}).out;
+  const Batch batch{cu, cu};
+  const Reference reference = batch.over_all_tokens({kBySequence});
+  const auto tail = [](ArrayView array) {
+    array.data = static_cast<float*>(array.data) + (kTokens - 200) * array.strides[2];
+    array.shape[2] = 200;
+    return array;
+  };
+  const auto visible = [&](int64_t b, int64_t h, int64_t i, int64_t j) {
+    return reference.visible(b, h, i + kTokens - 200, j + kTokens - 200);
+  };
+  EXPECT_TRUE(matches(tail(by_head(gpu.fetched(out))), {}, tail(x.q), tail(x.k), tail(x.v), {visible}));
+}
+
 TEST(VarlenGpu, AmpereDecodes) {
   const Gpu gpu("sm_86");
   const Batch batch{{0, 1, 2, 2, 3}, {0, 150, 151, 160, 230}, 4, 233};

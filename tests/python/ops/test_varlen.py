@@ -68,6 +68,32 @@ def test_tables_and_sinks_get_gradients(deterministic):
     assert_trains(ours, functools.partial(run, dense), [*packed_qkv(*TOTALS), torch.randn(7, 200), torch.randn(4)])
 
 
+def test_many_tokens_cost_a_repeatable_table_gradient_no_precision():
+    """It is summed in integers, whose unit follows the largest term and a bound on the count of pairs."""
+    q, k, v = (
+        torch.nn.functional.pad(x, (0, 0, 0, 0, 0, 2**22 - 40)) for x in packed_qkv(40, heads=1, kv_heads=1, size=1)
+    )
+    scales = torch.tensor([1.0, 1e-4]).repeat_interleave(20)[:, None, None]
+
+    def gradient(attend, *arrays, **options):
+        bias = torch.zeros(2, 20, dtype=arrays[0].dtype, requires_grad=True)
+        out = attend(*arrays, [0, 20, 40], score=lambda s, b, h, i, j: s + bias[b, j], **options)[0]
+        return torch.autograd.grad((out[:40] * scales).sum(), bias)[0][1] * 1e4
+
+    exact = gradient(dense, *(x[:40].double() for x in (q, k, v)))
+    assert_near(gradient(zl.varlen_attention, q, k, v, deterministic=True, return_lse=True), exact)
+
+
+def test_a_long_sequence_among_short_ones():
+    """Its rows are counted before they are listed."""
+    cu = bounds_of([5, 33_000, 0, 70])
+    q, v = np.zeros((cu[-1], 1, 4), np.float32), np.arange(cu[-1], dtype=np.float32)[:, None, None]
+    firsts = np.maximum(np.arange(cu[-1]) - 100, np.repeat(cu[:-1], np.diff(cu)))
+    for library in np, jnp:
+        out = zl.varlen_attention(*map(library.asarray, (q, q, v, cu)), mask=zl.masks.window(100))
+        np.testing.assert_allclose(out, (firsts[:, None, None] + v) / 2, rtol=1e-5)
+
+
 def test_dropout_is_that_of_attention_on_a_batch():
     # With equal scores and values that are one-hot, a result shows which weights were kept.
     cu, longest = bounds_of([70, 0, 24]), 70
@@ -208,6 +234,21 @@ def test_one_compiled_graph_serves_all_lengths():
         ours = functools.partial(compiled, zl.varlen_attention, cu, return_lse=True)
         with torch.compiler.set_stance(stance):
             assert_trains(ours, functools.partial(run, dense, cu), [*packed_qkv(sum(lengths)), torch.rand(4) / 8])
+
+
+def test_export_and_autocast():
+    class Attend(torch.nn.Module):
+        def forward(self, q, k, v, cu):
+            return zl.varlen_attention(q, k, v, cu, mask=CAUSAL)
+
+    arrays, cu = packed_qkv(100), torch.tensor([0, 90, 100])
+    program = torch.export.export(Attend(), (*arrays, torch.tensor([0, 30, 70])))
+    expected = dense(*arrays, cu, mask=CAUSAL)[0]
+    assert_near(program.module()(*arrays, cu), expected)
+    with torch.autocast("cpu"):
+        out = Attend()(*arrays, cu)
+    assert out.dtype == torch.bfloat16
+    assert_near(out, expected, 2e-2)
 
 
 FAULTS = [  # the first query and the first key that are affected
