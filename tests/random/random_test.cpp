@@ -231,6 +231,37 @@ TEST_F(RandomPrograms, MatchOnOneCpuTarget) {
   }
 }
 
+// The loop that makes a tile took in a sum of it whose length was not yet known.
+TEST_F(RandomPrograms, MatchWhereASumStopsAtALaterCount) {
+  RandomProgram random{ir::parse(R"(program p(%x: array<int32, 8x80>, %out: array<int32, 8x80, writable>, %n: int32) {
+    %one: int32 = constant {value=1}
+    grid %one (%i: int32) {
+      %zero: int32 = constant {value=0}
+      %all: int32 = constant {value=80}
+      %loaded: int32[8x80] = load %x, %zero, %zero, %all, %all {row_axis=0, col_axis=1}
+      %tile: int32[8x80] = mul %loaded, %n
+      %count: int32 = xor %i, %n
+      %short: bool = lt %count, %all
+      %filled: int32[8x80] = if %short {
+        %cols: int32[1x80] = iota {axis=1}
+        %live: bool[1x80] = lt %cols, %count
+        %kept: int32[8x80] = select %live, %tile, %zero
+        yield %kept
+      } else {
+        yield %tile
+      }
+      %sums: int32[8x1] = reduce %filled {axis=1, reduction=sum}
+      %both: int32[8x80] = add %tile, %sums
+      store %out, %zero, %zero, %all, %all, %both {row_axis=0, col_axis=1}
+    }
+  })")};
+  Dice dice(0);
+  for (int i = 0; i < 2; ++i)
+    random.inputs.emplace_back(HostArray(dice, DType::I32, {8, 80}, HostArray::Layout::Aligned, 1, false));
+  random.inputs.emplace_back(int64_t{37});
+  check(0, "the CPU", random, interpret(random), [](const Kernel& kernel, Arguments arguments) { kernel(arguments); });
+}
+
 TEST_F(RandomPrograms, MatchOnHopper) { check_on_gpu("sm_90a", seeds(kHopperCount)); }
 
 TEST_F(RandomPrograms, MatchOnAmpere) { check_on_gpu("sm_86", seeds(kAmpereCount)); }

@@ -34,7 +34,7 @@ GridPlan::GridPlan(const ir::Program& program, const Op& grid, const Target& tar
       parameters(parameters_of(grid)),
       oriented(orient(program, grid, target)),
       demands(find_demands(oriented.program, EdgeReader(program, oriented.program, parameters), target)),
-      fusion(fuse(oriented.program, target)),
+      fusion(fuse(oriented.program, target, demands.stops_late)),
       buffers(assign_buffers(oriented.program, fusion, target)),
       prefetches(plan_prefetches(oriented.program, fusion, buffers)) {
   if (buffers.arena_bytes > kMaxArenaBytes) {

@@ -30,12 +30,17 @@ class Finder {
         is_demanded_(program.types.size()) {
     demands_.of_tiles.resize(program.types.size());
     demands_.depths = std::move(stops);
+    demands_.stops_late.resize(program.types.size());
   }
 
   Demands run() && {
     std::vector<Value> results;
     ir::walk(program_.body, [&](const Op& op) {
       connect(op);
+      if (op.kind == OpKind::Reduce) {
+        const auto is_known = [&](const Edge& edge) { return tails_.is_known_before(edge, op.operands[0]); };
+        demands_.stops_late[op.result().id] = !std::ranges::all_of(demands_.depths[op.result().id], is_known);
+      }
       results.insert(results.end(), op.results.begin(), op.results.end());
     });
     spread();

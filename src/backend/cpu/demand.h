@@ -32,6 +32,7 @@ struct Demands {
 
   std::vector<std::array<Demand, 2>> of_tiles;  // by value, then by side. Their scalars are known where they are made
   std::vector<Edges> depths;                    // by the result of a dot or a reduction: its stop
+  std::vector<bool> stops_late;  // by the result of a reduction: whether its stop is known only after its tile is made
   std::map<const ir::Op*, std::array<Edges, 2>> of_writes;
 };
 

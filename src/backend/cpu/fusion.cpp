@@ -26,8 +26,8 @@ bool is_single_instruction(OpKind kind) {
 // Works backwards, so that all the readers of a value have their steps before the value gets its own.
 class Fuser {
  public:
-  Fuser(const ir::Program& program, const Target& target)
-      : program_(program), has_dot_(has_dot(program)), uses_(program.types.size()) {
+  Fuser(const ir::Program& program, const Target& target, const std::vector<bool>& stops_late)
+      : program_(program), stops_late_(stops_late), has_dot_(has_dot(program)), uses_(program.types.size()) {
     fusion_.definitions = ir::definitions(program);
     fusion_.in_memory.resize(program.types.size());
     fusion_.read_as_vectors.resize(program.types.size());
@@ -151,7 +151,7 @@ class Fuser {
     const Reader reader = {&steps, steps.size()};
     if (op.kind == OpKind::Reduce) {
       step.reduce = &op;
-      uses_[op.operands[0].id].reduction = reader;
+      if (!stops_late_[op.result().id]) uses_[op.operands[0].id].reduction = reader;
     } else if (is_elementwise(op.kind)) {
       absorb_reduction(step, steps);
     }
@@ -197,6 +197,7 @@ class Fuser {
   }
 
   const ir::Program& program_;
+  const std::vector<bool>& stops_late_;
   const bool has_dot_;
   std::vector<Uses> uses_;
   std::vector<std::unique_ptr<Steps>> lists_;
@@ -231,7 +232,9 @@ Value Fusion::source_of(Value value) const {
   return value;
 }
 
-Fusion fuse(const ir::Program& program, const Target& target) { return Fuser(program, target).run(); }
+Fusion fuse(const ir::Program& program, const Target& target, const std::vector<bool>& stops_late) {
+  return Fuser(program, target, stops_late).run();
+}
 
 ir::Type domain_of(const ir::Program& program, const Op& op) {
   if (op.kind == OpKind::Reduce) return program.type(op.operands[0]);

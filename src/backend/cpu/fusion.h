@@ -56,7 +56,8 @@ struct Fusion {
   ir::Value source_of(ir::Value value) const;
 };
 
-Fusion fuse(const ir::Program& program, const Target& target);
+// `stops_late` is as in demand.h. Such a reduction cannot move up into the loop that makes its tile.
+Fusion fuse(const ir::Program& program, const Target& target, const std::vector<bool>& stops_late);
 
 // The shape that an op's loops run over.
 ir::Type domain_of(const ir::Program& program, const ir::Op& op);
