@@ -30,7 +30,8 @@ std::optional<ProductSchedule> for_few_rows(const ProductShape& shape, int threa
   if (shape.batch > 1 && length * shape.k < kLeastInBatch) return {};
   const int few = static_cast<int>(std::bit_ceil<uint64_t>(std::min(shape.m, shape.n)));
   const bool is_plenty = threads > 0 && shape.batch * length >= 256 * threads;
-  const int side = along_k ? (is_plenty ? 128 : 32) : few == kMostFew ? 512 : 1024;
+  // With more than one row, another tile might lead the compiler to add in another order.
+  const int side = along_k ? (few > 1 ? 64 : is_plenty ? 128 : 32) : few == kMostFew ? 512 : 1024;
   return ProductSchedule{is_column ? side : few, is_column ? few : side, along_k ? 8192 / few : 256};
 }
 

@@ -39,6 +39,7 @@ Array matrix_of(DType dtype, int64_t rows, int64_t cols, bool by_columns, const 
 std::vector<std::string> narrow_targets() {
   std::vector<std::string> targets = runtime::cpu_targets_to_test();
   std::erase_if(targets, [](const std::string& name) { return cpu::find_target(name).products.empty(); });
+  if (std::ranges::count(targets, "avx512_bf16") > 0) targets.emplace_back(cpu::kBf16StandIn);
   return targets;
 }
 
