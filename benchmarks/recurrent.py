@@ -1,7 +1,6 @@
 """The recurrent layers at the widths of real models, beside the functions that transformers falls back on."""
 
 import functools
-import inspect
 import os
 
 # PyTorch reads this as it loads. Without huge pages, its large results would mostly time page faults.
@@ -22,7 +21,7 @@ from zellige._cli.bench.timing import time_calls
 def delta_rule(tokens, shrink):
     """The delta rule of Qwen3-Next-80B"""
     groups, heads, size = 16 // shrink, 32 // shrink, 128
-    fallback = inspect.unwrap(modeling_qwen3_next.torch_chunk_gated_delta_rule)
+    fallback = modeling_qwen3_next.torch_chunk_gated_delta_rule
     arguments = [torch.randn(1, tokens, count, size) for count in (groups, groups, heads)]
     return (
         lambda *given: zl.gated_delta_rule(*given, normalize_qk=True)[0],
@@ -32,8 +31,8 @@ def delta_rule(tokens, shrink):
 
 
 def convolution(tokens, shrink):
-    """Its convolution"""
-    channels, fallback = 8192 // shrink, inspect.unwrap(modeling_qwen3_next.causal_conv1d_fn)
+    """The convolution of Qwen3-Next-80B"""
+    channels, fallback = 8192 // shrink, modeling_qwen3_next.causal_conv1d_fn
     return (
         lambda x, weight: zl.causal_conv1d(x, weight, activation="silu")[0],
         lambda x, weight: fallback(x.mT, weight, activation="silu").mT,
@@ -43,7 +42,7 @@ def convolution(tokens, shrink):
 
 def ssd(tokens, shrink):
     """SSD of Mamba2-130M"""
-    heads, fallback = 24 // shrink, inspect.unwrap(modeling_mamba2.mamba2_chunk_scan)
+    heads, fallback = 24 // shrink, modeling_mamba2.mamba2_chunk_scan
     arguments = [torch.randn(1, tokens, heads, 64), torch.randn(1, tokens, heads), -torch.rand(heads)]
     return (
         lambda *given: zl.ssd(*given[:5], D=given[5], dt_bias=given[6], dt_softplus=True)[0],
@@ -54,7 +53,7 @@ def ssd(tokens, shrink):
 
 def selective_scan(tokens, shrink):
     """The selective scan of Mamba-130M"""
-    channels, fallback = 1536 // shrink, inspect.unwrap(modeling_mamba.mamba_selective_scan)
+    channels, fallback = 1536 // shrink, modeling_mamba.mamba_selective_scan
 
     def ours(x, dt, A, B, C, D, z, bias):
         return zl.selective_scan(x.mT, dt.mT, A, B, C, D=D, z=z, dt_bias=bias, dt_softplus=True)[0].mT
@@ -75,25 +74,29 @@ def with_gradients(function, cotangent):
     return both_passes
 
 
-def row(name, functions, arguments, rounds):
+def row(case, tokens, shrink, trains, peers, rounds):
+    ours, theirs, arguments = case(tokens, shrink)
+    versions = {"transformers": theirs, "compiled": torch.compile(theirs, fullgraph=True, dynamic=False)}
+    functions = {"zellige": ours, **{peer: versions[peer] for peer in peers}}
+    if trains:
+        cotangent = torch.randn(ours(*arguments).shape)
+        functions = {side: with_gradients(function, cotangent) for side, function in functions.items()}
     calls = {side: functools.partial(function, *arguments) for side, function in functions.items()}
-    found = {side: torch.utils._pytree.tree_leaves(call()) for side, call in calls.items()}
-    for ours, theirs in zip(found["zellige"], found["transformers"], strict=True):
-        torch.testing.assert_close(ours, theirs, atol=1e-3 * theirs.abs().max().item(), rtol=0)
-    return {"Work": name, **columns(time_calls(calls, rounds))}
+    for peer in peers:
+        for own, other in zip(calls["zellige"](), calls[peer](), strict=True):
+            torch.testing.assert_close(own, other, atol=1e-3 * other.abs().max().item(), rtol=0)
+    work = {"Work": case.__doc__, "Tokens": str(tokens), "Passes": "both" if trains else "forward"}
+    return work | columns(time_calls(calls, rounds))
 
 
 def rows(options):
-    """Recurrent layers on 2,048 tokens of float32. PyTorch has `THP_MEM_ALLOC_ENABLE=1`."""
+    """Recurrent layers in float32, beside transformers and its `torch.compile`. Both have `THP_MEM_ALLOC_ENABLE=1`."""
     tokens, shrink = (70, 8) if options.smoke else (2048, 1)
+    compiled = [] if options.smoke else ["compiled"]
     for case in delta_rule, convolution, ssd, selective_scan:
-        ours, theirs, arguments = case(tokens, shrink)
-        functions = {"zellige": ours, "transformers": theirs}
-        yield row(case.__doc__, functions, arguments, options.rounds)
-        if case is selective_scan and not options.smoke:
-            # The fallback's backward pass takes time that grows with the square of the length: minutes for 2,048.
-            ours, theirs, arguments = case(256, shrink)
-        cotangent = torch.randn(ours(*arguments).shape)
-        functions = {side: with_gradients(function, cotangent) for side, function in functions.items()}
-        name = "with its backward pass" + ", at 256 tokens" * (case is selective_scan)
-        yield row(name, functions, arguments, options.rounds)
+        for trains in False, True:
+            # That fallback's backward pass takes time that grows with the square of the length, unless compiled.
+            is_slow = case is selective_scan and trains and not options.smoke
+            yield row(case, tokens, shrink, trains, ["transformers"] * (not is_slow) + compiled, options.rounds)
+            if is_slow:
+                yield row(case, 256, shrink, trains, ["transformers"], options.rounds)

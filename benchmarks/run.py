@@ -29,6 +29,7 @@ SECTIONS = {
     "grouped-all-cores": "grouped.rows",
     "paged": "paged.rows",
     "recurrent": "recurrent.rows",
+    "recurrent-all-cores": "recurrent.rows",
     "varlen": "varlen.rows",
     "drop-ins": "drop_ins.rows",
     "whole-models": "whole_models.rows",

@@ -42,6 +42,7 @@ add_test_folder(kernels/attention test_gpu test_aarch64)
 add_test_folder(kernels/grouped test_gpu)
 add_test_folder(kernels/linear test_gpu test_aarch64)
 add_test_folder(kernels/paged test_gpu test_aarch64)
+add_test_folder(kernels/recurrent)
 add_test_folder(kernels/varlen test_gpu)
 
 # The longest start first, so that no core waits at the end.

@@ -198,8 +198,7 @@ class Scan {
     call_.token_input("C", inputs.C, {size});
     add_mamba_inputs(call_, inputs);
     call_.state({channels_, size});
-    const int block = call_.is_cpu() ? 64 : 16;
-    variant_ = {size, size > 64 ? 16 : block, kScanChunk};
+    variant_ = {size, call_.is_cpu() ? 64 : 16, kScanChunk};
   }
 
   RecurrentResult forward() {

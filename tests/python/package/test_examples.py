@@ -96,7 +96,7 @@ def test_a_sequence_parallel_block_has_one_devices_loss_in_both_frameworks():
             "latency",
             "jax",
         ),
-        *("spellings", "flex", "devices", "scaling", "sparse", "planning", "whole-models", "varlen"),
+        *("spellings", "flex", "devices", "scaling", "sparse", "planning", "whole-models", "varlen", "recurrent"),
     ],
 )
 def test_a_benchmark_runs_at_a_small_size(section):
