@@ -26,9 +26,9 @@ std::vector<SizeClass> cpu_size_classes(const ProductShape& shape) {
     return ProductSchedule{rows, cols, depth, 1, {.dynamic = true}};
   };
   const SizeClass tall{kAnyRows, tile(258, 256, 128)};
-  if (!shape.b_runs_along_k) return {{12, tile(12, 256, 16)}, {48, tile(48, 512, 32)}, tall};
+  if (!shape.b_runs_along_k) return {{4, tile(4, 512, 256)}, {12, tile(12, 256, 16)}, {48, tile(48, 512, 32)}, tall};
   const int dividing = static_cast<int>(std::gcd(shape.k, 1024)), depth = dividing >= 128 ? dividing : 256;
-  return {{4, tile(4, 16, depth)}, {8, tile(8, 16, depth)}, {32, tile(32, 64, 128)}, tall};
+  return {{4, tile(4, 64, depth)}, {8, tile(8, 64, depth)}, {32, tile(32, 64, 128)}, tall};
 }
 
 }  // namespace
