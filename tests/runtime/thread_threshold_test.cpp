@@ -15,8 +15,15 @@ TEST(ThreadThreshold, FallsOnlyWithinARunOfLaunches) {
   EXPECT_EQ(threshold.at(kStart + 1), ThreadThreshold::kToWake);
 }
 
-TEST(ThreadThreshold, ASlowWakeCountsOnlyAgainstTheNextWake) {
+TEST(ThreadThreshold, OneSlowWakeKeepsNoLongLaunchFromThreads) {
   ThreadThreshold threshold;
+  threshold.ran_on_threads(kStart, kStart + 30 * kMillisecond, 20 * kMillisecond);
+  EXPECT_DOUBLE_EQ(threshold.at(kStart + 1), 2 * ThreadThreshold::kToWake);
+}
+
+TEST(ThreadThreshold, ASecondSlowWakeCountsOnlyAgainstTheNextWake) {
+  ThreadThreshold threshold;
+  threshold.ran_on_threads(kStart - 1, kStart - 0.5, 3 * kMillisecond);
   const double end = kStart + 4 * kMillisecond;
   threshold.ran_on_threads(kStart, end, 3 * kMillisecond);
   EXPECT_EQ(threshold.at(end + kMicrosecond), ThreadThreshold::kIfSpinning);

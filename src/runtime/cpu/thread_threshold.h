@@ -27,7 +27,9 @@ class ThreadThreshold {
     const bool should_have_spun = start - last_threaded_end_ < kSpinTime;
     if (should_have_spun && delay > kIfSpinning / 2) brief_again_ = end + kPauseAfterDelay * delay;
     woken_ = should_have_spun ? 0 : end;
-    to_stay_alone_ = 2 * delay;
+    // One late start says little, and would halve the speed of all the launches in twice its time.
+    to_stay_alone_ = 2 * std::min(delay, std::max<double>(recent_delay_, kToWake));
+    recent_delay_ = std::max(delay, recent_delay_ / 2);
     last_threaded_end_ = end;
     last_end_ = end;
   }
@@ -48,6 +50,7 @@ class ThreadThreshold {
   Seconds last_end_, last_threaded_end_;
   Seconds woken_;          // the end of the last launch on threads, if it had to wake them
   Seconds brief_again_;    // from when brief launches may use threads
+  Seconds recent_delay_;   // the longest, halved at each launch
   Seconds to_stay_alone_;  // of work, before threads are tried again
 };
 
