@@ -145,8 +145,8 @@ class NarrowPacker {
       return least;
     };
     const Expr runs = whole == 0 ? builder_.int64(0) : at_most(steps_in(depth_, run), whole);
-    const Exprs least = builder_.repeat(
-        runs, 1, so_far, [&](Expr number, const Exprs& before) { return copy_run(number, run, before); });
+    Exprs least = builder_.repeat(runs, 1, so_far,
+                                  [&](Expr number, const Exprs& before) { return copy_run(number, run, before); });
     if (rest == 0) return least;
     return builder_.branch(
         depth_ > whole * run, [&] { return copy_run(builder_.int64(whole), rest, least); },
@@ -164,7 +164,7 @@ class NarrowPacker {
     const View staging = {builder_.advance(start_, pack_.staging), builder_.int64(pack_.staging_pitch), 4};
     return builder_.repeat(steps_in(width_, lanes_), 1, so_far, [&](Expr vector, const Exprs& before) {
       const Expr col = vector * lanes_;
-      const Exprs least = builder_.repeat(lanes_, 1, before, [&](Expr row, const Exprs& carried) {
+      Exprs least = builder_.repeat(lanes_, 1, before, [&](Expr row, const Exprs& carried) {
         return copy_row(at_most(col + row, width_ - 1), staging.at(row, row.like(0)), lanes_, carried);
       });
       builder_.repeat(steps_in(depth_, kGroup * in_word_), 1, [&](Expr step) {

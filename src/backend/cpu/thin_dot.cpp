@@ -102,8 +102,8 @@ class ThinDotEmitter {
     const Exprs zeros(piece.rows * piece.count, builder_.zero(DType::F32, lanes_));
     const Exprs totals = totals_of(builder_.repeat(right_type_.cols(), trip_, zeros, [&](Expr start, Exprs sums) {
       for (int offset = 0; offset < trip_; offset += together * lanes_) {
-        std::vector<Exprs> right;
-        for (int i = 0; i < piece.count; ++i) right.push_back(load_right(piece, i, start, offset, together));
+        std::vector<Exprs> right(piece.count);
+        for (int i = 0; i < piece.count; ++i) right[i] = load_right(piece, i, start, offset, together);
         for (int v = 0; v < together; ++v) {
           for (int r = 0; r < piece.rows; ++r) {
             const Expr factors = builder_.load(left_.at(band + r, start + (offset + v * lanes_)), DType::F32, lanes_);
