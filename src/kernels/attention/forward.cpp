@@ -13,8 +13,7 @@ using namespace lang;
 
 constexpr int kMergedTogether = 8;
 
-// The plain loop. It compiles to half the code of the one below, and holds one tile less. A CPU prefetches
-// better if it goes `upwards`.
+// The plain loop. It compiles to half the code of the one below, and holds one tile less.
 void visit_in_turn(const QueryBlock& block, OnlineSoftmax& softmax, Var& out, bool upwards) {
   const Expr q = block.load_queries(), count = block.visit_count();
   loop(0, count, [&](const Expr& step) {
@@ -57,7 +56,8 @@ void attend_block(const ForwardParameters& all, Work work) {
   OnlineSoftmax softmax(schedule.rows(), in.scaling().unit(), schedule.narrow_weights && !in.dropout,
                         schedule.grid.skips_ones);
   if (in.short_blocks.cuts) {
-    visit_in_turn(block, softmax, out, true);
+    // Upwards is up to 20% faster on short heads, and 10% slower under a long window.
+    visit_in_turn(block, softmax, out, !in.visits || schedule.most_visits > 0);
   } else {
     const bool overlaps = schedule.overlaps_steps && !in.variant.is_careful();
     when(block.visit_count() > 0,
