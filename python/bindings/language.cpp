@@ -163,6 +163,7 @@ void bind_ranges(nb::module_& module) {
       .def_ro("length", &Extent::length, nb::rv_policy::copy)
       .def_ro("axis", &Extent::axis)
       .def_ro_static("WHOLE_AXIS", &Extent::kWholeAxis)
+      .def_ro_static("SORTED_AXIS", &Extent::kSortedAxis)
       .def("count", &Extent::count)
       .def("has_bounds_of", &Extent::has_bounds_of);
   nb::class_<TileRange>(module, "TileRange")

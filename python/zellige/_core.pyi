@@ -86,6 +86,7 @@ class Kernel:
 
 class Extent:
     WHOLE_AXIS: int
+    SORTED_AXIS: int
     first: Expr | None
     end: Expr | None
     length: Expr | None

@@ -73,6 +73,14 @@ bool Facts::is_at_least(Value a, Value b) const {
   return is_at_least(a, b, fuel);
 }
 
+bool Facts::is_multiple(Value value, int64_t of_number, int depth) const {
+  const Fact& fact = of(value);
+  if (fact.kind == OpKind::Constant) return fact.number.as_int() % of_number == 0;
+  const auto holds = [&](Value source) { return depth > 0 && is_multiple(source, of_number, depth - 1); };
+  if (fact.kind == OpKind::Mul) return std::ranges::any_of(fact.sources, holds);
+  return (fact.kind == OpKind::Min || fact.kind == OpKind::Max) && std::ranges::all_of(fact.sources, holds);
+}
+
 bool Facts::are_equal(Value a, Value b, int& fuel) const {
   if (a == b) return true;
   const Fact &x = of(a), &y = of(b);

@@ -25,6 +25,7 @@ class Facts {
   bool is_not_negative(ir::Value value) const { return of(value).is_not_negative; }
   bool are_equal(ir::Value a, ir::Value b) const;
   bool is_at_least(ir::Value a, ir::Value b) const;
+  bool is_multiple(ir::Value value, int64_t of_number, int depth = 8) const;
 
   bool is_computed_from(ir::Value value, ir::Value source) const;
   // Whether it is computed from a load of the array, or of another view of the same memory.

@@ -1,9 +1,11 @@
 // New orders of a tile's axes, and new shapes.
 #include <algorithm>
+#include <numeric>
 
 #include "language/held.h"
 #include "language/ranks.h"
 #include "language/tracer.h"
+#include "language/view_sizes.h"
 #include "support/check.h"
 
 namespace zellige::lang {
@@ -46,13 +48,32 @@ std::optional<std::vector<int>> order_between(const Sides& from, const Sides& to
   return order;
 }
 
+// Whether an axis always ends after whole groups of so many positions. For a loop's range, the launch checks that.
+bool ends_after_groups(const Extent& extent, int64_t group) {
+  if (group == 1) return true;
+  Tracer& tracer = Tracer::current();
+  const auto is_multiple = [&](const std::optional<Expr>& bound) {
+    return !bound || tracer.facts().is_multiple(tracer.value_of(*bound), group);
+  };
+  if (is_multiple(extent.first) && is_multiple(extent.end) && is_multiple(extent.length)) return true;
+  if (extent.axis < 0) return false;
+  const Tracer::LoopAxis loop = tracer.loop_axes[extent.axis];
+  ViewSizes sizes;
+  if (!extent.has_bounds_of(loop.extent) || !sizes.is_known_at_launch(loop.length)) return false;
+  sizes.require(maximum(loop.length, 0) % group == 0,
+                concat("a reshape", tracer.line > 0 ? concat(" on line ", tracer.line) : "",
+                       " cuts a range over {} positions into groups of ", group, ", which must divide it"),
+                {loop.length});
+  return true;
+}
+
 // Each run of axes that ends where a run of the other shape does may be short along its outermost axis alone.
 TileShape reshaped(const Expr& tile, const Sides& to) {
   const Sides from = tile.sides();
   const auto refuse_padding = [&](int axis) {
     if (!Tracer::has_padding(tile, axis)) return;
     fail<CompileError>("a ", described(from), " tile may be short here, and its valid part would be no rectangle in ",
-                       described(to), "; pin the array's size, or reshape the array before loading");
+                       described(to), "; load that axis whole, with `:`, or reshape the array before loading");
   };
   TileShape shape{to, std::vector<Extent>(to.size())};
   for (int own = 0, other = 0; own < from.size();) {
@@ -71,12 +92,13 @@ TileShape reshaped(const Expr& tile, const Sides& to) {
         inner *= from[own++];
       }
     }
-    if (inner % other_inner != 0) refuse_padding(outer);
+    const int64_t shared = std::gcd(inner, other_inner), group = other_inner / shared;
     Extent& extent = shape.extents[other_outer] = extent_of(tile, outer);
+    if (!ends_after_groups(extent, group)) refuse_padding(outer);
     if (inner == 1 && other_inner == 1) continue;
     extent.axis = Extent::kAnyAxis;
     for (std::optional<Expr>* bound : {&extent.first, &extent.end, &extent.length})
-      if (*bound) *bound = clamp(**bound, 0, from[outer]) * (inner / other_inner);
+      if (*bound) *bound = trunc_div(clamp(**bound, 0, from[outer]), group) * (inner / shared);
   }
   return shape;
 }

@@ -132,9 +132,10 @@ Sorted top_k(const Expr& tile, int axis, int k) {
   const Sorted all = sort(tile, axis, true);
   const auto first_of = [&](const Expr& sorted) {
     const Expr best = slice(sorted, axis, 0, k);
-    Extent along = extent_of(best, axis);
+    TileShape shape = TileShape::of(best);
+    Extent& along = shape.extents[axis];
     if (along.axis < 0) along.axis = Extent::kRankedAxis;
-    return with_extent(best, axis, along);
+    return shape.given_to(fill_outside(best, axis, along, 0));  // a store would write what the padding holds
   };
   return {first_of(all.values), first_of(all.places)};
 }

@@ -39,7 +39,7 @@ TileRange Tiling::operator[](const Expr& step) const {
   const std::optional<int64_t> length = tracer.known(length_);
   Extent extent = length && *length % tile_ == 0 ? Extent{} : Extent::of_length(minimum(tile_, end_ - start));
   extent.axis = static_cast<int>(tracer.loop_axes.size());
-  tracer.loop_axes.push_back({length_, line_});
+  tracer.loop_axes.push_back({length_, line_, extent});
   return {start, tile_, extent, end_};
 }
 

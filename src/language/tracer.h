@@ -111,6 +111,7 @@ class Tracer {
   struct LoopAxis {
     Expr length;
     int line;
+    Extent extent;  // of the step's range
   };
   std::vector<LoopAxis> loop_axes;
 

@@ -43,6 +43,8 @@ class _Lines:
 
 def concatenate(tiles: Sequence[Any], axis: int = 0) -> Tile:
     """A short tile is followed at once by the next."""
+    if isinstance(axis, Tile) and axis.ndim:
+        raise CompileError("`zl.concatenate` takes its tiles as one list, and then an axis")
     lines = _Lines("concatenate", tiles, axis)
     return lines.tile(_core.concatenate(lines.exprs, lines.axis))
 
@@ -50,7 +52,9 @@ def concatenate(tiles: Sequence[Any], axis: int = 0) -> Tile:
 def stack(tiles: Sequence[Any], axis: int = 0) -> Tile:
     """Along a new axis."""
     given = [x if isinstance(x, Tile) else Tile(expr_of(x)) for x in map(operand, tiles)]
-    if not given or not -given[0].ndim - 1 <= operator.index(axis) <= given[0].ndim:
+    if len({x.sides for x in given}) != 1:
+        raise CompileError(f"`zl.stack` takes tiles of one shape, unlike {tiles!r}")
+    if not -given[0].ndim - 1 <= operator.index(axis) <= given[0].ndim:
         raise CompileError(f"`zl.stack` cannot give {tiles!r} a new axis {axis}")
     place = axis % (given[0].ndim + 1)
     return concatenate([x[(slice(None),) * place + (None,)] for x in given], place)
@@ -69,7 +73,7 @@ def split(tile: Any, parts: int, axis: int = 0) -> list[Tile]:
     if parts < 1 or side % parts or may_be_short(extent):
         raise CompileError(
             f"an axis of {'up to ' * may_be_short(extent)}{side} positions cannot be split into {parts} equal parts; "
-            "slice the tile instead"
+            "slice the tile instead" + ", since its last step may be short" * may_be_short(extent)
         )
     size = side // parts
     return [lines.tile(_core.slice_tile(lines.exprs[0], lines.axis, part * size, size, 1)) for part in range(parts)]
@@ -124,6 +128,8 @@ def top_k(tile: Any, k: int, axis: int = -1) -> tuple[Tile, Tile]:
 
 def _random(draw: Callable[[Expr, Sequence[Expr]], Expr], seed: Any, counters: Sequence[Any]) -> Tile:
     trace.inside_grid("a random number")
+    if any(isinstance(x, tuple | list) for x in counters):
+        raise CompileError("a random number takes counters, not a shape, as in `(seed, r.indices[:, None], c.indices)`")
     return Tile.combine([operand(x) for x in (seed, *counters)], lambda exprs: draw(exprs[0], exprs[1:]))
 
 

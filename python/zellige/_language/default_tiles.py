@@ -52,10 +52,10 @@ class DefaultTiles:
             return math.prod(size if site is None else self._sizes[site] for site, size in sides)
 
         before = elements()
-        for site, _ in sides[:-2]:  # a plane at a time is the fastest
+        for site, _ in sides[:-2]:  # few planes are the fastest, but a side of 1 would line up with anything
             if site is not None:
-                self._sizes[site] = 1
-        for site, _ in sides:
+                self._sizes[site] = min(self._sizes[site], 2)
+        for site, _ in sides[-2:]:
             while site is not None and elements() > budget and self._sizes[site] > least:
                 self._sizes[site] //= 2
         return elements() != before

@@ -57,6 +57,11 @@ class TileRange:
     def as_operand(self) -> NoReturn:
         raise CompileError("a tile range is no number; use its `.indices`, `.start` or `.size`")
 
+    def _refuse(self, other: Any) -> NoReturn:
+        self.as_operand()
+
+    __mul__ = __rmul__ = __floordiv__ = __mod__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
     def __iter__(self) -> NoReturn:
         raise CompileError("a tile range cannot be unpacked or iterated over; this loop has one axis")
 

@@ -149,7 +149,7 @@ class Tile(Value):
         expr, indices = self.expr, {}
         for axis, key, side, extent in zip(self.core_axes, keys, self.sides, self.extents(), strict=True):
             if not isinstance(key, slice):
-                indices[axis] = _position_in(key, side, may_be_short(extent))
+                indices[axis] = _position_in(key, side, extent)
             elif not is_whole(key):
                 expr = _core.slice_tile(expr, axis, *_span_of(key, side, may_be_short(extent)))
         if any(map(is_gather, indices.values())):
@@ -285,13 +285,16 @@ def _span_of(key: slice, side: int, is_short: bool) -> tuple[int, int, int]:
     return span.start, len(span), span.step
 
 
-def _position_in(key: Any, side: int, is_short: bool) -> Any:
+def _position_in(key: Any, side: int, extent: Extent) -> Any:
+    if hasattr(key, "capacity") and not isinstance(key, Tile):
+        raise CompileError("a tile range indexes an array, not a tile; index the array once, as in `x[b, rows]`")
     index = index_of(key, "a tile's index")
-    if is_short and (falls(index) or counts_from_end(index)):
-        raise CompileError("this axis of the tile may be short; its last element is at `shape[axis] - 1`")
     if type(index) is int and not -side <= index < side and not trace.current().open_branches:
         raise CompileError(f"index {index} is outside an axis of a tile, which has size {side}")
-    return wrapped(index, side)
+    if not may_be_short(extent) or not (falls(index) or counts_from_end(index)):
+        return wrapped(index, side)
+    end = extent.count(side) if extent.axis == Extent.SORTED_AXIS else extent.end
+    return wrapped(index, side if end is None else Tile(end))
 
 
 def spelled_out(key: Any, ndim: int, what: str) -> list[Any]:

@@ -206,7 +206,9 @@ def operand(x: Any) -> Any:
         return x.as_operand()
     if isinstance(x, np.generic) or _arrays.find_library(x):
         if x.ndim:
-            raise CompileError(f"an array of shape {tuple(x.shape)} is captured; pass it to the kernel as an argument")
+            raise CompileError(
+                f"an array of shape {tuple(x.shape)} is captured; pass it to the kernel as an argument, or use `zl.arange` or `zl.constant`"
+            )
         return x.item()
     if isinstance(x, int | float):
         return int(x) if isinstance(x, int) else float(x)
@@ -302,7 +304,7 @@ def broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     except ValueError:
         raise CompileError(
             f"tiles of shapes {' and '.join(map(str, shapes))} do not broadcast; a vector lines up with the last axis, "
-            "and `v[:, None]` or `keepdims=True` with the first"
+            "and `keepdims=True` or an index such as `v[:, None]` with an earlier one"
         ) from None
 
 

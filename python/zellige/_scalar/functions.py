@@ -152,7 +152,8 @@ def sigmoid(x: Any) -> Any:
 
 
 def clip(x: Any, low: Any, high: Any) -> Any:
-    return minimum(maximum(x, low), high)
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
 
 
 def cdiv(a: Any, b: Any) -> Any:

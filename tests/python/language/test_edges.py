@@ -254,3 +254,34 @@ def test_the_interpreter_reports_steps_that_race():
     run.interpret(data(4), out := np.zeros(2, np.float32), step=sets_a_flag)
     run.interpret(np.ones(4, np.float32), out, step=lambda out, r, value: zl.atomic_add(out[0], value))
     assert out.tolist() == [4, 1]
+
+
+def test_a_negative_index_counts_from_the_end_of_a_short_tile():
+    @zl.kernel
+    def running(x, start):
+        out, ends = zl.empty(x.shape), zl.empty((2, 3))
+        for _ in zl.grid(1):
+            last = 0
+            for t in zl.tiles(len(x), tile=8):
+                sums = x[t, :].cumsum(0) + last
+                out[t, :], last = sums, sums[-1]
+            first = start[0]
+            part = x[first : first + 8, :]
+            ends[0, :], ends[1, :] = part[-2], zl.sort(part, 0)[-1]
+        return out, ends
+
+    x = data(19, 3)
+    for start in -3, 15:
+        part = x[max(start, 0) : start + 8]
+        check(running, [x, np.array([start])], (x.cumsum(0), np.stack([part[-2], part.max(0)])))
+
+
+def test_top_k_of_a_short_slice_invents_no_value():
+    @zl.kernel
+    def nearest(x):
+        out = zl.empty((2, 3))
+        for i in zl.grid(2, tile=None):
+            out[i, :] = zl.top_k(10 - x[3 * i : 3 * i + 4], 3)[0]
+        return out
+
+    check(nearest, [np.arange(1, 6, dtype=np.float32)], [[9, 8, 7], [6, 5, 0]])

@@ -266,7 +266,7 @@ FAULTS = {
         (rows, 0), x[rows, :1]
     ),
     "a tile cannot be changed": lambda x, rows: x[0].__setitem__(0, 1),
-    "may be short": lambda x, rows: x[rows, :][-1],
+    "may be short": lambda x, rows: x[rows, :][1:-1],
     "`x` is a whole array": lambda x, rows: x[rows, :] + x,
     "shape .6,. is captured; pass it": lambda x, rows: x[rows, :] + TABLE,
     "pass the array as an argument": lambda x, rows: TABLE[rows.indices],

@@ -28,7 +28,7 @@ def test_batched_matmul(batch):
     check(batched_matmul, [x, w], x.astype(np.float64) @ w, batch=batch)
 
 
-def test_default_tiles_take_one_plane():
+def test_default_tiles_take_few_planes():
     @zl.kernel
     def doubled(x):
         out = zl.empty(x.shape)
@@ -106,6 +106,34 @@ def test_a_short_tile_is_cut_into_groups_and_joined_again(group):
     x = data(13, 36)
     groups = x.reshape(13, -1, group)
     check(scaled_by_groups, [x], (groups / np.abs(groups).max(-1, keepdims=True)).reshape(13, -1), group=group)
+
+
+def test_a_short_axis_is_flattened_and_cut_again():
+    @zl.kernel
+    def linear(x, w):
+        out = zl.empty((len(x), 9, 6))
+        for b in zl.grid(len(x), tile=4):
+            out[b] = (x[b].reshape(-1, 5) @ w[:, :]).reshape(b, 9, 6)
+        return out
+
+    x, w = data(7, 9, 5), data(5, 6)
+    check(linear, [x, w], x.astype(np.float64) @ w)
+
+
+def test_a_range_is_cut_into_groups_that_divide_its_loop():
+    @zl.kernel
+    def least_group(x):
+        out = zl.empty(x.shape)
+        for r, c in zl.grid(x.shape, tile=(4, 48)):
+            groups = x[r, c].reshape(r, -1, 8)
+            out[r, c] = (groups - groups.sum(2, keepdims=True).min(1, keepdims=True)).reshape(r, -1)
+        return out
+
+    x = data(5, 64)
+    parts = [part - part.reshape(5, -1, 8).sum(2).min(1, keepdims=True) for part in (x[:, :48], x[:, 48:])]
+    check(least_group, [x], np.hstack(parts))
+    with pytest.raises(ValueError, match="range over 60 positions into groups of 8"):
+        least_group(data(5, 60))
 
 
 def cases(xp):
@@ -309,6 +337,11 @@ def test_what_is_refused():
     def turned(x):
         for b, r in zl.grid(len(x), x.shape[1], tile=4):
             x[b, r] = x[r, b]  # here
+
+    @refused("do not line up", x)
+    def turned_with_default_tiles(x):
+        for a, b in zl.grid(x.shape[:2]):
+            x[a, b] = x[b, a]  # here
 
     @refused("do not broadcast", x)
     def batches_differ(x):
