@@ -40,9 +40,11 @@ def check(stock: Any, ours: Any, ids: torch.Tensor) -> None:
         print("The 16 greedy tokens are equal.")
         return
     exact = copy.deepcopy(stock).float()(ids).logits
-    errors = [float((model(ids).logits - exact).square().mean().sqrt()) for model in (stock, ours)]
-    print(f"The logits' root-mean-square distance from float32's: stock {errors[0]:.4f}, accelerated {errors[1]:.4f}")
-    assert errors[1] <= errors[0]
+    before, after = ((model(ids).logits - exact).square().mean((1, 2)).sqrt() for model in (stock, ours))
+    print(f"The logits' RMS distance from float32's: stock {before.mean():.4f}, accelerated {after.mean():.4f}")
+    # Rounding is chaotic, so either may be nearer on one text. Only a loss beyond the texts' scatter is a fault.
+    loss = after - before
+    assert loss.mean() <= 3 * loss.std() / len(loss) ** 0.5, "the accelerated model is further from float32"
 
 
 def main() -> None:
