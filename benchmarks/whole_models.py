@@ -1,12 +1,12 @@
-"""Models from the hub, accelerated and stock. PyTorch has `THP_MEM_ALLOC_ENABLE=1`."""
+"""Models from the hub, accelerated and stock. It needs onnxruntime too."""
 
 import copy
 import functools
 import os
 
-os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+import shapes  # noqa: F401  which gives PyTorch huge pages, and holds it to AVX2 if zellige is
 import torch
 import transformers
 
