@@ -207,7 +207,8 @@ def operand(x: Any) -> Any:
     if isinstance(x, np.generic) or _arrays.find_library(x):
         if x.ndim:
             raise CompileError(
-                f"an array of shape {tuple(x.shape)} is captured; pass it to the kernel as an argument, or use `zl.arange` or `zl.constant`"
+                f"an array of shape {tuple(x.shape)} is captured; pass it to the kernel as an argument, or use "
+                "`zl.arange` or `zl.constant`"
             )
         return x.item()
     if isinstance(x, int | float):
