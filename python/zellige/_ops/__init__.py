@@ -114,6 +114,10 @@ class Op(abc.ABC):
         """False for an argument whose gradient is always zero, such as the table of a mask."""
         return True
 
+    def unread_by_backward(self, wanted: Sequence[bool]) -> Sequence[int]:
+        """The arguments of which `backward` needs only the types, for these gradients."""
+        return ()
+
     def label(self, number: int) -> str:
         """What opens an error's message about an argument."""
         return self._labels[number] if number < len(self._labels) else f"[{self.name}] argument {number}"

@@ -57,6 +57,9 @@ class _Linear(_ops.Op):
         x, weight, out = _layer_axes(arguments[0])
         return _ops.Axes([x, weight, arguments[2] and "n"], [out])
 
+    def unread_by_backward(self, wanted: Sequence[bool]) -> list[int]:
+        return [number for number, is_read in enumerate((wanted[1], wanted[0], False)) if not is_read]
+
     def backward(self, arguments: Any, results: Any, cotangents: Any, wanted: Sequence[bool]) -> list[Any]:
         x, weight, bias = arguments
         factors = tuple(wanted[:2])

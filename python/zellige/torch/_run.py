@@ -61,7 +61,15 @@ def run_directly(op: _ops.Op, arguments: Sequence[Any], places: Sequence[int]) -
     return results
 
 
-def remember(ctx: Any, op: _ops.Op, places: Sequence[int], arguments: Sequence[Any], results: Sequence[Any]) -> None:
+def remember(
+    ctx: Any,
+    op: _ops.Op,
+    places: Sequence[int],
+    arguments: Sequence[Any],
+    results: Sequence[Any],
+    wanted: Sequence[bool] = (),
+) -> None:
+    """With `wanted`, it keeps only what those gradients need."""
     numbers = list(arguments)
     for number in places:
         numbers[number] = None
@@ -74,7 +82,14 @@ def remember(ctx: Any, op: _ops.Op, places: Sequence[int], arguments: Sequence[A
     ctx.remembered = op, places, numbers, types
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*constants)
-    ctx.save_for_backward(*[arguments[number] for number in places], *_ops.kept(op, results))
+    unread = op.unread_by_backward(wanted) if wanted else ()
+    saved = [_of_its_type(arguments[number]) if number in unread else arguments[number] for number in places]
+    ctx.save_for_backward(*saved, *_ops.kept(op, results))
+
+
+def _of_its_type(tensor: Any) -> Any:
+    """It holds no memory, and the tensor may then be changed in place."""
+    return tensor.new_empty(()).expand(tensor.shape)
 
 
 def _is_batched(tensor: Any) -> bool:
@@ -98,7 +113,7 @@ class Node(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, op: _ops.Op, places: Sequence[int], runner: Runner, *arguments: Any) -> tuple[Any, ...]:
         results = runner(op, arguments, places)
-        remember(ctx, op, places, arguments, results)
+        remember(ctx, op, places, arguments, results, ctx.needs_input_grad[3:])
         return tuple(results)
 
     @staticmethod

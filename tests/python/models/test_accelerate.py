@@ -78,7 +78,7 @@ def test_a_llama_leaves_pytorch_no_product_norm_or_rotation():
     report = acceleration_report(ours)
     for line in "15 x Linear: linear", "5 x LlamaRMSNorm: RMS norm", "2 x LlamaAttention: attention, rotary embedding":
         assert line in report
-    assert "1 x Embedding: zellige has no kernel" in report
+    assert "1 x Embedding: its code is not" in report
 
 
 def test_nothing_else_in_the_process_changes():
@@ -218,6 +218,7 @@ NORMS = {
     "divided": lambda self, x: self.weight * x / (mean_square(x) + self.eps).sqrt(),
     "plus one": lambda self, x: (x.float() * (self.eps + mean_square(x)) ** -0.5 * (1.0 + self.weight)).type_as(x),
     "centred": centred,
+    "by var": lambda self, x: (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True, unbiased=False) + 1e-5).sqrt(),
     "by a flag": lambda self, x: x * torch.rsqrt(mean_square(x) + self.eps) if self.is_plain else x * self.weight,
 }
 LOOKALIKES = {
@@ -227,6 +228,7 @@ LOOKALIKES = {
     "by size": lambda self, x: x * torch.rsqrt(mean_square(x) + self.eps) if x.shape[-1] != 24 else x,
     "rounded": lambda self, x: (x * torch.rsqrt(mean_square(x) + self.eps)).to(torch.bfloat16).type_as(x),
     "stays wide": lambda self, x: x.float() * torch.rsqrt(mean_square(x) + self.eps),
+    "unbiased": lambda self, x: (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + self.eps).sqrt(),
     "remembers": remembers,
     "in place": in_place,
 }
@@ -240,6 +242,50 @@ def test_a_norm_is_known_by_what_it_computes(name):
     for stock.is_plain in True, False:
         ours.is_plain = stock.is_plain
         torch.testing.assert_close(ours(x.clone()), stock(x.clone()))
+
+
+def test_results_lie_in_memory_as_before():
+    stock, ours = pair(norm_class(NORMS["divided"])())
+    for x in torch.randn(2, 5, 3, 24).transpose(1, 2), torch.randn(2, 24, 5).mT:
+        torch.testing.assert_close(ours(x), stock(x), check_stride=True)
+    stock, ours = pair(nn.MultiheadAttention(32, 4, batch_first=True).eval())
+    x = torch.randn(2, 9, 32)
+    with torch.no_grad():
+        torch.testing.assert_close(ours(x, x, x)[0], stock(x, x, x)[0], check_stride=True)
+
+
+def test_a_frozen_layer_keeps_no_input():
+    def residual(layer):
+        h = x * 2
+        h += layer(h)
+        return torch.autograd.grad(h.square().sum(), x)
+
+    x = torch.randn(5, 8, requires_grad=True)
+    torch.testing.assert_close(*map(residual, pair(nn.Linear(8, 8).requires_grad_(False))))
+
+
+def test_classes_and_functions_that_are_patched_later_are_followed(monkeypatch):
+    stock, ours = pair(llama())
+    norm, forward = type(stock.model.norm), type(stock.model.norm).forward
+    monkeypatch.setattr(norm, "forward", lambda self, x: forward(self, x) + 1)
+    monkeypatch.setattr(F, "linear", lambda x, weight, bias: x @ weight.T / 2)
+    assert_agree(stock, ours, logits)
+
+
+class SwiGlu(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w1, self.w2, self.w3 = nn.Linear(8, 20), nn.Linear(20, 8), nn.Linear(8, 20)
+
+    def forward(self, x):
+        return self.w2(F.silu(self.w1(x)) * self.w3(x))
+
+
+def test_a_gated_layer_may_call_its_activation_itself():
+    stock, ours = pair(SwiGlu())
+    x = torch.randn(7, 8) + 2
+    assert launches(lambda: ours(x)) == 4
+    assert_agree(stock, ours, lambda model: model(x))
 
 
 class Functional(nn.Module):

@@ -38,6 +38,21 @@ def test_the_gradients_of_linear(framework, rows):
         np.testing.assert_allclose(got, wanted, rtol=1e-5)
 
 
+@pytest.mark.parametrize("number", range(3))
+def test_one_gradient_alone_is_right_eagerly_compiled_and_transformed(number):
+    arrays = [torch.tensor(normal(*shape)) for shape in ((3, 5, 7), (9, 7), (9,))]
+
+    def loss(linear, x):
+        return linear(*arrays[:number], x, *arrays[number + 1 :]).square().sum()
+
+    expected = torch.func.grad(lambda x: loss(F.linear, x))(arrays[number])
+    leaf = arrays[number].clone().requires_grad_()
+    for run in loss, torch.compile(loss, backend="aot_eager"):
+        torch.testing.assert_close(torch.autograd.grad(run(zl.linear, leaf), leaf)[0], expected, rtol=1e-5, atol=0)
+    batched = torch.func.vmap(torch.func.grad(lambda x: loss(zl.linear, x)))(arrays[number][None])
+    torch.testing.assert_close(batched[0], expected, rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, 70])
 def test_misaligned_weights_are_read_where_they_lie(dtype, rows, monkeypatch):

@@ -10,10 +10,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.nn import functional
 
 from zellige.torch._accelerate import padding, patterns, rebinding, routes, speed
 
 M = TypeVar("M", bound=torch.nn.Module)
+
+_LINEAR, _LINEAR_FORWARD = functional.linear, torch.nn.Linear.forward
 
 
 def accelerate(model: M, *, skip_padding: bool = True) -> M:
@@ -44,7 +47,7 @@ def acceleration_report(model: Any) -> str:
         elif hasattr(_class_for(module), "_zellige_routes"):
             left[name, _obstacle(module) or "`accelerate` has not been called since it was added"] += 1
         elif next(module.children(), None) is None:
-            left[name, "zellige has no kernel for it alone"] += 1
+            left[name, "its code is not one that zellige has a kernel for"] += 1
 
     lines = []
     for title, counts in (("Changed", changed), ("Left", left)):
@@ -63,6 +66,8 @@ def _notes(model: torch.nn.Module) -> list[str]:
         for work in ("linear", "attention"):
             if speed.pytorch_wins(work, dtype):
                 notes.append(f"PyTorch keeps {work} calls of many rows in {dtype}, since it is faster on this machine.")
+    if any(getattr(module, "use_nested_tensor", False) for module in model.modules()):
+        notes.append("PyTorch keeps an nn.TransformerEncoder's inference with a padding mask, and skips the padding.")
     configs = (vars(module).get("config") for module in model.modules())
     if any(getattr(config, "_attn_implementation", None) == "eager" for config in configs):
         notes.append('PyTorch keeps the attention of the parts whose attn_implementation is "eager"; use "sdpa".')
@@ -86,30 +91,48 @@ def _obstacle(module: torch.nn.Module) -> str | None:
     return None
 
 
-def _linear_forward(self: Any, input: Any) -> Any:
-    return routes.linear(input, self.weight, self.bias)
+def _linear_forward(stock: Any) -> Callable[..., Any]:
+    """Unlike the others, torch.compile follows it."""
+    original = stock.forward
 
-
-def _with_pattern(stock: Any, pattern: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def forward(self: Any, *arguments: Any, **options: Any) -> Any:
-        if len(arguments) == 1 and not options and not torch.compiler.is_compiling():
-            result = pattern(self, arguments[0])
-            if result is not None:
-                return result
-        return stock(self, *arguments, **options)
+    def forward(self: Any, input: Any) -> Any:
+        if stock.forward is original and functional.linear is _LINEAR:
+            return routes.linear(input, self.weight, self.bias)
+        return stock.forward(self, input)
 
     return forward
 
 
-def _with_routes(stock: Any, rebound: Any) -> Callable[..., Any]:
-    @functools.wraps(stock)
+def _override(stock: Any, name: str, faster: Callable[..., Any]) -> Callable[..., Any]:
+    """The stock class's method still serves torch.compile, and every call once someone has replaced it."""
+    original = getattr(stock, name)
+
+    @functools.wraps(original)
     def method(self: Any, *arguments: Any, **options: Any) -> Any:
-        if torch.compiler.is_compiling() or not _may_be_routed(arguments):
-            return stock(self, *arguments, **options)
-        return rebound(self, *arguments, **options)
+        current = getattr(stock, name)
+        if torch.compiler.is_compiling() or current is not original or not _may_be_routed(arguments):
+            return current(self, *arguments, **options)
+        return faster(self, *arguments, **options)
 
     return method
+
+
+def _with_pattern(original: Any, pattern: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def forward(self: Any, *arguments: Any, **options: Any) -> Any:
+        result = pattern(self, arguments[0]) if len(arguments) == 1 and not options else None
+        return original(self, *arguments, **options) if result is None else result
+
+    return forward
+
+
+def _dense_in_inference(attend: Callable[..., Any]) -> Callable[..., Any]:
+    """As the result of nn.MultiheadAttention's fused path is, on which callers use `view`."""
+
+    def forward(self: Any, *arguments: Any, **options: Any) -> Any:
+        out, weights = attend(self, *arguments, **options)
+        return out.contiguous() if self.batch_first and not self.training and not out.requires_grad else out, weights
+
+    return forward
 
 
 def _may_be_routed(arguments: tuple[Any, ...]) -> bool:
@@ -130,17 +153,21 @@ def _faster_class(stock: Any, pattern: patterns.Norm | patterns.GatedLayer | Non
         return stock  # type: ignore[no-any-return]  # its fused path skips the padding, and gives zeros there
     methods: dict[str, Any] = {}
     reached: set[str] = set()
-    if stock.forward is torch.nn.Linear.forward:
-        methods["forward"], reached = _linear_forward, {"linear"}
-    elif pattern:
+    is_linear = stock.forward is _LINEAR_FORWARD
+    if pattern:
         methods["forward"], reached = _with_pattern(stock.forward, pattern), {pattern.name}
     for name, method in _methods_of_forward(stock).items():
         if name not in methods and (found := rebinding.rebound(method, 0)):
-            methods[name] = _with_routes(method, found.value)
+            methods[name] = found.value
             reached |= found.routes
+    if stock.forward is torch.nn.MultiheadAttention.forward and "forward" in methods:
+        methods["forward"] = _dense_in_inference(methods["forward"])
     if skips_padding:
         methods["forward"] = padding.skipping_padding(methods.get("forward", stock.forward))
         reached.add("skips padding where it can")
+    methods = {name: _override(stock, name, method) for name, method in methods.items()}
+    if is_linear:
+        methods["forward"] = _linear_forward(stock)
     if not methods:
         return stock  # type: ignore[no-any-return]
 

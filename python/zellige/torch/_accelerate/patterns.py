@@ -8,16 +8,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.nn import functional
 from torch.nn.modules import module as modules
 
 from zellige import _ops
 from zellige._ops import layers
 from zellige._ops import linear as norms
 from zellige.torch._accelerate import routes
-from zellige.torch._accelerate.symbols import Sealed, Symbol, applied, concatenated, is_same
+from zellige.torch._accelerate.symbols import Sealed, Symbol, applied, concatenated, constants_in, is_same
 
 T = TypeVar("T")
-Settings = tuple[tuple[str, Any], ...]  # the attributes that the forward pass branched on, with their values
+Settings = tuple[tuple[str, Any], ...]  # the attributes and methods that the forward pass read, with their values
 
 
 def _in_every_dtype(recognise: Callable[[Sealed], T | None]) -> T | None:
@@ -26,7 +27,7 @@ def _in_every_dtype(recognise: Callable[[Sealed], T | None]) -> T | None:
 
 
 def _still_has(module: Any, settings: Settings) -> bool:
-    return all(getattr(module, name) == value for name, value in settings)
+    return all(getattr(now := getattr(module, name), "__func__", now) == value for name, value in settings)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Norm:
 
     is_centred: bool
     adds_one: bool  # to the weight
-    eps: str
+    eps: str | float
     weight: str | None
     bias: str | None
     settings: Settings
@@ -46,7 +47,7 @@ class Norm:
 
     def term(self, run: Sealed, x: Symbol) -> Symbol:
         x = x - x.mean(-1, True) if self.is_centred else x
-        y = x * (x.square().mean(-1, True) + run.number(self.eps)).rsqrt()
+        y = x * (x.square().mean(-1, True) + (run.number(self.eps) if isinstance(self.eps, str) else self.eps)).rsqrt()
         if self.weight:
             y = y * (run.tensor(self.weight) + 1 if self.adds_one else run.tensor(self.weight))
         return y + run.tensor(self.bias) if self.bias else y
@@ -54,33 +55,44 @@ class Norm:
     def __call__(self, module: Any, x: Any) -> Any:
         """None leaves the call to the layer's own code."""
         weight, bias = (name and getattr(module, name) for name in (self.weight, self.bias))
-        eps = getattr(module, self.eps)
+        eps = getattr(module, self.eps) if isinstance(self.eps, str) else self.eps
         if not routes.takes_norm(x, weight, bias) or not _still_has(module, self.settings) or type(eps) is not float:
             return None
         if (self.weight and weight is None) or (self.bias and bias is None) or eps < 0:
             return None
         weight = weight.float() + 1 if self.adds_one else weight  # type: ignore[union-attr]
-        return norms.layer_norm(x, weight, bias, eps) if self.is_centred else norms.rms_norm(x, weight, eps)
+        if self.is_centred:
+            return routes.in_memory_order(x, lambda rows: norms.layer_norm(rows, weight, bias, eps))
+        return routes.in_memory_order(x, lambda rows: norms.rms_norm(rows, weight, eps))
 
 
 def _norm_in(run: Sealed, result: Any, x: Symbol) -> Norm | None:
-    if len(run.numbers) != 1 or len(run.tensors) > 2:
+    if type(result) is not Symbol or len(run.tensors) > 2:
         return None
-    for is_centred, adds_one, names in itertools.product(
-        (False, True), (False, True), itertools.permutations(run.tensors)
+    small = sorted(each for each in constants_in(result.term) if type(each) is float and 0 < each < 1)
+    candidates: list[Any] = [*run.numbers, *small]
+    for is_centred, adds_one, eps, names in itertools.product(
+        (False, True), (False, True), candidates, itertools.permutations(run.tensors)
     ):
         weight, bias = (*names, None, None)[:2]
-        norm = Norm(is_centred, adds_one, run.numbers[0], weight, bias, tuple(run.settings.items()))
+        norm = Norm(is_centred, adds_one, eps, weight, bias, tuple(run.settings.items()))
         if (is_centred or not bias) and is_same(result, norm.term(run, x)):
             return norm
     return None
 
 
+_ACTIVATIONS = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class _Activation:
     name: str
-    kind: type
-    settings: Settings
+    kind: type | None = None
+    settings: Settings = ()
 
     def describes(self, module: Any) -> bool:
         """And nothing would miss a call of it."""
@@ -91,7 +103,7 @@ def _activation_of(module: torch.nn.Module) -> _Activation | None:
     def recognise(run: Sealed) -> _Activation | None:
         x = run.argument("x")
         result = run.run_forward(module, x)
-        names = [name for name in ("silu", "gelu", "gelu_tanh") if is_same(result, applied(name, x))]
+        names = [name for name in _ACTIVATIONS if is_same(result, applied(name, x))]
         return _Activation(names[0], type(module), tuple(run.settings.items())) if names else None
 
     return _in_every_dtype(recognise)
@@ -107,7 +119,7 @@ class GatedLayer:
     """`down(activation(gate(x)) * up(x))`. The three layers are still called, so they may be anything."""
 
     gate: str
-    act: str
+    act: str | None  # None if the layer calls the function itself
     up: str
     down: str
     activation: _Activation
@@ -118,12 +130,12 @@ class GatedLayer:
     def __call__(self, module: Any, x: Any) -> Any:
         if not routes.is_plain_call() or not _still_has(module, self.settings):
             return None
-        act = getattr(module, self.act)
-        if not self.activation.describes(act):
+        act = getattr(module, self.act) if self.act else _ACTIVATIONS[self.activation.name]
+        if self.act and not self.activation.describes(act):
             return None
         gate, up = getattr(module, self.gate)(x), getattr(module, self.up)(x)
         is_plain = up is not None and routes.are_plain(gate, up) and gate.shape == up.shape
-        if is_plain and gate.numel() >= routes.FEWEST_ELEMENTS:
+        if is_plain and gate.is_contiguous() and gate.numel() >= routes.FEWEST_ELEMENTS:
             return getattr(module, self.down)(_ops.call(layers.gated(self.activation.name), gate, up)[0])
         return getattr(module, self.down)(act(gate) * up)
 
@@ -133,6 +145,10 @@ def _gated_layer_in(run: Sealed, result: Any, x: Symbol, module: torch.nn.Module
         wanted = run.child(down)(run.child(act)(run.child(gate)(x)) * run.child(up)(x))
         if is_same(result, wanted) and (activation := _activation_of(getattr(module, act))):
             return GatedLayer(gate, act, up, down, activation, tuple(run.settings.items()))
+    for gate, up, down in itertools.permutations(run.children) if len(run.children) == 3 else ():
+        for name in _ACTIVATIONS:
+            if is_same(result, run.child(down)(applied(name, run.child(gate)(x)) * run.child(up)(x))):
+                return GatedLayer(gate, None, up, down, _Activation(name), tuple(run.settings.items()))
     return None
 
 

@@ -98,6 +98,16 @@ def takes_norm(x: Any, weight: Any, bias: Any = None) -> bool:
     return (weight is None or weight.shape == x.shape[-1:]) and (bias is None or bias.shape == x.shape[-1:])
 
 
+def in_memory_order(x: Any, along_rows: Callable[[Any], Any]) -> Any:
+    """So that the result's axes lie as those of `x` do, as after elementwise ops. None if its rows are not dense."""
+    if x.is_contiguous():
+        return along_rows(x)
+    if x.stride(-1) != 1:
+        return None
+    order = [*sorted(range(x.ndim - 1), key=lambda axis: -x.stride(axis)), x.ndim - 1]
+    return along_rows(x.permute(order)).permute([order.index(axis) for axis in range(x.ndim)])
+
+
 def layer_norm(input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
     is_large = takes_norm(input, weight, bias) and input.numel() >= FEWEST_ELEMENTS
     if is_large and normalized_shape in (input.shape[-1:], [input.shape[-1]]):
@@ -107,7 +117,9 @@ def layer_norm(input: Any, normalized_shape: Any, weight: Any = None, bias: Any 
 
 def rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Any:
     if takes_norm(input, weight) and normalized_shape in (input.shape[-1:], [input.shape[-1]]) and eps is not None:
-        return norms.rms_norm(input, weight, eps)
+        result = in_memory_order(input, lambda rows: norms.rms_norm(rows, weight, eps))
+        if result is not None:
+            return result
     return functional.rms_norm(input, normalized_shape, weight, eps)
 
 

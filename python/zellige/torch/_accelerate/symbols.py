@@ -82,6 +82,11 @@ class Symbol:
     def mean(self, dim: Any, keepdim: bool) -> "Symbol":
         return applied("mean", self, dim, keepdim)
 
+    def var(self, dim: Any, *, keepdim: bool, unbiased: bool = True, correction: int = 1) -> "Symbol":
+        if unbiased and correction:
+            raise Unknown
+        return (self - self.mean(dim, True)).square().mean(dim, keepdim)
+
     def unsqueeze(self, dim: Any) -> "Symbol":
         return applied("unsqueeze", self, dim)
 
@@ -233,12 +238,19 @@ class Sealed:
                     names += [name] * (name not in names)
                     return symbol(name)
             if isinstance(value, types.MethodType) and value.__self__ is module:
+                self.settings[name] = value.__func__
                 return functools.partial(_stand_in(value.__func__), own)
             self.settings[name] = value
             return value if value is None or type(value) in (bool, int, str) else _stand_in(value)
 
         own = _Attributes(read)
         return self.run(type(module).forward, own, x)
+
+
+def constants_in(term: Term) -> set[Any]:
+    if term[0] == "constant":
+        return {term[1]}
+    return set().union(*(constants_in(part) for part in term if type(part) is tuple))
 
 
 def is_same(a: Any, b: Symbol) -> bool:
