@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from zellige import _arrays, _core, _ops
 from zellige._ops import Type
-from zellige._ops.linear import DTYPES, Backward, check_floats, spread
+from zellige._ops.linear import Backward, check_floats, check_out_dtype, shared_dtype, spread
 from zellige._ops.storage import stored_as
 
 ArrayT = TypeVar("ArrayT")
@@ -53,8 +53,7 @@ class _Grouped(_ops.Op):
                 "[grouped_matmul] x must be [T, K], w [G, K, N] and group_sizes [G], but they are "
                 f"{list(x.shape)}, {list(w.shape)} and {list(sizes.shape)}"
             )
-        shared = x.dtype if x.dtype is w.dtype else _core.DType.float32
-        return [Type((x.shape[0], w.shape[2]), self.dtype or shared)]
+        return [Type((x.shape[0], w.shape[2]), self.dtype or shared_dtype(x, w))]
 
     def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
         x, w, sizes = arguments
@@ -93,6 +92,5 @@ _grouped_backward = functools.cache(_GroupedBackward)
 
 @functools.cache
 def _grouped(dtype: _core.DType | None) -> _Grouped:
-    if dtype is not None and dtype not in DTYPES:
-        raise TypeError(f"[grouped_matmul] out_dtype is {dtype.name}, but must be float32, bfloat16 or float16")
+    check_out_dtype("grouped_matmul", dtype)
     return _Grouped(dtype)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from zellige import _core, _ops
 from zellige._ops import Type
-from zellige._ops.linear import Backward, check_floats, spread, sum_to
+from zellige._ops.linear import Backward, check_floats, shared_dtype, spread, sum_to
 from zellige._ops.storage import stored_as
 
 ArrayT = TypeVar("ArrayT")
@@ -46,8 +46,7 @@ class _Linear(_ops.Op):
                 f"[linear] x must be [..., in] and weight [out, in], but they are {list(x.shape)} and "
                 f"{list(weight.shape)}"
             )
-        is_shared = x.dtype is weight.dtype and (bias is None or bias.dtype is x.dtype)
-        return [Type((*x.shape[:-1], weight.shape[0]), x.dtype if is_shared else _core.DType.float32)]
+        return [Type((*x.shape[:-1], weight.shape[0]), shared_dtype(x, weight, bias))]
 
     def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
         x, weight, bias = arguments

@@ -71,6 +71,16 @@ def check_floats(op: _ops.Op, arguments: Sequence[Any], required: int) -> None:
             raise ValueError(f"{op.label(number)} has no axes, but needs at least one")
 
 
+def check_out_dtype(name: str, dtype: _core.DType | None) -> None:
+    if dtype is not None and dtype not in DTYPES:
+        raise TypeError(f"[{name}] out_dtype is {dtype.name}, but must be float32, bfloat16 or float16")
+
+
+def shared_dtype(first: Type, *others: Type | None) -> _core.DType:
+    """Or else float32."""
+    return first.dtype if all(x is None or x.dtype is first.dtype for x in others) else _FLOAT32
+
+
 def _product_shape(op: _ops.Op, a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     def refusal(fault: str) -> ValueError:
         return ValueError(f"{op.label(0)} is {list(a)} and {op.parameters[1]} is {list(b)}, but {fault}")
@@ -129,8 +139,7 @@ class _Matmul(_ops.Op):
     def results(self, arguments: Sequence[Any]) -> list[Type]:
         check_floats(self, arguments, required=2)
         a, b, acc = arguments
-        shared = a.dtype if a.dtype is b.dtype and (acc is None or acc.dtype is a.dtype) else _FLOAT32
-        return [Type(_product_shape(self, a.shape, b.shape), self.dtype or shared)]
+        return [Type(_product_shape(self, a.shape, b.shape), self.dtype or shared_dtype(a, b, acc))]
 
     def run(self, results: Sequence[_core.Array], arguments: Sequence[Any], stream: _core.Stream) -> None:
         a, b, acc = arguments
@@ -240,6 +249,5 @@ _matmul_backward = functools.cache(MatmulBackward)
 
 @functools.cache
 def matmul_op(dtype: _core.DType | None) -> _Matmul:
-    if dtype is not None and dtype not in DTYPES:
-        raise TypeError(f"[matmul] out_dtype is {dtype.name}, but must be float32, bfloat16 or float16")
+    check_out_dtype("matmul", dtype)
     return _Matmul(dtype)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from zellige import _arrays, _core, _ops
 from zellige._ops import Type
-from zellige._ops.linear import DTYPES
+from zellige._ops.linear import DTYPES, check_out_dtype
 from zellige._ops.storage import stored_as
 
 ArrayT = TypeVar("ArrayT")
@@ -126,8 +126,7 @@ def ssd(
         out_dtype: That of `x` by default.
     """
     dtype = None if out_dtype is None else _arrays.dtype_named(out_dtype, "[ssd] out_dtype")
-    if dtype is not None and dtype not in DTYPES:
-        raise TypeError(f"[ssd] out_dtype is {dtype.name}, but must be float32, bfloat16 or float16")
+    check_out_dtype("ssd", dtype)
     op = _forward("ssd", _step_options("ssd", dt_softplus, dt_limit), dtype)
     out, state = _ops.call(op, x, dt, A, B, C, D, z, dt_bias, initial_state, cu_seqlens)
     return out, state

@@ -12,7 +12,7 @@ from zellige._ops import grouped, layers
 from zellige._ops import linear as norms
 from zellige.torch import _sdpa
 from zellige.torch._accelerate.speed import pytorch_wins
-from zellige.torch._library import ORDINARY, is_tracing
+from zellige.torch._library import ORDINARY, is_tracing, narrowed
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Below these, the call itself costs more than zellige saves.
@@ -38,8 +38,7 @@ def are_plain(first: Any, *others: Any) -> bool:
 
 
 def _autocast(*tensors: Any) -> tuple[Any, ...]:
-    dtype = torch.get_autocast_dtype("cpu")
-    return tuple(x.to(dtype) if type(x) in ORDINARY and x.is_cpu and x.dtype in DTYPES else x for x in tensors)
+    return tuple(narrowed(x) if type(x) in ORDINARY and x.is_cpu else x for x in tensors)
 
 
 def _takes_linear(x: Any, weight: Any, bias: Any) -> bool:
